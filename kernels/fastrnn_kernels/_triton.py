@@ -9,6 +9,7 @@ except ImportError as error:
     MISSING = f"Triton cannot be imported ({error})"
     INTERPRETED = False
     tl = None
+    launch_hooks: Any = None
 
     def jit(function: Any = None, **options: Any) -> Any:
         return function or jit
@@ -16,6 +17,6 @@ except ImportError as error:
 else:
     MISSING = ""
     INTERPRETED = bool(triton.knobs.runtime.interpret)
-    jit = triton.jit
+    jit, launch_hooks = triton.jit, triton.knobs.runtime.launch_enter_hook
 
-__all__ = ["INTERPRETED", "MISSING", "jit", "tl"]
+__all__ = ["INTERPRETED", "MISSING", "jit", "launch_hooks", "tl"]

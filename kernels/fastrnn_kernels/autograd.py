@@ -12,10 +12,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._autograd import _get_current_graph_task_keep_graph
 
-from . import fused
+from . import fused, gpu
 from .engines.step import Tape
 from .layer import Direction, Form, Masks, Weights
+from .planner import Plan
 
 Tensors = Sequence[Tensor | None]
 
@@ -25,57 +27,65 @@ _NO_MASKS = Masks()
 
 
 def run_layer(
-    form: Form, x: Tensor, h0: Tensor | None, c0: Tensor | None, directions: Sequence[Direction]
+    plan: Plan | None, form: Form, x: Tensor, h0: Tensor | None, c0: Tensor | None, directions: Sequence[Direction]
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """`plain.run_layer`, through the kernels."""
+    """`plain.run_layer`, through the kernels. Under torch.compile there is no `plan`: each operator makes its own."""
     inputs = _contiguous(_flat((x, h0, c0), directions))
-    if torch.compiler.is_compiling():  # which refuses a Function that is given one tensor twice, as h0 and c0, say
+    if plan is None:  # torch.compile refuses a Function that is given one tensor twice, as h0 and c0, say
         inputs = [tensor if tensor is None else tensor.view_as(tensor) for tensor in inputs]
     # A tangent asks for no gradient, but must reach the Function to be refused rather than dropped.
     differentiated = torch.autograd.forward_ad._current_level >= 0 or (
         torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
     )
-    y, h, c = FusedLayer.apply(form, *inputs) if differentiated else _forward(form, inputs, False)
+    if not differentiated:
+        y, h, c = _forward(plan, form, inputs, False)
+    else:
+        y, h, c = FusedLayer.apply(None, form, *inputs) if plan is None else _apply(plan, form, *inputs)
     return y, h, c
 
 
 class FusedLayer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, form: Form, *inputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        results = _forward(form, inputs, True)
-        ctx.form = form
+    def forward(ctx: Any, plan: Plan | None, form: Form, *inputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        results = _forward(plan, form, inputs, True)
+        ctx.plan, ctx.form = plan, form
         ctx.save_for_backward(inputs[0], None, None, *inputs[3:], *results[3:])  # the tape has the first states
-        if not torch.compiler.is_compiling():
+        if plan is not None:
             ctx.set_materialize_grads(False)
         return tuple(results[:3])
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, needed = [*ctx.saved_tensors, *d_outputs], list(ctx.needs_input_grad[1:])
+        saved, needed = [*ctx.saved_tensors, *d_outputs], list(ctx.needs_input_grad[2:])
         if torch.compiler.is_compiling():
-            return None, *_without_placeholders(_backward_op(saved, *ctx.form, needed))
+            return None, None, *_without_placeholders(_backward_op(saved, *ctx.form, needed))
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "The fused kernels have no second derivative, which create_graph=True asks for. "
                 'Build the module with engine="torch".'
             )
         ctx.maybe_clear_saved_tensors()  # unless the graph is retained, `saved` is now all that holds the tape
-        return None, *_run_backward(ctx.form, saved, needed)
+        return None, None, *_run_backward(ctx.plan, ctx.form, saved, needed, not _get_current_graph_task_keep_graph())
 
 
-def _forward(form: Form, inputs: Tensors, taped: bool) -> Sequence[Any]:
-    if torch.compiler.is_compiling():
+# Function.apply is this, after Python that only serves torch.func's transforms. Those never come here.
+_apply = super(torch.autograd.Function, FusedLayer).apply  # type: ignore[misc]
+
+
+def _forward(plan: Plan | None, form: Form, inputs: Tensors, taped: bool) -> Sequence[Any]:
+    if plan is None:
         return _without_placeholders(_forward_op(inputs, *form, taped))
-    return _run_forward(form, inputs, taped)
+    return _run_forward(plan, form, inputs, taped)
 
 
-def _run_forward(form: Form, inputs: Sequence[Any], taped: bool) -> Tensors:
-    x, h0, c0 = inputs[:3]
-    with torch.cuda.device(x.get_device()):
-        return _flat(*fused.forward(form, x, h0, c0, _directions(form, inputs), taped))
+def _run_forward(plan: Plan | None, form: Form, inputs: Sequence[Any], taped: bool) -> Tensors:
+    (x, h0, c0), directions = inputs[:3], _directions(form, inputs)
+    plan = plan or fused.plan_layer(form, x, directions[0].weights)
+    with gpu.selected(x):
+        return _flat(*fused.forward(plan, form, x, h0, c0, directions, taped))
 
 
-def _run_backward(form: Form, saved: list[Any], needed: Sequence[bool]) -> Tensors:
+def _run_backward(plan: Plan | None, form: Form, saved: list[Any], needed: Sequence[bool], spends: bool) -> Tensors:
     """`saved` is the inputs, the tapes and norms, and the results' gradients. It is emptied, to free the tapes."""
     saved[:] = _contiguous(saved)  # a hook may give back a saved tensor with other strides
     x, directions, d_outputs = saved[0], _directions(form, saved), saved[-3:]
@@ -85,8 +95,9 @@ def _run_backward(form: Form, saved: list[Any], needed: Sequence[bool]) -> Tenso
     }
     saved.clear()
     needs = fused.Inputs(needed[0], needed[1], needed[2], [own.weights for own in _directions(form, needed)])
-    with torch.cuda.device(x.get_device()):
-        found = fused.backward(form, d_outputs, x, directions, kept, needs)
+    plan = plan or fused.plan_layer(form, x, directions[0].weights)
+    with gpu.selected(x):
+        found = fused.backward(plan, form, d_outputs, x, directions, kept, needs, spends)
     return _flat(found[:3], [(weights, _NO_MASKS) for weights in found.weights])
 
 
@@ -115,7 +126,7 @@ _FORM = "str cell, int directions, bool carries_norm, float eps, float zoneout"
     "fastrnn_kernels::forward", mutates_args=(), schema=f"(Tensor?[] inputs, {_FORM}, bool taped) -> Tensor[]"
 )
 def _forward_op(inputs: Sequence[Any], *settings: Any) -> list[Tensor]:
-    return _with_placeholders(_run_forward(Form(*settings[:-1]), inputs, settings[-1]), inputs[0])
+    return _with_placeholders(_run_forward(None, Form(*settings[:-1]), inputs, settings[-1]), inputs[0])
 
 
 @_forward_op.register_fake
@@ -129,7 +140,7 @@ def _(inputs: Sequence[Any], *settings: Any) -> list[Tensor]:
     "fastrnn_kernels::backward", mutates_args=(), schema=f"(Tensor?[] saved, {_FORM}, bool[] needed) -> Tensor[]"
 )
 def _backward_op(saved: Sequence[Any], *settings: Any) -> list[Tensor]:
-    gradients = _run_backward(Form(*settings[:-1]), list(saved), settings[-1])
+    gradients = _run_backward(None, Form(*settings[:-1]), list(saved), settings[-1], False)
     # An operator's results may not share memory, as the vectors' gradients do.
     return _with_placeholders([g.clone() if g is not None and g.dim() == 1 else g for g in gradients], saved[0])
 

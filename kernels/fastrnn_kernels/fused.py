@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from . import matmul, planner
 from .cells import CELLS
@@ -19,6 +20,7 @@ from .engines.loops import Gradients, States
 from .engines.spec import Recurrence, padded
 from .engines.step import Tape
 from .layer import Direction, Form, Weights
+from .planner import Plan
 
 
 class Outputs(NamedTuple):
@@ -30,7 +32,7 @@ class Outputs(NamedTuple):
 class InputNorm(NamedTuple):
     """What the backward pass of the input's norm needs."""
 
-    product: Tensor | None = None  # [T*B, G*H]
+    product: Tensor | None = None  # like the tape's p
     mean: Tensor | None = None  # [T*B, 1] fp32
     scale: Tensor | None = None
 
@@ -55,49 +57,57 @@ def describe(form: Form, weights: Weights, precision: str) -> Recurrence:
     )
 
 
+def plan_layer(form: Form, x: Tensor, weights: Weights) -> Plan:
+    return planner.plan(describe(form, weights, planner.precision(x.dtype, x.is_cuda)), x.shape[1], x.device)
+
+
 def forward(
-    form: Form, x: Tensor, h0: Tensor | None, c0: Tensor | None, directions: Sequence[Direction], taped: bool
+    plan: Plan,
+    form: Form,
+    x: Tensor,
+    h0: Tensor | None,
+    c0: Tensor | None,
+    directions: Sequence[Direction],
+    taped: bool,
 ) -> tuple[Outputs, list[Kept]]:
     """If not `taped`, nothing is kept, and one launch's scratch memory is free again before the next's is taken."""
-    T, B, _ = x.shape
-    recurrence = describe(form, directions[0].weights, planner.precision(x.dtype, x.is_cuda))
-    launch = planner.plan(recurrence, B, x.device).forward
+    (T, B, _), recurrence, launch = x.shape, plan.recurrence, plan.forward
     y, h, c = outputs = _outputs(recurrence, x)
     ends, slots = _halved(y, States(h0, c0, h, c), form), T if taped or launch.spec.polls else 2
-
-    def run(sharing: Sequence[int]) -> list[Kept]:
-        kept, walks = [], []
+    kept: list[Kept] = []
+    for sharing in _by_launch(launch, form):
+        walks = []
         for index in sharing:
-            p, norm = _input_share(form, x, directions[index].weights, recurrence.precision == "tf32", taped)
-            tape = _tape(recurrence, p, T, B, taped, slots)
-            kept.append((tape, norm))
-            walks.append(Walk(index, *ends[index], *directions[index], tape))
+            kept.append(_begin(form, recurrence, x, directions[index].weights, taped, slots))
+            walks.append(Walk(index, *ends[index], *directions[index], kept[-1][0]))
         run_forward(launch, form, T, B, walks, taped)
-        return kept if taped else []
-
-    return outputs, [own for sharing in _by_launch(launch, form) for own in run(sharing)]
+        if not taped:
+            kept.clear()
+    return outputs, kept
 
 
 def backward(
+    plan: Plan,
     form: Form,
     d_outputs: Sequence[Tensor | None],
     x: Tensor,
     directions: Sequence[Direction],
     kept: dict[int, Kept],
     needed: Inputs,
+    spends: bool,
 ) -> Inputs:
     """The gradients of y, h and c, zero where None -> those that are `needed`, and None for the rest.
 
     Each direction is taken out of `kept` once the kernel has read its tape, so that its memory can serve again.
+    If this pass `spends` the tapes, it writes the gradients over them.
     """
-    T, B, _ = x.shape
-    recurrence = describe(form, directions[0].weights, planner.precision(x.dtype, x.is_cuda))
-    launch = planner.plan(recurrence, B, x.device).backward
+    (T, B, _), recurrence, launch = x.shape, plan.recurrence, plan.backward
     dy, dh, dc = d_outputs
-    dh0, dc0 = (x.new_empty(form.directions, B, recurrence.H) if need else None for need in (needed.h0, needed.c0))
+    dh0 = x.new_empty(form.directions, B, recurrence.H) if needed.h0 else None
+    dc0 = x.new_empty(form.directions, B, recurrence.H) if needed.c0 else None
     ends, dx, d_weights = _halved(dy, States(dh, dc, dh0, dc0), form), None, []
     for sharing in _by_launch(launch, form):
-        gradients = [_gradients(recurrence, kept[index][0].p, B) for index in sharing]
+        gradients = [_gradients(recurrence, kept[index][0], B, spends) for index in sharing]
         walks = [Walk(index, *ends[index], *directions[index], kept[index][0]) for index in sharing]
         run_backward(launch, form, T, B, walks, gradients)
         # From here on, clearing and popping free each buffer once it has served. That sets the peak memory.
@@ -116,7 +126,7 @@ def unwritten(form: Form, x: Tensor, weights: Weights) -> tuple[Outputs, list[Ke
     (T, B, _), recurrence = x.shape, describe(form, weights, "fp32")
     kept = []
     for _ in range(form.directions):
-        p, norm = x.new_empty(T * B, weights.weight_ih.shape[0]), NO_NORM
+        p, norm = x.new_empty(T * B, recurrence.width), NO_NORM
         if weights.gain_ih is not None:
             norm = InputNorm(torch.empty_like(p), *(x.new_empty(T * B, 1, dtype=torch.float32) for _ in range(2)))
         kept.append((_tape(recurrence, p, T, B, True, T), norm))
@@ -137,13 +147,20 @@ def _halved(y: Tensor | None, states: States, form: Form) -> list[tuple[Tensor |
     return [(own, States(*rest)) for own, *rest in zip(ys, *halves, strict=True)]
 
 
-def _input_share(form: Form, x: Tensor, weights: Weights, tf32: bool, taped: bool) -> tuple[Tensor, InputNorm]:
+def _begin(form: Form, recurrence: Recurrence, x: Tensor, weights: Weights, taped: bool, slots: int) -> Kept:
+    """A tape that holds the input's share of the pre-activations, and room for the rest."""
     T, B, _ = x.shape
-    p = matmul.linear(x, weights.weight_ih, x.new_empty(T * B, weights.weight_ih.shape[0]), tf32)
-    if weights.gain_ih is None:
-        return p, NO_NORM
-    normal, mean, scale = torch.native_layer_norm(p, p.shape[1:], weights.gain_ih, None, form.eps)
-    return normal, InputNorm(p, mean, scale) if taped else NO_NORM
+    p = matmul.linear(x, weights.weight_ih, x.new_empty(T * B, recurrence.width), recurrence.precision == "tf32")
+    norm = NO_NORM
+    if (gain := weights.gain_ih) is not None:
+        normal, mean, scale = torch.native_layer_norm(p[:, : len(gain)], gain.shape, gain, None, form.eps)
+        p, norm = _widened(normal, recurrence), InputNorm(p, mean, scale) if taped else NO_NORM
+    return _tape(recurrence, p, T, B, taped, slots), norm
+
+
+def _widened(rows: Tensor, recurrence: Recurrence) -> Tensor:
+    missing = recurrence.width - rows.shape[1]
+    return functional.pad(rows, (0, missing)) if missing else rows
 
 
 def _products(
@@ -162,10 +179,12 @@ def _products(
     found = _summed(sums, recurrence, x.dtype) if any(needed[2:]) else {}
     if needed.weight_hh:
         found["weight_hh"] = _recurrent_gradient(dp if dq is None else dq, hs, weights, recurrence)
-    if weights.gain_ih is not None and (dx is not None or needed.weight_ih or needed.gain_ih):
+    gain, product = weights.gain_ih, norm.product
+    if gain is not None and product is not None and (dx is not None or needed.weight_ih or needed.gain_ih):
         dp, found["gain_ih"], _ = torch.ops.aten.native_layer_norm_backward(
-            dp, norm.product, dp.shape[1:], norm.mean, norm.scale, weights.gain_ih, None, (True, True, False)
+            dp[:, : len(gain)], product[:, : len(gain)], gain.shape, *norm[1:], gain, None, (True, True, False)
         )
+        dp = _widened(dp, recurrence)
     if dx is not None:
         matmul.rows_gradient(dp, weights.weight_ih, dx, tf32, add)
     if needed.weight_ih:
@@ -185,30 +204,31 @@ def _tape(recurrence: Recurrence, p: Tensor, T: int, B: int, taped: bool, slots:
     h = p.new_empty(slots, B, padded(H))
     if not taped:
         return Tape(p, h, None, None, None, None, None)
-
-    def kept(needed: bool, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor | None:
-        return p.new_empty((T, B, *shape), dtype=dtype) if needed else None
-
-    return Tape(
-        p=p,
-        h=h,
-        c=kept(recurrence.cell.has_memory, H),
-        q=kept(not recurrence.merged, p.shape[-1], dtype=p.dtype),
-        q_scale=kept(recurrence.norms_q),
-        c_normal=kept(recurrence.norms_c, H),
-        c_scale=kept(recurrence.norms_c),
-    )
+    c = p.new_empty(T, B, H, dtype=torch.float32) if recurrence.cell.has_memory else None
+    q = None if recurrence.merged else torch.empty_like(p)
+    q_scale = p.new_empty(T, B, dtype=torch.float32) if recurrence.norms_q else None
+    c_normal = p.new_empty(T, B, H, dtype=torch.float32) if recurrence.norms_c else None
+    c_scale = p.new_empty(T, B, dtype=torch.float32) if recurrence.norms_c else None
+    return Tape(p, h, c, q, q_scale, c_normal, c_scale)
 
 
-def _gradients(recurrence: Recurrence, p: Tensor, B: int) -> Gradients:
-    sums = p.new_empty(B, recurrence.sums * recurrence.H, dtype=torch.float32)
-    return Gradients(torch.empty_like(p), None if recurrence.merged else torch.empty_like(p), sums)
+def _gradients(recurrence: Recurrence, tape: Tape, B: int, spends: bool) -> Gradients:
+    used = recurrence.cell.gates * recurrence.H
+
+    def room(taped: Tensor) -> Tensor:
+        gradient = taped if spends else torch.empty_like(taped)
+        if used < gradient.shape[1]:
+            gradient[:, used:].zero_()
+        return gradient
+
+    sums = tape.p.new_empty(B, recurrence.sums * recurrence.H, dtype=torch.float32)
+    return Gradients(room(tape.p), None if recurrence.merged else room(tape.q), sums)
 
 
 def _recurrent_gradient(dq: Tensor, hs: Tensor, weights: Weights, recurrence: Recurrence) -> Tensor:
     """dq.T @ hs. In strict fp32 one sum over all T * B rows has 3 times the error of a loop, so it goes in pieces."""
     if recurrence.cell.diagonal:
-        return (dq * hs.flatten(0, 1)[:, : recurrence.H]).sum(0)
+        return (dq[:, : recurrence.H] * hs.flatten(0, 1)[:, : recurrence.H]).sum(0)
     total = torch.empty_like(weights.weight_hh)
     if recurrence.precision != "fp32":
         return matmul.weight_gradient(dq, hs, total, recurrence.precision == "tf32")

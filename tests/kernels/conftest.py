@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -32,11 +34,12 @@ def strict_and_seeded():
 
 @pytest.fixture
 def force_engine(monkeypatch):
-    """Leaves the planner only the named engine, and the stepwise one that it falls back on."""
+    """Leaves the planner only the named engine, however slow, and the stepwise one if that does not fit."""
 
     def force(name):
         kept = [entry for entry in planner.ONE_LAUNCH if entry[0].__name__ == f"{name}_tilings"]
         monkeypatch.setattr(planner, "ONE_LAUNCH", kept)
+        monkeypatch.setattr(planner, "ONE_LAUNCH_ALLOWANCE", math.inf)
         planner.plan_for.cache_clear()
 
     yield force

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fastrnn_kernels as fk
+from fastrnn_kernels import planner, tilings
 from tests.kernels.helpers import DTYPES, MODULES, assert_as_accurate_as_torch, assert_right, build, inputs_for
 
 FACTORS = {
@@ -129,3 +130,34 @@ def test_each_engine_in_turn(engine, name, precision, B, H, force_engine):
         inferred = module(args[0], **call)[0]
     torch.manual_seed(1)
     torch.testing.assert_close(inferred, module(args[0], **call)[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "precision"), [("ln_lstm", "tf32"), ("gru", "fp16"), ("tanh", "bf16")])
+@pytest.mark.parametrize(
+    ("rows", "BB", "H"),
+    [
+        *[(None, BB, H) for BB, H in [(1, 37), (2, 128), (4, 64), (8, 100)]],  # one program for all of H
+        *[(64, BB, H) for BB, H in [(1, 200), (2, 1100), (4, 650), (8, 1200)]],
+        *[(128, BB, H) for BB, H in [(1, 650), (2, 131), (4, 768), (8, 1100), (16, 1150), (32, 250)]],
+        (256, 8, 300),
+    ],
+)
+def test_each_hopper_tiling(rows, BB, H, name, precision, force_engine, monkeypatch):
+    """Two groups, the second one short."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    if (name, rows) == ("tanh", 256):
+        pytest.skip("only cells with gates have this tiling")
+
+    def hopper_tilings(recurrence, gpu, backward):
+        for tiling, time in tilings.hopper_tilings(recurrence, gpu, backward):
+            if tiling.BB == BB and (recurrence.lanes * tiling.BH == rows if rows else tiling.BH >= H):
+                yield tiling, time
+
+    monkeypatch.setattr(planner, "ONE_LAUNCH", [(hopper_tilings, "")])
+    force_engine("hopper")
+    module = build(name, 24, H, "cuda", precision)
+    x, states = inputs_for(module, 12, BB + 1)
+    assert fk.explain(module, x).backend == "triton-hopper"
+    assert_as_accurate_as_torch(module, precision, x, states, loop_dtype=torch.float16 if precision == "tf32" else None)

@@ -64,6 +64,17 @@ def test_awkward_sizes(name, sizes, device, precision, poisoned_memory, request)
         assert_as_accurate_as_torch(module, precision, *args, loop_dtype=torch.float16)
 
 
+@pytest.mark.parametrize(("name", "I", "H"), [("lstm", 5, 8), ("gru", 8, 7), ("ln_lstm", 3, 19), ("ln_indrnn", 5, 11)])
+def test_odd_sizes_are_padded_for_cublas(name, I, H, device, poisoned_memory, monkeypatch):
+    sizes, product = [], matmul._product
+    for threshold in "ROWS", "WORK", "USES":
+        monkeypatch.setattr(matmul, f"LEAST_PADDED_{threshold}", 1)
+    monkeypatch.setattr(matmul, "_product", lambda *args: sizes.extend(args[5:8]) or product(*args))
+    module = build(name, I, H, device, bidirectional=True)
+    assert_right(module, *inputs_for(module, 3, 3))
+    assert {size for size in sizes if size % matmul.GRAIN} == {3 * 3}
+
+
 def test_strided_arguments_are_read_right_and_never_written(lstm):
     like = lstm.weight_ih_l0
     x = like.new_empty(B, 2 * T, I + 2).normal_()[:, ::2, 1:-1].transpose(0, 1).requires_grad_()
@@ -196,6 +207,24 @@ def test_tiny_and_huge_gradients(scale, device, precision):
     assert_right(module, *inputs_for(module, T, B), scale=scale, tolerance=2e-5 if precision == "fp32" else 4e-3)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("H", [80, 400])
+@pytest.mark.parametrize("weights", [1e-9, 1, 1e7])
+def test_tf32_keeps_its_range_in_each_row(weights, H):
+    """The Hopper engine multiplies in fp16, where nearly all of these numbers would be zero or infinite."""
+    module = build("relu", I, H, "cuda", "tf32", bias=False)
+    module.weight_hh_l0.data.abs_().mul_(weights)  # positive throughout, so no rounding crosses ReLU's corner
+    rows = torch.tensor([1e-12, 1, 1e8], device="cuda")[:, None]
+    x, h = torch.zeros(2, 3, I, device="cuda"), (rows * torch.rand(1, 3, H, device="cuda")).requires_grad_()
+
+    def results(module, x, h):
+        y = module(x, h)[0]
+        return y, torch.autograd.grad(y[-1], h, h[0].detach())[0]
+
+    exact = results(twin(module, dtype=torch.float64), x.double(), h.double())
+    torch.testing.assert_close(results(module, x, h), exact, rtol=2e-3, atol=0, check_dtype=False)
+
+
 @pytest.mark.parametrize(("name", "precision"), [("lstm", "fp16"), ("relu", "tf32"), ("ln_gru", "bf16")])
 def test_nan_and_infinity_stay_in_their_row(name, precision, device):
     module = build(name, I, 300 if device == "cuda" else H, device, precision)
@@ -264,24 +293,23 @@ def test_repeats_are_identical_whatever_scratch_memory_held(device, precision, r
     assert_close(run(module, *args), first, 0)
 
 
-def test_the_tape_is_freed_before_the_gradients_are_made_unless_the_graph_is_retained(lstm, monkeypatch):
-    linear, gradient, tapes, alive = matmul.linear, matmul.rows_gradient, [], []
+def test_the_gradients_take_the_tape_s_place_unless_the_graph_is_retained(lstm, monkeypatch):
+    linear, gradient, tapes, reused = matmul.linear, matmul.rows_gradient, [], []
 
     def watched_linear(rows, weight, out, tf32):
-        tapes.append(weakref.ref(out.untyped_storage()))
+        tapes.append(out)
         return linear(rows, weight, out, tf32)
 
-    def watched_gradient(*args, **kwargs):
-        gc.collect()  # the interpreter keeps a launch's arguments in a cycle
-        alive.append(tapes[0]() is not None)
-        return gradient(*args, **kwargs)
+    def watched_gradient(d, *args, **kwargs):
+        reused.append(d.data_ptr() == tapes[0].data_ptr())
+        return gradient(d, *args, **kwargs)
 
     monkeypatch.setattr(matmul, "linear", watched_linear)
     monkeypatch.setattr(matmul, "rows_gradient", watched_gradient)
-    loss = lstm(inputs_for(lstm, 2, B)[0].requires_grad_())[0].sum()
-    loss.backward(retain_graph=True)
-    loss.backward()
-    assert alive == [True, False]
+    x = inputs_for(lstm, T, B)[0].requires_grad_()
+    loss = lstm(x)[0].sum()
+    assert torch.equal(*torch.autograd.grad(loss, x, retain_graph=True), *torch.autograd.grad(loss, x))
+    assert reused == [False, True]
 
 
 def test_dropped_results_free_their_tape_and_inference_makes_none(lstm, monkeypatch):

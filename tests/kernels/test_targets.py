@@ -7,11 +7,12 @@ import pytest
 import torch
 
 import fastrnn_kernels as fk
-from fastrnn_kernels import planner
+from fastrnn_kernels import planner, tilings
 from fastrnn_kernels.cells import CELLS
+from fastrnn_kernels.engines import compiled
 from fastrnn_kernels.engines.spec import Recurrence
 from fastrnn_kernels.gpu import Gpu
-from tests.kernels.helpers import build, inputs_for, run
+from tests.kernels.helpers import as_state, build, inputs_for, run
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.usefixtures("uninterpreted")
@@ -46,7 +47,7 @@ def pretend(gpu, precision, launch, monkeypatch):
     """Calls on CPU tensors are then planned for this GPU, and end in `launch` rather than in Triton's own."""
     monkeypatch.setattr(triton.runtime.driver, "_active", AbsentDriver(gpu.capability))
     monkeypatch.setattr(triton.runtime.JITFunction, "run", launch)
-    monkeypatch.setattr("fastrnn_kernels.engines.launch._compiled", {})
+    monkeypatch.setattr("fastrnn_kernels.engines.compiled._kernels", {})
     monkeypatch.setattr("fastrnn_kernels.nn.route._obstacle", lambda *args: "")
     monkeypatch.setattr(planner, "precision", lambda *args: precision)
     monkeypatch.setattr(planner, "plan", lambda recurrence, B, device: planner.plan_for(recurrence, B, gpu))
@@ -77,9 +78,11 @@ def compile_for(gpu, name, precision, B, H, monkeypatch, bidirectional=False, **
         ("H100", "lstm", "tf32", 16, 768, "hopper"),
         ("H100", "ln_lstm", "bf16", 100, 650, "hopper"),
         ("H100", "relu", "fp16", 128, 256, "hopper"),
+        ("H100", "ln_gru", "tf32", 3, 37, "hopper"),
+        ("H100", "lstm", "tf32", 48, 1200, "hopper"),
         ("H100", "gru", "fp32", 16, 256, "persistent"),
         ("H100", "lstm", "fp32", 64, 512, "streamed"),
-        ("H100", "ln_lstm_output", "fp16", 8, 2048, "stepwise"),
+        ("H100", "ln_lstm_output", "fp16", 8, 2300, "stepwise"),
         ("H100", "ln_indrnn", "bf16", 8, 650, "diagonal"),
         ("B200", "lstm", "bf16", 128, 512, "persistent"),
         ("B200", "tanh", "tf32", 16, 2000, "streamed"),
@@ -93,7 +96,7 @@ def test_the_planned_kernels_compile_and_fit(gpu, name, precision, B, H, engine,
         assert kernel.asm["cubin"] and kernel.metadata.shared <= GPUS[gpu].shared_bytes
         if spec.meets:
             assert "trap" in kernel.asm["ptx"] and kernel.metadata.launch_cooperative_grid
-            assert kernel.metadata.shared <= planner.shared_bytes(spec, bool(backward))
+            assert kernel.metadata.shared <= tilings.shared_bytes(spec, bool(backward))
 
 
 @pytest.mark.parametrize(
@@ -105,7 +108,7 @@ def test_the_kernels_for_two_directions_at_once_compile_and_fit(gpu, name, preci
     assert list(kernels) == ["forward_loop", "backward_loop"]
     for backward, (kernel, spec, grid) in enumerate(kernels.values()):
         assert grid[2] == 2 and "%ctaid.z" in kernel.asm["ptx"]
-        assert kernel.metadata.shared <= planner.shared_bytes(spec, bool(backward))
+        assert kernel.metadata.shared <= tilings.shared_bytes(spec, bool(backward))
 
 
 @pytest.mark.parametrize("gpu", [*GPUS.values(), Gpu(90, 14, 227 * KB, 5 * KB**2), Gpu(86, 20, 99 * KB, 2 * KB**2)])
@@ -118,25 +121,41 @@ def test_programs_that_wait_are_all_resident_and_few_kernels_serve_every_batch(g
         assert len({plan.forward.spec for plan in plans}) <= 12
 
 
-class Remembered:
-    """Passes for the kernel that Triton compiled, and notes each launch that goes straight to it."""
+@pytest.mark.parametrize(("gpu", "name", "precision"), [("H100", "lstm", "tf32"), ("RTX 4090", "gru", "fp32")])
+def test_the_single_step_compiles_and_fits(gpu, name, precision, monkeypatch):
+    kernels = []
 
-    def __init__(self, kernel, launches):
-        self.kernel, self.launches = kernel, launches
+    def compile_only(function, *args, grid, warmup, **options):
+        kernels.append(RUN(function, *args, grid=grid, warmup=True, **options))
 
-    def __getitem__(self, grid):
-        return lambda *args: self.launches.append((self.kernel, grid, args))
+    pretend(GPUS[gpu], precision, compile_only, monkeypatch)
+    module = build(name, 512, 512, "cpu", precision)
+    x, states = inputs_for(module, 1, 8)
+    with torch.no_grad():
+        module(x, as_state(states))
+    (kernel,) = kernels
+    assert kernel.name == "single_step" and kernel.metadata.shared <= GPUS[gpu].shared_bytes
 
 
 def test_a_remembered_kernel_is_the_one_that_triton_would_pick(monkeypatch):
-    launches, functions = [], {}
+    start, picked, remembered = compiled.start, [], []
 
-    def remember(function, *args, grid, warmup, **options):
-        kernel = RUN(function, *args, grid=grid, warmup=True, **options)
-        functions[kernel] = function, options
-        return Remembered(kernel, launches)
+    class Remembered:
+        function = packed_metadata = None
 
-    pretend(GPUS["A100"], "fp16", remember, monkeypatch)
+        def __init__(self, function, *args, grid, warmup, **options):
+            self.kernel = picked[-1]
+
+        def run(self, *args):
+            remembered.append(self.kernel is picked[-1])
+
+    def watched(function, grid, sides, numbers, constants, S):
+        picked.append(RUN(function, sides, *numbers, *constants, S.constants, grid=grid, warmup=True))
+        start(function, grid, sides, numbers, constants, S)
+
+    pretend(GPUS["A100"], "fp16", lambda *args, **options: Remembered(*args, **options), monkeypatch)
+    monkeypatch.setattr(compiled, "start", watched)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
     module = build("indrnn", 16, 16, "cpu", "fp16")
     for T, B in (1, 1), (16, 32), (5, 3):
         x, (state,) = inputs_for(module, T, B)
@@ -145,16 +164,13 @@ def test_a_remembered_kernel_is_the_one_that_triton_would_pick(monkeypatch):
             run(module, x, states, **call)
         with torch.no_grad():
             module(x, state)
-    assert len(launches) >= 2 * len(functions) >= 16
-    for kernel, grid, args in launches:
-        function, options = functions[kernel]
-        assert RUN(function, *args, grid=grid, warmup=True, **options) is kernel
+    assert all(remembered) and len(remembered) >= 2 * len(set(picked)) >= 16
 
 
 def test_without_gluon_the_portable_engine_serves_and_says_why(monkeypatch, force_engine):
     monkeypatch.setitem(sys.modules, "fastrnn_kernels.engines.hopper", None)
     monkeypatch.delattr("fastrnn_kernels.engines.hopper", raising=False)
-    monkeypatch.setattr(planner, "_gluon_missing", planner._gluon_missing.__wrapped__)
+    monkeypatch.setattr(tilings, "gluon_missing", tilings.gluon_missing.__wrapped__)
     planner.plan_for.cache_clear()
     plan = planner.plan_for(Recurrence(cell=CELLS["lstm"], H=512, precision="fp16"), 64, GPUS["H100"])
     assert plan.backend == "triton-persistent" and "Gluon" in plan.reason

@@ -20,9 +20,9 @@ class Cell:
     so that an engine can normalise c in between:
 
         output(gates, c) -> h
-        output_grad(gates, c, dh) -> dc, d_gate
+        output_slopes(gates, c) -> what dh is multiplied by to give dc, and to give d_gate
 
-    `gates` and `d_gate` are the cell's own: engines only pass them on. `plain_step` and `plain_output` are the
+    `gates` is the cell's own: engines only pass it on. `plain_step` and `plain_output` are the
     same two functions on torch tensors.
     """
 
@@ -33,7 +33,7 @@ class Cell:
     step: Any
     step_grad: Any
     output: Any = None
-    output_grad: Any = None
+    output_slopes: Any = None
     plain_step: Callable[[Sequence[Tensor], Sequence[Tensor], Tensor], tuple[Tensor, Any]]
     plain_output: Callable[[Any, Tensor], Tensor] | None = None
 

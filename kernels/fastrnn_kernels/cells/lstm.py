@@ -21,9 +21,9 @@ def output(gates, c):
 
 
 @jit
-def output_grad(gates, c, dh):
+def output_slopes(gates, c):
     o, squashed = gates[3], tanh(c)
-    return dh * o * (1 - squashed * squashed), dh * squashed * o * (1 - o)
+    return o * (1 - squashed * squashed), squashed * o * (1 - o)
 
 
 @jit
@@ -48,7 +48,7 @@ LSTM = Cell(
     step=step,
     step_grad=step_grad,
     output=output,
-    output_grad=output_grad,
+    output_slopes=output_slopes,
     plain_step=plain_step,
     plain_output=plain_output,
 )

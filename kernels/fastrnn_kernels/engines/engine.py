@@ -30,6 +30,7 @@ class Engine:
     name: str
     exchanges: bool = False  # the tiles of a group read each other's results, so all must be running at once
     polls: bool = False  # readers watch the data itself rather than a counter, so the host first marks it as unwritten
+    one_step: bool = False  # the host runs the loop, and launches each step
     compiler: Callable[..., Any] = jit
     hold: Any
     publish: Any = exchange.publish

@@ -8,16 +8,12 @@ from torch import Tensor
 
 from .. import matmul
 from ..layer import Form, Masks, Weights
+from . import compiled
+from .compiled import Side
 from .exchange import Link
 from .loops import Gradients, States, backward_loop, forward_loop, kernel
 from .spec import Spec
 from .step import Parameters, Tape
-from .stepwise import STEPWISE
-
-# A direction's tensors as the loops take them. None is bare: Triton 3.6 mistypes a tuple of tensors and tuples.
-Side = tuple[tuple[Any, ...], ...]
-
-_compiled: dict[tuple[Any, ...], Any] = {}
 
 
 class Launch(NamedTuple):
@@ -45,9 +41,9 @@ def run_forward(launch: Launch, form: Form, T: int, B: int, walks: Sequence[Walk
 
     def run(sides: list[Side], first: int, last: int) -> None:
         numbers = form.eps, form.zoneout, T, B, first, last, walk.reverse
-        _start(forward_loop, launch, tuple(sides), numbers, (launch.together, taped, S.constants))
+        _start(forward_loop, launch, sides, numbers, taped)
 
-    if S.engine is not STEPWISE:
+    if not S.engine.one_step:
         if S.polls:
             for each in walks:
                 each.tape.h.view(torch.int32).fill_(-1)
@@ -71,9 +67,9 @@ def run_backward(
 
     def run(sides: list[Side], first: int, last: int) -> None:
         numbers = form.zoneout, T, B, first, last, walk.reverse
-        _start(backward_loop, launch, tuple(sides), numbers, (launch.together, S.constants))
+        _start(backward_loop, launch, sides, numbers)
 
-    if S.engine is not STEPWISE:
+    if not S.engine.one_step:
         pairs = zip(walks, gradients, strict=True)
         return run([_side(each, own, _link(launch, own.p, S.mailboxes)) for each, own in pairs], 0, T)
     carried, products = _carry(walk, B, S), walk.tape.p.new_empty(B, S.G * S.H)
@@ -86,30 +82,14 @@ def run_backward(
 
 def _side(walk: Walk, *more: tuple[Any, ...]) -> Side:
     _, y, states, weights, masks, tape = walk
-    vectors = Parameters(weights.bias_ih, weights.bias_hh, weights.gain_hh, weights.gain_c, weights.bias_c)
-    return (y, weights.weight_hh), vectors, masks, states, tape, *more
+    return (y, weights.weight_hh), Parameters.of(weights), masks, states, tape, *more
 
 
 def _start(
-    loop: Callable[..., None],
-    launch: Launch,
-    sides: tuple[Side, ...],
-    numbers: tuple[float, ...],
-    constants: tuple[Any, ...],
+    loop: Callable[..., None], launch: Launch, sides: list[Side], numbers: tuple[float, ...], *constants: bool
 ) -> None:
-    """Launches a loop. Triton takes longer to find a compiled kernel than to launch it, so this remembers each.
-
-    Which one Triton picks depends on the device, the constants, and which tensors are absent or off the 16-byte
-    grid. The dtypes follow from the constants, and the loops are specialised to none of their numbers.
-    """
-    S, (_, weight_hh) = launch.spec, sides[0][0]
-    aligned = [t if t is None else not t.data_ptr() & 15 for side in sides for part in side for t in part]
-    key, grid = (loop, weight_hh.get_device(), constants, *aligned), (S.tiles, launch.grid_rows, len(sides))
-    if compiled := _compiled.get(key):
-        compiled[grid](sides, *numbers, *constants)
-    else:  # the interpreter compiles nothing, and so always comes here
-        options = {"num_warps": S.warps, "launch_cooperative_grid": S.meets}
-        _compiled[key] = kernel(loop, S.engine.compiler)[grid](sides, *numbers, *constants, **options)
+    S, grid = launch.spec, (launch.spec.tiles, launch.grid_rows, len(sides))
+    compiled.start(kernel(loop, S.engine.compiler), grid, tuple(sides), numbers, (launch.together, *constants), S)
 
 
 def _link(launch: Launch, like: Tensor, mailboxes: int) -> Link:

@@ -1,5 +1,6 @@
 """Everything about a launch that is fixed when its kernel is compiled."""
 
+import bisect
 import copy
 import functools
 import hashlib
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 from .._triton import INTERPRETED, tl
 from ..cells import Cell
+from ..matmul import GRAIN
 from .engine import Engine
 
 ALIGNMENT = 16  # rows of h are padded with zeros to a multiple of this: the shortest product of the tensor cores
@@ -22,16 +24,16 @@ def power_of_two(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
-def _slices(start: int, end: int) -> tuple[int, ...]:
+def _slices(start: int, end: int, widest: int) -> tuple[int, ...]:
     """Widths that cover a range, so that 768 does not cost 1024. Each is a power of two that divides its start."""
     if start == end:
         return ()
-    width = min(1 << (end - start).bit_length() - 1, start & -start or end)
-    return width, *_slices(start + width, end)
+    width = min(1 << (end - start).bit_length() - 1, start & -start or end, widest)
+    return width, *_slices(start + width, end, widest)
 
 
-def padded(H: int) -> int:
-    return cdiv(H, ALIGNMENT) * ALIGNMENT
+def padded(n: int, multiple: int = ALIGNMENT) -> int:
+    return cdiv(n, multiple) * multiple
 
 
 class Recurrence(NamedTuple):
@@ -51,6 +53,10 @@ class Recurrence(NamedTuple):
         return 2 if self.precision in ("fp16", "bf16") else 4
 
     @property
+    def weight_bytes(self) -> int:
+        return self.cell.gates * self.H**2 * self.element_size
+
+    @property
     def merged(self) -> bool:
         """Whether the backward pass needs only p + q, and gives both the same gradient."""
         return self.cell.additive and not self.norms_q
@@ -59,6 +65,11 @@ class Recurrence(NamedTuple):
     def lanes(self) -> int:
         """Rows of a weight tile per hidden unit: the gates, padded to a power of two that the kernels can split."""
         return 1 if self.cell.gates == 1 else 4
+
+    @property
+    def width(self) -> int:
+        """Of a row of pre-activations or their gradients: G*H, padded for cuBLAS."""
+        return padded(self.cell.gates * self.H, GRAIN)
 
     @property
     def sums(self) -> int:
@@ -74,8 +85,17 @@ class Tiling:
     BB: int
     BH: int
     warps: int
-    BK: int = 0  # the streamed engine's slice of the weights
+    BK: int = 0  # the streamed and Hopper engines cut the weights' H columns into slices of at most this many
     in_registers: int = 0  # how many of the weights' H columns the Hopper engine holds in registers
+
+
+class Piece(NamedTuple):
+    """Units of h that the Hopper engine polls for at once, and the slices of the weights that they meet."""
+
+    start: int
+    width: int
+    first: int
+    last: int
 
 
 class Spec:
@@ -85,6 +105,7 @@ class Spec:
     patience = 1 << 25  # polls, some ten seconds' worth, after which a wait traps
     stages = 3  # slices that the streamed engine has in flight
     pools = 2  # a step pools at most twice: for the norm of q and for that of c
+    lookahead = 4  # steps between asking the L2 cache for a tile and reading it
 
     def __init__(self, recurrence: Recurrence, tiling: Tiling) -> None:
         self.cell, self.H, self.precision = recurrence.cell, recurrence.H, recurrence.precision
@@ -94,25 +115,44 @@ class Spec:
         self.twins = self.G if self.cell.additive else 0  # the sums for bias_ih, where they are those for bias_hh
         self.engine, self.BB, self.BH, self.BK = tiling.engine, tiling.BB, tiling.BH, tiling.BK
         self.warps = tiling.warps
-        self.HP, self.y_width = padded(self.H), recurrence.directions * self.H
+        self.HP, self.p_width, self.y_width = padded(self.H), recurrence.width, recurrence.directions * self.H
         self.tiles = cdiv(self.H, self.BH)
         self.tiles_padded = power_of_two(self.tiles)
         self.meets = self.engine.exchanges and self.tiles > 1
         self.polls = self.meets and self.engine.polls
         self.interpreted = INTERPRETED
+        self.warms = not self.engine.one_step and not INTERPRETED
         self.dot_precision = "tf32x3" if self.precision == "fp32" else "tf32"
-        self.rounds_to_tf32 = self.precision == "tf32" and self.engine.exchanges and not INTERPRETED
-        self.copies_weights = self.BK > 0 or (self.rounds_to_tf32 and not self.engine.polls)
-        # The product's length. On Hopper every warp takes 16 rows of each slice, and every tile a whole mailbox.
-        grain = max(16 * self.warps, self.BH) if self.engine.polls else self.BK or ALIGNMENT
-        self.depth = cdiv(self.H, grain) * grain
-        self.span = power_of_two(self.depth)
-        self.in_registers = min(tiling.in_registers, self.depth)
-        self.widths = _slices(0, self.in_registers) + _slices(self.in_registers, self.depth)
+        self.rounds_to_tf32 = self.precision == "tf32" and (self.engine.exchanges or self.BK > 0) and not INTERPRETED
+        self.copies_weights = not self.engine.polls and (self.BK > 0 or self.rounds_to_tf32)
+        # The product's length. On Hopper a slice of dh needs 16 units for each warp.
+        self.depth = padded(self.H, min(self.BK, 16 * self.warps) if self.engine.polls else self.BK or ALIGNMENT)
+        self.in_registers, widest = min(tiling.in_registers, self.depth), self.BK or self.depth
+        self.widths = _slices(0, self.in_registers, widest) + _slices(self.in_registers, self.depth, widest)
+        self.starts = tuple(sum(self.widths[:index]) for index in range(len(self.widths)))
         # The floats that a row of the grid needs for the parts of dh that its programs send each other.
         posts = self.polls if self.engine.polls else self.engine.exchanges
         self.mailboxes = 2 * self.tiles * self.BB * max(self.depth, self.tiles * self.BH) if posts else 0
-        self.starts = tuple(sum(self.widths[:index]) for index in range(len(self.widths)))
+        if self.engine.polls:
+            self.warpgroups = self.BB > 8  # see hopper/product.py
+            # Warps that are left over share a row. But TF32's scale and a norm each look at a whole row, and one warp
+            # does that without a barrier.
+            spare, scaled = max(1, self.warps // self.BB), self.precision == "tf32"
+            self.warps_to_a_tile_row = 1 if (scaled or self.norms_q) and self.BH <= 64 else spare
+            self.warps_to_a_polled_row = 1 if scaled else spare
+            self.pieces = self._pieces(recurrence.element_size)
+
+    def _pieces(self, element_size: int) -> tuple[Piece, ...]:
+        """Beside its weights, a thread has registers for 8 loads of 16 bytes; a program is fastest with 8192 values."""
+        if not self.meets:
+            return (Piece(0, self.BH, 0, len(self.widths)),)
+        loads = 8 * 32 * self.warps_to_a_polled_row // cdiv(self.BB, self.warps)
+        widest = min(loads * 16 // element_size, 8192 // self.BB)
+        pieces = []
+        for start in range(0, self.depth, widest):
+            first, last = (bisect.bisect_left(self.starts, unit) for unit in (start, start + widest))
+            pieces.append(Piece(start, min(widest, power_of_two(self.depth - start)), first, last))
+        return tuple(pieces)
 
     @functools.cached_property
     def cache_key(self) -> str:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from .._triton import jit, tl
+from ..layer import Weights
 from .norm import normalize, normalize_grad
-from .tile import load, load_blocks, load_rows, load_vector, only, plus, store, store_blocks, store_rows, times
+from .tile import load, load_blocks, load_rows, load_vector, only, plus, store, store_blocks, store_rows, times, warm
 
 
 class Parameters(NamedTuple):
@@ -18,14 +19,18 @@ class Parameters(NamedTuple):
     gain_c: Any
     bias_c: Any
 
+    @staticmethod
+    def of(weights: Weights) -> Parameters:
+        return Parameters(weights.bias_ih, weights.bias_hh, weights.gain_hh, weights.gain_c, weights.bias_c)
+
 
 class Tape(NamedTuple):
     """What the forward pass leaves for the backward one. In a launch, sequences; in a program, one step's tiles."""
 
-    p: Any  # [T, B, G*H] the input's share, without its bias. If merged, the forward pass makes it the whole sum
+    p: Any  # [T, B, width] the input's share, without its bias. If merged, the forward pass makes it the whole sum
     h: Any  # [T, B, HP] the state that enters each step. For inference, two slots that take turns
     c: Any  # [T, B, H] fp32, likewise
-    q: Any  # [T, B, G*H] the state's share, normalised if it has a norm, without gain or bias; None if merged
+    q: Any  # [T, B, width] the state's share, normalised if it has a norm, without gain or bias; None if merged
     q_scale: Any  # [T, B] fp32, 1 / deviation
     c_normal: Any  # [T, B, H] fp32, the new c normalised, without gain or bias
     c_scale: Any  # [T, B] fp32
@@ -79,7 +84,25 @@ def advance(p, q, h, c, renewed, own, masks, eps, zoneout, link, turn, tile, S: 
 
 
 @jit
-def retreat(taped, dh, dc, renewed, active, own, masks, zoneout, link, turn, tile, S: tl.constexpr):
+def replay(taped, own, tile, S: tl.constexpr):
+    """All of a backward step that needs no gradient yet: the gates again, and the slopes of the cell's output."""
+    if S.merged:
+        p_full = [block.to(tl.float32) for block in taped.p]
+        q_full = [tile.zero for block in taped.p]
+    else:
+        p_full, q_full = _shares(taped.p, taped.q, own, S)
+    if S.cell.has_memory:
+        shown, gates = S.cell.step(p_full, q_full, taped.c)
+        if S.norms_c:
+            shown = taped.c_normal * own.gain_c + own.bias_c
+        return gates, S.cell.output_slopes(gates, shown)
+    else:
+        _, gates = S.cell.step(p_full, q_full, taped.h.to(tl.float32))
+        return gates, (0.0, 0.0)
+
+
+@jit
+def retreat(taped, replayed, dh, dc, renewed, active, own, masks, zoneout, link, turn, tile, S: tl.constexpr):
     """The gradients of the new h and c -> those of p, q, the old h (not through q) and the old c.
 
     Also returns this step's terms of the sums over time, in the order of `Recurrence.sums`.
@@ -89,17 +112,10 @@ def retreat(taped, dh, dc, renewed, active, own, masks, zoneout, link, turn, til
         dh_old, dh = tl.where(renewed, 0.0, dh), tl.where(renewed, dh, 0.0)
     elif S.blends:
         dh_old, dh = zoneout * dh, (1 - zoneout) * dh
-    if S.merged:
-        p_full = [block.to(tl.float32) for block in taped.p]
-        q_full = [tile.zero for block in taped.p]
-    else:
-        p_full, q_full = _shares(taped.p, taped.q, own, S)
+    gates, slopes = replayed
     c_terms = ()
     if S.cell.has_memory:
-        shown, gates = S.cell.step(p_full, q_full, taped.c)
-        if S.norms_c:
-            shown = taped.c_normal * own.gain_c + own.bias_c
-        d_new, d_gate = S.cell.output_grad(gates, shown, dh)
+        d_new, d_gate = dh * slopes[0], dh * slopes[1]
         if S.carries_norm:
             d_new += dc
         if S.norms_c:
@@ -110,9 +126,7 @@ def retreat(taped, dh, dc, renewed, active, own, masks, zoneout, link, turn, til
             d_new += dc
         dp, dq, dc = S.cell.step_grad(gates, taped.c, d_new, d_gate)
     else:
-        h = taped.h.to(tl.float32)
-        _, gates = S.cell.step(p_full, q_full, h)
-        dp, dq, dh_direct = S.cell.step_grad(gates, h, dh, None)
+        dp, dq, dh_direct = S.cell.step_grad(gates, taped.h.to(tl.float32), dh, None)
         dh_old += dh_direct
     terms = dq
     if not S.cell.additive:
@@ -127,8 +141,8 @@ def retreat(taped, dh, dc, renewed, active, own, masks, zoneout, link, turn, til
 def record(tape, t, taped, tile, S: tl.constexpr):
     """Writes one step of the tape, but for h, which was written when the programs exchanged it."""
     if S.merged:
-        store_blocks(tape.p, t, taped.p, tile, S)
-    store_blocks(tape.q, t, taped.q, tile, S)
+        store_blocks(tape.p, t, taped.p, tile, S.p_width, S)
+    store_blocks(tape.q, t, taped.q, tile, S.p_width, S)
     store(tape.c, t, taped.c, tile, S.H)
     store_rows(tape.q_scale, t, taped.q_scale, tile)
     store(tape.c_normal, t, taped.c_normal, tile, S.H)
@@ -138,10 +152,10 @@ def record(tape, t, taped, tile, S: tl.constexpr):
 @jit
 def recall(tape, t, tile, S: tl.constexpr):
     """Reads one step of the tape. The compiler drops the loads that a cell has no use for."""
-    p = load_blocks(tape.p, t, tile, S.G, S)
+    p = load_blocks(tape.p, t, tile, S.G, S.p_width, S)
     q = p
     if not S.merged:
-        q = load_blocks(tape.q, t, tile, S.G, S)
+        q = load_blocks(tape.q, t, tile, S.G, S.p_width, S)
     return Tape(
         p,
         load(tape.h, t, tile, S.HP),
@@ -151,6 +165,16 @@ def recall(tape, t, tile, S: tl.constexpr):
         load(tape.c_normal, t, tile, S.H),
         load_rows(tape.c_scale, t, tile),
     )
+
+
+@jit
+def warm_tape(tape, t, tile, S: tl.constexpr):
+    warm(tape.p, t, tile, S.G, S.p_width, S)
+    warm(tape.q, t, tile, S.G, S.p_width, S)
+    warm(tape.c, t, tile, 1, S.H, S)
+    warm(tape.c_normal, t, tile, 1, S.H, S)
+    if not S.cell.additive:
+        warm(tape.h, t, tile, 1, S.HP, S)
 
 
 @jit

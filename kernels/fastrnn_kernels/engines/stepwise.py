@@ -17,12 +17,12 @@ def hold(weight_hh, link, S: tl.constexpr):
 
 @jit
 def multiply(_, h, hs, link, turn, tile, S: tl.constexpr):
-    return load_blocks(link.products, 0, tile, S.G, S)
+    return load_blocks(link.products, 0, tile, S.G, S.G * S.H, S)
 
 
 @jit
 def send(_, dq, link, turn, tile, S: tl.constexpr):
-    store_blocks(link.products, 0, dq, tile, S)
+    store_blocks(link.products, 0, dq, tile, S.G * S.H, S)
 
 
 @jit
@@ -31,4 +31,6 @@ def receive(_, link, turn, tile, S: tl.constexpr):
     return 0.0
 
 
-STEPWISE = Engine(name="stepwise", hold=hold, multiply=multiply, hold_transposed=hold, send=send, receive=receive)
+STEPWISE = Engine(
+    name="stepwise", one_step=True, hold=hold, multiply=multiply, hold_transposed=hold, send=send, receive=receive
+)

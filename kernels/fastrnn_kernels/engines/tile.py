@@ -73,19 +73,29 @@ def store(sequence, t, value, tile, WIDTH: tl.constexpr):
 
 
 @jit
-def load_blocks(sequence, t, tile, N: tl.constexpr, S: tl.constexpr):
-    """This tile of each of the N H-wide blocks of a row: one per gate, say."""
+def load_blocks(sequence, t, tile, N: tl.constexpr, WIDTH: tl.constexpr, S: tl.constexpr):
+    """This tile of each of the first N H-wide blocks of a row: one per gate, say."""
     blocks = ()
     for n in tl.static_range(N):
-        blocks += (load(sequence + n * S.H, t, tile, N * S.H),)
+        blocks += (load(sequence + n * S.H, t, tile, WIDTH),)
     return blocks
 
 
 @jit
-def store_blocks(sequence, t, blocks, tile, S: tl.constexpr):
+def store_blocks(sequence, t, blocks, tile, WIDTH: tl.constexpr, S: tl.constexpr):
     if sequence is not None:
         for n in tl.static_range(len(blocks)):
-            store(sequence + n * S.H, t, blocks[n], tile, len(blocks) * S.H)
+            store(sequence + n * S.H, t, blocks[n], tile, WIDTH)
+
+
+@jit
+def warm(sequence, t, tile, N: tl.constexpr, WIDTH: tl.constexpr, S: tl.constexpr):
+    """Asks the L2 cache for what `load_blocks` will read. A step's polls would queue behind a load from memory."""
+    PTX: tl.constexpr = "@$2 prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+    if sequence is not None and S.warms:
+        for n in tl.static_range(N):
+            pointers = tile_at(sequence + n * S.H, t, tile, WIDTH)
+            tl.inline_asm_elementwise(PTX, "=r,l,b", [pointers, tile.inside], tl.int32, is_pure=False, pack=1)
 
 
 @jit

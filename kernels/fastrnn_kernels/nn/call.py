@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 
-@dataclass
+@dataclass(slots=True)
 class Call:
     """Time comes first, there is a batch axis, and a packed input is still packed."""
 
@@ -38,7 +38,8 @@ def read_call(module: nn.RNNBase, weight: Tensor, input: Any, hx: Any, lengths: 
         raise ValueError(f"{name}: a PackedSequence takes no lengths or resets. Pass the padded tensor with them.")
     if x.device != weight.device:
         raise RuntimeError(f"{name}: the input is on {x.device}, but the weights are on {weight.device}")
-    autocast = x.device.type != "meta" and torch.is_autocast_enabled(x.device.type) and _is_cast(weight)
+    kind = "cuda" if x.is_cuda else x.device.type  # the first is quicker
+    autocast = kind != "meta" and torch.is_autocast_enabled(kind) and _is_cast(weight)
     if x.dtype != weight.dtype and not (autocast and _is_cast(x)):
         raise ValueError(f"{name}: input dtype ({x.dtype}) does not match weight dtype ({weight.dtype})")
     if x.shape[-1] != module.input_size:
@@ -58,7 +59,7 @@ def read_call(module: nn.RNNBase, weight: Tensor, input: Any, hx: Any, lengths: 
     if packed is not None and packed.sorted_indices is not None:
         states = [state.index_select(1, packed.sorted_indices) for state in states]
     lengths = None if lengths is None else _read_lengths(lengths, x, batched)
-    dtype = torch.get_autocast_dtype(x.device.type) if autocast else weight.dtype
+    dtype = torch.get_autocast_dtype(kind) if autocast else weight.dtype
     return Call(x, packed, batched, batch, states, lengths, resets, dtype, autocast)
 
 
@@ -99,15 +100,14 @@ def _time_first(module: nn.RNNBase, tensor: Tensor, batched: bool) -> Tensor:
 
 
 def _read_states(module: nn.RNNBase, hx: Any, x: Tensor, batch: int | None, autocast: bool) -> list[Tensor]:
-    widths = {"h": module.proj_size or module.hidden_size}
-    if module.mode == "LSTM":
-        widths["c"] = module.hidden_size
-    states = list(hx) if len(widths) == 2 and isinstance(hx, tuple | list) else [hx]
-    if len(states) != len(widths) or not all(isinstance(state, Tensor) for state in states):
-        wanted = "a pair of tensors (h, c)" if len(widths) == 2 else "one tensor"
+    pair = module.mode == "LSTM"
+    states = list(hx) if pair and isinstance(hx, (tuple, list)) else [hx]
+    if len(states) != 1 + pair or not (isinstance(states[0], Tensor) and isinstance(states[-1], Tensor)):
+        wanted = "a pair of tensors (h, c)" if pair else "one tensor"
         raise TypeError(f"{type(module).__name__}: expected {wanted} as the state, got {type(hx).__name__}")
     count = module.num_layers * (2 if module.bidirectional else 1)
-    for (name, width), state in zip(widths.items(), states, strict=True):
+    for index, state in enumerate(states):
+        name, width = ("c", module.hidden_size) if index else ("h", module.proj_size or module.hidden_size)
         expected = (count, width) if batch is None else (count, batch, width)
         if state.shape != expected:
             raise RuntimeError(f"Expected hidden size {expected} for {name}, got {list(state.shape)}")

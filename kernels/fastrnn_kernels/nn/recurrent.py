@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -11,10 +12,11 @@ from torch.nn import functional
 
 from .. import autograd, plain
 from ..cells import CELLS
+from ..engines.single import run_step
 from ..layer import Direction, Form, Masks, Weights
 from .builtin import run_builtin
 from .call import Call, answer, read_call, unpack
-from .route import BUILTIN, CUDNN, LOOP, Route, check_engine, route
+from .route import BUILTIN, CUDNN, LOOP, Choice, Route, check_engine, route
 
 LayerRunner = Callable[[Form, Tensor, Tensor | None, Tensor | None, list[Direction]], tuple[Tensor, Tensor, Any]]
 
@@ -41,17 +43,18 @@ class Recurrent(nn.RNNBase):
         """
         layers = [self._weights(suffix) for suffix in self._suffixes()]
         call = read_call(self, layers[0].weight_ih, input, hx, lengths, resets)
-        backend = route(self, call, layers[0]).backend
-        if backend == CUDNN:  # which casts for autocast by itself
+        form = self._form()
+        choice = route(self, call, form, layers[0])
+        if choice.backend == CUDNN:  # which casts for autocast by itself
             self._update_flat_weights()
             return answer(self, call, *run_builtin(self, call, self._flat_weights))  # type: ignore[arg-type]
         self._check_weights(layers)
         if not call.autocast:
-            return answer(self, call, *self._run(backend, call, layers))
+            return answer(self, call, *self._run(choice, form, call, layers))
         call.x, call.states = call.x.to(call.dtype), [state.to(call.dtype) for state in call.states]
         layers = [Weights(*[w if w is None else w.to(call.dtype) for w in layer]) for layer in layers]  # type: ignore[arg-type]
         with torch.autocast(call.x.device.type, enabled=False):
-            return answer(self, call, *self._run(backend, call, layers))
+            return answer(self, call, *self._run(choice, form, call, layers))
 
     def reset_parameters(self) -> None:
         """torch's draws, in torch's order; then what the extras prescribe."""
@@ -131,24 +134,26 @@ class Recurrent(nn.RNNBase):
             found[kind] = table[name] if name in table else getattr(self, name)
         return Weights(**found)
 
-    def _run(self, backend: str, call: Call, layers: list[Weights]) -> tuple[Tensor, list[Tensor]]:
-        if backend == BUILTIN:
+    def _run(self, choice: Choice, form: Form, call: Call, layers: list[Weights]) -> tuple[Tensor, list[Tensor]]:
+        if choice.single_step:
+            return run_step(choice.single_step, form.zoneout, call.x, call.states, layers, call.resets)
+        if choice.backend == BUILTIN:
             return run_builtin(self, call, [weight for layer in layers for weight in layer if weight is not None])
-        run_layer = plain.run_layer if backend == LOOP else autograd.run_layer
+        run_layer = plain.run_layer if choice.backend == LOOP else partial(autograd.run_layer, choice.plan)
         if call.packed is not None:
             x, lengths, places = unpack(call.packed, call.x)
-            y, states = self._run_layers(run_layer, x, call.states, layers, Masks(lengths))
+            y, states = self._run_layers(run_layer, form, x, call.states, layers, Masks(lengths))
             return y.flatten(0, 1).index_select(0, places), states
         x = call.x
         if call.lengths is not None:  # a NaN in the padding would reach weight_ih's gradient, as 0 * NaN
             x = torch.where((torch.arange(x.shape[0], device=x.device)[:, None] < call.lengths)[..., None], x, 0)
-        return self._run_layers(run_layer, x, call.states, layers, Masks(call.lengths, call.resets))
+        return self._run_layers(run_layer, form, x, call.states, layers, Masks(call.lengths, call.resets))
 
     def _run_layers(
-        self, run_layer: LayerRunner, x: Tensor, states: list[Tensor], layers: list[Weights], masks: Masks
+        self, run_layer: LayerRunner, form: Form, x: Tensor, states: list[Tensor], layers: list[Weights], masks: Masks
     ) -> tuple[Tensor, list[Tensor]]:
         """Every random mask is drawn here, so the kernels and the plain loop get the same ones from one seed."""
-        form, count = self._form(), self.num_layers
+        count = self.num_layers
         first: list[Any] = [(state,) if count == 1 else state.chunk(count) for state in states]
         first += [[None] * count] * (2 - len(states))
         hs, cs = [], []
@@ -178,7 +183,8 @@ def explain(module: Recurrent, input: Any, hx: Any = None, lengths: Any = None, 
             f"explain takes a module of fastrnn_kernels, got {type(module).__module__}.{type(module).__name__}"
         )
     weights = module._weights("_l0")
-    return route(module, read_call(module, weights.weight_ih, input, hx, lengths, resets), weights)
+    call = read_call(module, weights.weight_ih, input, hx, lengths, resets)
+    return Route(*route(module, call, module._form(), weights)[:2])
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:

@@ -5,13 +5,16 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
 from .. import _triton, fused, gpu, matmul, planner
 from .builtin import cudnn_is_wrong
 from .call import Call
 
 if TYPE_CHECKING:
-    from ..layer import Weights
+    from ..engines.spec import Spec
+    from ..layer import Form, Weights
+    from ..planner import Plan
     from .recurrent import Recurrent
 
 ENGINES = ("auto", "torch", "triton")
@@ -25,24 +28,39 @@ class Route(NamedTuple):
     reason: str
 
 
-def route(module: Recurrent, call: Call, weights: Weights) -> Route:
+class Choice(NamedTuple):
+    """A route, and what the planner found on the way."""
+
+    backend: str
+    reason: str
+    plan: Plan | None = None  # of the loops. A compiled graph makes its own
+    single_step: Spec | None = None
+
+
+def route(module: Recurrent, call: Call, form: Form, weights: Weights) -> Choice:
     check_engine(module.engine)
     if module.engine == "torch":
-        return Route(LOOP, 'engine="torch" asks for the plain loop')
+        return Choice(LOOP, 'engine="torch" asks for the plain loop')
     if call.batch == 0:
-        return Route(LOOP, "an empty batch leaves nothing to launch")
+        return Choice(LOOP, "an empty batch leaves nothing to launch")
     if obstacle := _obstacle(module, call):
         if module.engine == "triton":
             raise RuntimeError(f'engine="triton" cannot serve this call: {obstacle}. engine="auto" would use torch.')
-        return Route(_hand_over(module, call), obstacle)
+        return Choice(_hand_over(module, call), obstacle)
     if torch.compiler.is_compiling():
-        return Route("triton", "a compiled graph plans each launch when it runs")
-    recurrence = fused.describe(module._form(), weights, planner.precision(call.dtype, call.x.is_cuda))
+        return Choice("triton", "a compiled graph plans each launch when it runs")
+    recurrence = fused.describe(form, weights, planner.precision(call.dtype, call.x.is_cuda))
+    one_step = call.packed is None and call.x.shape[0] == 1
+    plain_step = one_step and _is_plain_inference(module, call)
+    if plain_step and (spec := planner.single_step(recurrence, call.batch, module.input_size)):
+        return Choice("triton-single", "one step without gradients takes one launch a layer", None, spec)
     plan = planner.plan(recurrence, call.batch, call.x.device)
     same_dtype = not call.autocast or call.dtype == torch.float16  # under autocast, cuDNN may pick fp16 regardless
-    if plan.loses_to_cudnn and module.engine == "auto" and same_dtype and _hand_over(module, call) == CUDNN:
-        return Route(CUDNN, f"{plan.reason}; cuDNN does that faster")
-    return Route(plan.backend, plan.reason)
+    loses = one_step or plan.loses_to_cudnn
+    if loses and module.engine == "auto" and same_dtype and _hand_over(module, call) == CUDNN:
+        why = "one step gains nothing from keeping" if one_step else f"at batch {call.batch} it is slower to keep"
+        return Choice(CUDNN, f"{why} {recurrence.weight_bytes / 2**20:.3g} MiB of recurrent weights on the chip")
+    return Choice(plan.backend, plan.reason, plan)
 
 
 def check_engine(engine: str) -> None:
@@ -70,6 +88,12 @@ def _obstacle(module: Recurrent, call: Call) -> str:
     if _exporting() or torch.jit.is_tracing():
         return "an exported or traced program could not differentiate the kernels"
     return ""
+
+
+def _is_plain_inference(module: Recurrent, call: Call) -> bool:
+    """No derivative is asked for, no random mask is drawn, and every row takes every step."""
+    random = module.training and (module.zoneout or module.dropconnect or module.dropout)
+    return not (torch.is_grad_enabled() or forward_ad._current_level >= 0 or random) and call.lengths is None
 
 
 def _hand_over(module: Recurrent, call: Call) -> str:
