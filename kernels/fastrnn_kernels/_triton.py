@@ -9,7 +9,6 @@ except ImportError as error:
     MISSING = f"Triton cannot be imported ({error})"
     INTERPRETED = False
     tl = None
-    launch_hooks: Any = None
 
     def jit(function: Any = None, **options: Any) -> Any:
         return function or jit
@@ -17,6 +16,13 @@ except ImportError as error:
 else:
     MISSING = ""
     INTERPRETED = bool(triton.knobs.runtime.interpret)
-    jit, launch_hooks = triton.jit, triton.knobs.runtime.launch_enter_hook
+    jit = triton.jit
 
-__all__ = ["INTERPRETED", "MISSING", "jit", "launch_hooks", "tl"]
+
+def launches_are_watched() -> bool:
+    """Whether a profiler has hooked into Triton's launches. Each hook is a chain of functions, a function, or None."""
+    before, after = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook
+    return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
+
+
+__all__ = ["INTERPRETED", "MISSING", "jit", "launches_are_watched", "tl"]

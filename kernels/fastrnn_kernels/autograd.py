@@ -31,8 +31,8 @@ def run_layer(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """`plain.run_layer`, through the kernels. Under torch.compile there is no `plan`: each operator makes its own."""
     inputs = _contiguous(_flat((x, h0, c0), directions))
-    if plan is None:  # torch.compile refuses a Function that is given one tensor twice, as h0 and c0, say
-        inputs = [tensor if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+    if torch.compiler.is_compiling():  # which refuses a Function that is given one tensor twice, as h0 and c0, say
+        plan, inputs = None, [tensor if tensor is None else tensor.view_as(tensor) for tensor in inputs]
     # A tangent asks for no gradient, but must reach the Function to be refused rather than dropped.
     differentiated = torch.autograd.forward_ad._current_level >= 0 or (
         torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)

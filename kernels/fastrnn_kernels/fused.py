@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from . import matmul, planner
 from .cells import CELLS
@@ -32,7 +31,7 @@ class Outputs(NamedTuple):
 class InputNorm(NamedTuple):
     """What the backward pass of the input's norm needs."""
 
-    product: Tensor | None = None  # like the tape's p
+    product: Any = None  # like the tape's p
     mean: Tensor | None = None  # [T*B, 1] fp32
     scale: Tensor | None = None
 
@@ -151,16 +150,18 @@ def _begin(form: Form, recurrence: Recurrence, x: Tensor, weights: Weights, tape
     """A tape that holds the input's share of the pre-activations, and room for the rest."""
     T, B, _ = x.shape
     p = matmul.linear(x, weights.weight_ih, x.new_empty(T * B, recurrence.width), recurrence.precision == "tf32")
-    norm = NO_NORM
+    p, norm = _cleared(p, recurrence) if taped else p, NO_NORM
     if (gain := weights.gain_ih) is not None:
         normal, mean, scale = torch.native_layer_norm(p[:, : len(gain)], gain.shape, gain, None, form.eps)
-        p, norm = _widened(normal, recurrence), InputNorm(p, mean, scale) if taped else NO_NORM
+        p, norm = matmul.widened(normal, recurrence.width), InputNorm(p, mean, scale) if taped else NO_NORM
     return _tape(recurrence, p, T, B, taped, slots), norm
 
 
-def _widened(rows: Tensor, recurrence: Recurrence) -> Tensor:
-    missing = recurrence.width - rows.shape[1]
-    return functional.pad(rows, (0, missing)) if missing else rows
+def _cleared(rows: Tensor, recurrence: Recurrence) -> Tensor:
+    """Zeroes the padding, which no kernel writes. cuBLAS reads it in the gradients, and a hook may in the tape."""
+    if (used := recurrence.cell.gates * recurrence.H) % matmul.GRAIN:
+        rows[:, used:].zero_()
+    return rows
 
 
 def _products(
@@ -180,11 +181,11 @@ def _products(
     if needed.weight_hh:
         found["weight_hh"] = _recurrent_gradient(dp if dq is None else dq, hs, weights, recurrence)
     gain, product = weights.gain_ih, norm.product
-    if gain is not None and product is not None and (dx is not None or needed.weight_ih or needed.gain_ih):
+    if gain is not None and (dx is not None or needed.weight_ih or needed.gain_ih):
         dp, found["gain_ih"], _ = torch.ops.aten.native_layer_norm_backward(
             dp[:, : len(gain)], product[:, : len(gain)], gain.shape, *norm[1:], gain, None, (True, True, False)
         )
-        dp = _widened(dp, recurrence)
+        dp = matmul.widened(dp, recurrence.width)
     if dx is not None:
         matmul.rows_gradient(dp, weights.weight_ih, dx, tf32, add)
     if needed.weight_ih:
@@ -205,7 +206,7 @@ def _tape(recurrence: Recurrence, p: Tensor, T: int, B: int, taped: bool, slots:
     if not taped:
         return Tape(p, h, None, None, None, None, None)
     c = p.new_empty(T, B, H, dtype=torch.float32) if recurrence.cell.has_memory else None
-    q = None if recurrence.merged else torch.empty_like(p)
+    q = None if recurrence.merged else _cleared(torch.empty_like(p), recurrence)
     q_scale = p.new_empty(T, B, dtype=torch.float32) if recurrence.norms_q else None
     c_normal = p.new_empty(T, B, H, dtype=torch.float32) if recurrence.norms_c else None
     c_scale = p.new_empty(T, B, dtype=torch.float32) if recurrence.norms_c else None
@@ -213,16 +214,11 @@ def _tape(recurrence: Recurrence, p: Tensor, T: int, B: int, taped: bool, slots:
 
 
 def _gradients(recurrence: Recurrence, tape: Tape, B: int, spends: bool) -> Gradients:
-    used = recurrence.cell.gates * recurrence.H
-
-    def room(taped: Tensor) -> Tensor:
-        gradient = taped if spends else torch.empty_like(taped)
-        if used < gradient.shape[1]:
-            gradient[:, used:].zero_()
-        return gradient
-
     sums = tape.p.new_empty(B, recurrence.sums * recurrence.H, dtype=torch.float32)
-    return Gradients(room(tape.p), None if recurrence.merged else room(tape.q), sums)
+    if spends:
+        return Gradients(tape.p, tape.q, sums)
+    dp, dq = (None if taped is None else _cleared(torch.empty_like(taped), recurrence) for taped in (tape.p, tape.q))
+    return Gradients(dp, dq, sums)
 
 
 def _recurrent_gradient(dq: Tensor, hs: Tensor, weights: Weights, recurrence: Recurrence) -> Tensor:

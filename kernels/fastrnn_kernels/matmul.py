@@ -35,8 +35,8 @@ def linear(rows: Tensor, weight: Tensor, out: Tensor, tf32: bool) -> Tensor:
     """out = rows @ weight.T"""
     (N, K), M = weight.shape, out.numel() // out.shape[-1]
     if _pads(M, N, K, out):
-        N, K = out.shape[-1], _whole(K)
-        rows, weight = _widened(rows, K), _widened(weight, K, N)
+        N, K = out.shape[-1], whole(K)
+        rows, weight = widened(rows, K), widened(weight, K, N)
     return _product(rows, False, weight, True, out, M, N, K, tf32, False)
 
 
@@ -45,10 +45,10 @@ def rows_gradient(d: Tensor, weight: Tensor, out: Tensor, tf32: bool, add: bool 
     (N, K), M = weight.shape, d.numel() // d.shape[-1]
     if not _pads(M, N, K, d):
         return _product(d, False, weight, False, out, M, K, N, tf32, add)
-    weight = _widened(weight, _whole(K), d.shape[-1])
+    weight = widened(weight, whole(K), d.shape[-1])
     if not K % GRAIN:
         return rows_gradient(d, weight, out, tf32, add)
-    return _trimmed(rows_gradient(d, weight, out.new_empty(M, _whole(K)), tf32), out.view(M, K), add)
+    return _trimmed(rows_gradient(d, weight, out.new_empty(M, whole(K)), tf32), out.view(M, K), add)
 
 
 def weight_gradient(d: Tensor, rows: Tensor, out: Tensor, tf32: bool, add: bool = False) -> Tensor:
@@ -56,8 +56,8 @@ def weight_gradient(d: Tensor, rows: Tensor, out: Tensor, tf32: bool, add: bool 
     (N, K), M = out.shape, d.numel() // d.shape[-1]
     if not _pads(M, N, K, d):
         return _product(d, True, rows, False, out, N, K, M, tf32, add)
-    wide = out.new_empty(d.shape[-1], _whole(K))
-    return _trimmed(weight_gradient(d, _widened(rows, _whole(K)), wide, tf32), out, add)
+    wide = out.new_empty(d.shape[-1], whole(K))
+    return _trimmed(weight_gradient(d, widened(rows, whole(K)), wide, tf32), out, add)
 
 
 def _pads(M: int, N: int, K: int, results: Tensor) -> bool:
@@ -69,11 +69,13 @@ def _pads(M: int, N: int, K: int, results: Tensor) -> bool:
     return bool(N % GRAIN or K % GRAIN) and large and not results.shape[-1] % GRAIN
 
 
-def _whole(size: int) -> int:
+def whole(size: int) -> int:
+    """Rounded up to cuBLAS's grain."""
     return size + -size % GRAIN
 
 
-def _widened(matrix: Tensor, columns: int, rows: int = 0) -> Tensor:
+def widened(matrix: Tensor, columns: int, rows: int = 0) -> Tensor:
+    """With zeros added, where it has fewer columns or rows than this."""
     more = max(0, columns - matrix.shape[-1]), max(0, rows - matrix.shape[0])
     return functional.pad(matrix, (0, more[0], 0, more[1])) if any(more) else matrix
 

@@ -40,7 +40,7 @@ MOST_SINGLE_STEP_BYTES = 64 * MB
 ONE_LAUNCH = [
     (tilings.hopper_tilings, "stay in registers and shared memory"),
     (tilings.persistent_tilings, "stay in shared memory"),
-    (tilings.streamed_tilings, "do not fit on the chip and are read from the L2 cache at each step"),
+    (tilings.streamed_tilings, "are read from the L2 cache at each step"),
 ]
 
 

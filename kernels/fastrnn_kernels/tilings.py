@@ -108,7 +108,9 @@ def stepwise_time(recurrence: Recurrence, B: int, gpu: Gpu) -> float:
     """
     work = B * recurrence.cell.gates * recurrence.H**2 / gpu.multiprocessors / 1e6
     launches, pace = (15, 1.4) if recurrence.element_size == 2 and not recurrence.H % GRAIN else (28, 4.6)
-    return launches * (1 if recurrence.directions == 1 else 0.75) + pace * work
+    # With many rows of few units, memory sets the pace: the gates cross it some ten times, at an H100's 3 TB/s.
+    traffic = 10 * B * recurrence.width * recurrence.element_size / 3e6
+    return launches * (1 if recurrence.directions == 1 else 0.75) + max(pace * work, traffic)
 
 
 def shared_bytes(S: Spec, backward: bool) -> int:

@@ -111,6 +111,13 @@ def test_a_hook_may_give_back_saved_tensors_with_other_strides(lstm):
         assert_right(lstm, *inputs_for(lstm, T, B))
 
 
+def test_a_hook_sees_no_unwritten_padding(device, poisoned_memory):
+    module, saved = build("ln_gru", I, 5, device), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        module(inputs_for(module, T, B)[0])
+    assert sum(tensor.shape[-1] == 16 for tensor in saved) >= 3 and all(tensor.isfinite().all() for tensor in saved)
+
+
 def test_backward_in_eval_mode_twice_and_after_the_output_was_changed_in_place(lstm):
     x, _ = inputs_for(lstm, T, B)
     modules = lstm.eval(), twin(lstm)

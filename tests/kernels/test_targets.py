@@ -96,6 +96,7 @@ def test_the_planned_kernels_compile_and_fit(gpu, name, precision, B, H, engine,
         assert kernel.asm["cubin"] and kernel.metadata.shared <= GPUS[gpu].shared_bytes
         if spec.meets:
             assert "trap" in kernel.asm["ptx"] and kernel.metadata.launch_cooperative_grid
+        if spec.engine.exchanges:
             assert kernel.metadata.shared <= tilings.shared_bytes(spec, bool(backward))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._triton import launch_hooks
+from .._triton import launches_are_watched
 from .spec import Spec
 
 # One direction's tensors, some of them None. None is bare: Triton 3.6 mistypes a tuple of both tensors and tuples.
@@ -38,7 +38,7 @@ def start(
         key += [address and address & 15 > 0 for part in parts for address in part]
         addresses.append(tuple(parts))
     kernel = _kernels.get(tuple(key))
-    if kernel is None or launch_hooks.calls:  # the interpreter compiles nothing, and so always comes here
+    if kernel is None or launches_are_watched():  # the interpreter compiles nothing, and so always comes here
         options = {"num_warps": S.warps, "launch_cooperative_grid": S.meets}
         _kernels[tuple(key)] = function[grid](sides, *numbers, *constants, S.constants, **options)
     else:

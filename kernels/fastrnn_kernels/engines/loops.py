@@ -54,7 +54,7 @@ class Gradients(NamedTuple):
 
 @functools.cache
 def kernel(loop: Callable[..., None], compiler: Callable[..., Any]) -> Any:
-    """One of the two loops as a Triton or a Gluon kernel. No new length or batch size compiles anything."""
+    """One of the two loops as a Triton or a Gluon kernel. It is specialised to no length or batch size."""
     return compiler(loop, do_not_specialize=["T", "B", "first", "last", "reverse"])
 
 

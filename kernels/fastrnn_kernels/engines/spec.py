@@ -7,9 +7,9 @@ import hashlib
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
+from .. import matmul
 from .._triton import INTERPRETED, tl
 from ..cells import Cell
-from ..matmul import GRAIN
 from .engine import Engine
 
 ALIGNMENT = 16  # rows of h are padded with zeros to a multiple of this: the shortest product of the tensor cores
@@ -69,7 +69,7 @@ class Recurrence(NamedTuple):
     @property
     def width(self) -> int:
         """Of a row of pre-activations or their gradients: G*H, padded for cuBLAS."""
-        return padded(self.cell.gates * self.H, GRAIN)
+        return matmul.whole(self.cell.gates * self.H)
 
     @property
     def sums(self) -> int:
@@ -160,7 +160,8 @@ class Spec:
         parts = [getattr(owner, field.name) for owner in (self.cell, self.engine) for field in fields(owner)]
         sources = [part.cache_key for part in parts if hasattr(part, "cache_key")]
         settings = [(name, value) for name, value in (vars(Spec) | vars(self)).items() if isinstance(value, int | str)]
-        return hashlib.sha256(repr((sources, settings)).encode()).hexdigest()[:24]
+        cuts = [(name, value) for name, value in vars(self).items() if isinstance(value, tuple)]
+        return hashlib.sha256(repr((sources, settings, cuts)).encode()).hexdigest()[:24]
 
     @functools.cached_property
     def constants(self) -> "Spec":

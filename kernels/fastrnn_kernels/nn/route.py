@@ -58,8 +58,8 @@ def route(module: Recurrent, call: Call, form: Form, weights: Weights) -> Choice
     same_dtype = not call.autocast or call.dtype == torch.float16  # under autocast, cuDNN may pick fp16 regardless
     loses = one_step or plan.loses_to_cudnn
     if loses and module.engine == "auto" and same_dtype and _hand_over(module, call) == CUDNN:
-        why = "one step gains nothing from keeping" if one_step else f"at batch {call.batch} it is slower to keep"
-        return Choice(CUDNN, f"{why} {recurrence.weight_bytes / 2**20:.3g} MiB of recurrent weights on the chip")
+        size = f"{recurrence.weight_bytes / 2**20:.3g} MiB of recurrent weights at batch {call.batch}"
+        return Choice(CUDNN, f"cuDNN is faster than the kernels for {'a single step of ' * one_step}{size}")
     return Choice(plan.backend, plan.reason, plan)
 
 
