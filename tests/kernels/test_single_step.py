@@ -38,11 +38,11 @@ def test_steps_with_a_carried_state_follow_the_whole_sequence(name, precision, s
 
 def test_strided_arguments_are_read_right_and_the_results_share_no_memory(device):
     module = build("lstm", 6, 20, device)
-    module.weight_hh_l0.data = module.weight_hh_l0.mT.contiguous().mT
+    plain, module.weight_hh_l0.data = twin(module), module.weight_hh_l0.mT.contiguous().mT
     x, states = inputs_for(module, 1, 6)
     args = x[:, ::2], as_state([state[:, 1::2] for state in states])
     results = flat(module(*args))
-    assert_close(results, flat(twin(module)(*args)), 1e-6)
+    assert_close(results, flat(plain(*args)), 1e-6)
     assert len({tensor.untyped_storage().data_ptr() for tensor in results.values()}) == 3
 
 
