@@ -140,9 +140,7 @@ def _(inputs: Sequence[Any], *settings: Any) -> list[Tensor]:
     "fastrnn_kernels::backward", mutates_args=(), schema=f"(Tensor?[] saved, {_FORM}, bool[] needed) -> Tensor[]"
 )
 def _backward_op(saved: Sequence[Any], *settings: Any) -> list[Tensor]:
-    gradients = _run_backward(None, Form(*settings[:-1]), list(saved), settings[-1], False)
-    # An operator's results may not share memory, as the vectors' gradients do.
-    return _with_placeholders([g.clone() if g is not None and g.dim() == 1 else g for g in gradients], saved[0])
+    return _with_placeholders(_run_backward(None, Form(*settings[:-1]), list(saved), settings[-1], False), saved[0])
 
 
 @_backward_op.register_fake

@@ -18,6 +18,7 @@ from .engines.launch import Launch, Walk, run_backward, run_forward
 from .engines.loops import Gradients, States
 from .engines.spec import Recurrence, padded
 from .engines.step import Tape
+from .engines.sums import sum_over_batch
 from .layer import Direction, Form, Weights
 from .planner import Plan
 
@@ -177,20 +178,21 @@ def _products(
 ) -> list[Tensor | None]:
     """The gradients of one direction's weights. Its share of x's gradient is put into `dx`, or added to it."""
     (dp, dq, sums), tf32 = gradients, recurrence.precision == "tf32"
-    found = _summed(sums, recurrence, x.dtype) if any(needed[2:]) else {}
+    d_ih = d_hh = d_gain = None
     if needed.weight_hh:
-        found["weight_hh"] = _recurrent_gradient(dp if dq is None else dq, hs, weights, recurrence)
+        d_hh = _recurrent_gradient(dp if dq is None else dq, hs, weights, recurrence)
     gain, product = weights.gain_ih, norm.product
     if gain is not None and (dx is not None or needed.weight_ih or needed.gain_ih):
-        dp, found["gain_ih"], _ = torch.ops.aten.native_layer_norm_backward(
+        dp, d_gain, _ = torch.ops.aten.native_layer_norm_backward(
             dp[:, : len(gain)], product[:, : len(gain)], gain.shape, *norm[1:], gain, None, (True, True, False)
         )
         dp = matmul.widened(dp, recurrence.width)
     if dx is not None:
         matmul.rows_gradient(dp, weights.weight_ih, dx, tf32, add)
     if needed.weight_ih:
-        found["weight_ih"] = matmul.weight_gradient(dp, x, torch.empty_like(weights.weight_ih), tf32)
-    return [found[name] if wanted else None for name, wanted in zip(Weights._fields, needed, strict=True)]
+        d_ih = matmul.weight_gradient(dp, x, torch.empty_like(weights.weight_ih), tf32)
+    bias_ih, bias_hh, *norms = sum_over_batch(recurrence, sums, weights, needed)
+    return [d_ih, d_hh, bias_ih, bias_hh, d_gain if needed.gain_ih else None, *norms, None]
 
 
 def _outputs(recurrence: Recurrence, x: Tensor) -> Outputs:
@@ -232,14 +234,3 @@ def _recurrent_gradient(dq: Tensor, hs: Tensor, weights: Weights, recurrence: Re
     for index, pieces in enumerate(zip(dq.split(rows), hs.flatten(0, 1).split(rows), strict=True)):
         matmul.weight_gradient(*pieces, total, False, add=index > 0)
     return total
-
-
-def _summed(sums: Tensor, recurrence: Recurrence, dtype: torch.dtype) -> dict[str, Tensor]:
-    """The gradients that the kernel sums over time, in its order, now summed over the batch too."""
-    H, gates = recurrence.H, recurrence.cell.gates
-    widths = {"bias_ih": gates * H, "bias_hh": gates * H}
-    if recurrence.norms_q:
-        widths["gain_hh"] = gates * H
-    if recurrence.norms_c:
-        widths |= {"gain_c": H, "bias_c": H}
-    return dict(zip(widths, sums.sum(0).to(dtype).split_with_sizes(list(widths.values())), strict=True))

@@ -17,6 +17,7 @@ from tests.kernels.helpers import (
     assert_close,
     assert_right,
     build,
+    error,
     flat,
     inputs_for,
     run,
@@ -52,16 +53,30 @@ def precision(request, device):
         ("ln_lstm_bare", (2, 1, 3, 650)),
     ],
 )
-def test_awkward_sizes(name, sizes, device, precision, poisoned_memory, request):
+def test_awkward_sizes(name, sizes, device, precision, poisoned_memory):
     if (name, sizes[3], precision) == ("ln_lstm_output", 3, "tf32"):
-        reason = "misses the bar on an H100, at 4e-3: a norm over 3 units can magnify TF32's rounding that much"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+        pytest.skip("one draw says little here, so the next test takes many")
     module = build(name, *sizes[2:], device, precision)
     args = inputs_for(module, *sizes[:2])
     if precision == "fp32":
         assert_right(module, *args)
     else:  # cuBLAS need not use TF32 for products this small, so the bar is a loop in fp16, which has TF32's mantissa
         assert_as_accurate_as_torch(module, precision, *args, loop_dtype=torch.float16)
+
+
+@pytest.mark.gpu
+def test_a_norm_over_three_units_is_as_accurate_in_tf32_as_a_loop_in_fp16():
+    """Such a norm magnifies a rounding by a factor that is itself random, so the bar is on the median of 40 draws."""
+    errors = []
+    for _ in range(40):
+        module = build("ln_lstm_output", 3, 3, "cuda", "tf32")
+        args = inputs_for(module, 2, 2)
+        *results, exact = (
+            run(each, *args) for each in [module, *(twin(module, dtype=d) for d in (torch.half, torch.double))]
+        )
+        errors.append([[error(result[name], exact[name]) for name in exact] for result in results])
+    ours, loop = torch.tensor(errors).median(0).values
+    assert (ours <= 2 * loop).all(), (ours, loop)
 
 
 @pytest.mark.parametrize(("name", "I", "H"), [("lstm", 5, 8), ("gru", 8, 7), ("ln_lstm", 3, 19), ("ln_indrnn", 5, 11)])

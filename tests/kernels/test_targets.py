@@ -64,6 +64,7 @@ def compile_for(gpu, name, precision, B, H, monkeypatch, bidirectional=False, **
     module = build(name, 16, H, "cpu", precision, zoneout=0.1 * bool(call), bidirectional=bidirectional)
     x, states = inputs_for(module, 1, B)
     run(module, x, states, **call)
+    assert kernels.pop("sum_rows")[0].asm["cubin"]
     return fk.explain(module, x).backend, kernels
 
 

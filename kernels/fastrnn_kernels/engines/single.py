@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import gpu
 from .._triton import jit, tl
 from ..layer import Masks, Weights
-from .compiled import start
+from . import compiled
 from .dot import dot, rounded
 from .engine import Engine
 from .loops import States
@@ -77,5 +77,5 @@ def run_step(
             weights = Weights._make([weight if weight is None else weight.contiguous() for weight in given])
             own = h if index else x, y if index == len(layers) - 1 else None, weights.weight_ih, weights.weight_hh
             side = own, Parameters.of(weights), masks, ends
-            start(single_step, grid, (side,), (zoneout, B, index), (weights.weight_ih.shape[1],), S)
+            compiled.start(single_step, grid, (side,), (zoneout, B, index), (weights.weight_ih.shape[1],), S)
     return y, [h] if c is None else [h, c]
