@@ -4,6 +4,11 @@ import pytest
 import torch
 
 
+def pytest_addoption(parser):
+    engines = "hopper", "persistent", "streamed", "stepwise"
+    parser.addoption("--engine", choices=engines, help="on a GPU, run the kernels' tests on this engine where it fits")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         if not torch.cuda.is_available():

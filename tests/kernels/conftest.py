@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from fastrnn_kernels import planner
+from fastrnn_kernels import planner, tilings
 from fastrnn_kernels._triton import INTERPRETED
 
 
@@ -34,16 +34,24 @@ def strict_and_seeded():
 
 @pytest.fixture
 def force_engine(monkeypatch):
-    """Leaves the planner only the named engine, however slow, and the stepwise one if that does not fit."""
+    """The named engine then serves whatever fits it, however slowly."""
 
     def force(name):
-        kept = [entry for entry in planner.ONE_LAUNCH if entry[0].__name__ == f"{name}_tilings"]
-        monkeypatch.setattr(planner, "ONE_LAUNCH", kept)
-        monkeypatch.setattr(planner, "ONE_LAUNCH_ALLOWANCE", math.inf)
+        ranked = sorted(planner.ONE_LAUNCH, key=lambda entry: entry[0].__name__ != f"{name}_tilings")
+        monkeypatch.setattr(planner, "ONE_LAUNCH", [] if name == "stepwise" else ranked)
+        monkeypatch.setattr(tilings, "stepwise_time", lambda *args: math.inf)
         planner.plan_for.cache_clear()
 
     yield force
     planner.plan_for.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def engine_of_the_run(request):
+    """`pytest --engine NAME` forces it on every test that launches kernels, but for those that force their own."""
+    launches = "device" in request.fixturenames or request.node.get_closest_marker("gpu")
+    if (name := request.config.getoption("engine")) and launches and "force_engine" not in request.fixturenames:
+        request.getfixturevalue("force_engine")(name)
 
 
 @pytest.fixture

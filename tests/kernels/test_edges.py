@@ -32,6 +32,12 @@ def lstm(device):
     return build("lstm", I, H, device)
 
 
+@pytest.fixture
+def one_launch(force_engine):
+    """For tests that watch cuBLAS, which the stepwise engine also calls at each step."""
+    force_engine("persistent")
+
+
 @pytest.fixture(params=["fp32", "tf32"])
 def precision(request, device):
     """On an H100 these take different engines."""
@@ -80,7 +86,7 @@ def test_a_norm_over_three_units_is_as_accurate_in_tf32_as_a_loop_in_fp16():
 
 
 @pytest.mark.parametrize(("name", "I", "H"), [("lstm", 5, 8), ("gru", 8, 7), ("ln_lstm", 3, 19), ("ln_indrnn", 5, 11)])
-def test_odd_sizes_are_padded_for_cublas(name, I, H, device, poisoned_memory, monkeypatch):
+def test_odd_sizes_are_padded_for_cublas(name, I, H, device, one_launch, poisoned_memory, monkeypatch):
     sizes, product = [], matmul._product
     for threshold in "ROWS", "WORK", "USES":
         monkeypatch.setattr(matmul, f"LEAST_PADDED_{threshold}", 1)
@@ -112,7 +118,7 @@ def test_only_one_output_is_used(uses, lstm):
 
 
 @pytest.mark.parametrize(("frozen", "products"), [("", 4), ("weight_hh_l0", 3), ("_l0", 2), ("bias", 4)])
-def test_frozen_weights_cost_no_products(frozen, products, lstm, monkeypatch):
+def test_frozen_weights_cost_no_products(frozen, products, lstm, one_launch, monkeypatch):
     for name, parameter in lstm.named_parameters():
         parameter.requires_grad_(not frozen or frozen not in name)
     calls, product = [], matmul._product
@@ -315,7 +321,7 @@ def test_repeats_are_identical_whatever_scratch_memory_held(device, precision, r
     assert_close(run(module, *args), first, 0)
 
 
-def test_the_gradients_take_the_tape_s_place_unless_the_graph_is_retained(lstm, monkeypatch):
+def test_the_gradients_take_the_tape_s_place_unless_the_graph_is_retained(lstm, one_launch, monkeypatch):
     linear, gradient, tapes, reused = matmul.linear, matmul.rows_gradient, [], []
 
     def watched_linear(rows, weight, out, tf32):
