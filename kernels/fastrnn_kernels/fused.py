@@ -16,7 +16,7 @@ from . import matmul, planner
 from .cells import CELLS
 from .engines.launch import Launch, Walk, run_backward, run_forward
 from .engines.loops import Gradients, States
-from .engines.spec import Recurrence, padded
+from .engines.spec import GRAIN, Recurrence, padded
 from .engines.step import Tape
 from .engines.sums import sum_over_batch
 from .layer import Direction, Form, Weights
@@ -160,7 +160,7 @@ def _begin(form: Form, recurrence: Recurrence, x: Tensor, weights: Weights, tape
 
 def _cleared(rows: Tensor, recurrence: Recurrence) -> Tensor:
     """Zeroes the padding, which no kernel writes. cuBLAS reads it in the gradients, and a hook may in the tape."""
-    if (used := recurrence.cell.gates * recurrence.H) % matmul.GRAIN:
+    if (used := recurrence.cell.gates * recurrence.H) % GRAIN:
         rows[:, used:].zero_()
     return rows
 

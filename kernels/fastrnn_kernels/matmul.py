@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-GRAIN = 8  # cuBLAS has its fast kernels only for an N and a K that are multiples of this
+from .engines.spec import GRAIN, padded
+
 LEAST_PADDED_WORK = 1 << 28  # multiplications: what a slow kernel wastes on fewer, some 5 us, the copies would cost
 LEAST_PADDED_ROWS = 512  # with fewer, copying the weight takes about as long as multiplying by it
 LEAST_PADDED_USES = 384  # likewise for the rows, if each is multiplied by fewer of the weight's
@@ -35,7 +36,7 @@ def linear(rows: Tensor, weight: Tensor, out: Tensor, tf32: bool) -> Tensor:
     """out = rows @ weight.T"""
     (N, K), M = weight.shape, out.numel() // out.shape[-1]
     if _pads(M, N, K, out):
-        N, K = out.shape[-1], whole(K)
+        N, K = out.shape[-1], padded(K, GRAIN)
         rows, weight = widened(rows, K), widened(weight, K, N)
     return _product(rows, False, weight, True, out, M, N, K, tf32, False)
 
@@ -45,10 +46,10 @@ def rows_gradient(d: Tensor, weight: Tensor, out: Tensor, tf32: bool, add: bool 
     (N, K), M = weight.shape, d.numel() // d.shape[-1]
     if not _pads(M, N, K, d):
         return _product(d, False, weight, False, out, M, K, N, tf32, add)
-    weight = widened(weight, whole(K), d.shape[-1])
+    weight = widened(weight, padded(K, GRAIN), d.shape[-1])
     if not K % GRAIN:
         return rows_gradient(d, weight, out, tf32, add)
-    return _trimmed(rows_gradient(d, weight, out.new_empty(M, whole(K)), tf32), out.view(M, K), add)
+    return _trimmed(rows_gradient(d, weight, out.new_empty(M, padded(K, GRAIN)), tf32), out.view(M, K), add)
 
 
 def weight_gradient(d: Tensor, rows: Tensor, out: Tensor, tf32: bool, add: bool = False) -> Tensor:
@@ -56,8 +57,8 @@ def weight_gradient(d: Tensor, rows: Tensor, out: Tensor, tf32: bool, add: bool 
     (N, K), M = out.shape, d.numel() // d.shape[-1]
     if not _pads(M, N, K, d):
         return _product(d, True, rows, False, out, N, K, M, tf32, add)
-    wide = out.new_empty(d.shape[-1], whole(K))
-    return _trimmed(weight_gradient(d, widened(rows, whole(K)), wide, tf32), out, add)
+    wide = out.new_empty(d.shape[-1], padded(K, GRAIN))
+    return _trimmed(weight_gradient(d, widened(rows, padded(K, GRAIN)), wide, tf32), out, add)
 
 
 def _pads(M: int, N: int, K: int, results: Tensor) -> bool:
@@ -67,11 +68,6 @@ def _pads(M: int, N: int, K: int, results: Tensor) -> bool:
     """
     large = M >= LEAST_PADDED_ROWS and M * N * K >= LEAST_PADDED_WORK and (N >= LEAST_PADDED_USES or not K % GRAIN)
     return bool(N % GRAIN or K % GRAIN) and large and not results.shape[-1] % GRAIN
-
-
-def whole(size: int) -> int:
-    """Rounded up to cuBLAS's grain."""
-    return size + -size % GRAIN
 
 
 def widened(matrix: Tensor, columns: int, rows: int = 0) -> Tensor:

@@ -142,9 +142,9 @@ def _pointwise(recurrence: Recurrence, engine: Engine, most_units: int) -> Tilin
 
 
 def _without_waiting(recurrence: Recurrence, B: int, tiling: Tiling, reason: str) -> Plan:
-    together = recurrence.directions == 2 and tiling.engine is not STEPWISE
+    together = recurrence.directions == 2 and not tiling.engine.one_step
     launch = Launch(_spec(recurrence, tiling), min(cdiv(B, tiling.BB), MOST_GRID_ROWS), together)
-    return Plan(launch, launch, recurrence, reason, loses_to_cudnn=tiling.engine is STEPWISE)
+    return Plan(launch, launch, recurrence, reason, loses_to_cudnn=tiling.engine.one_step)
 
 
 _spec = functools.cache(Spec)  # Triton finds a compiled kernel fastest by its arguments' identity

@@ -8,10 +8,9 @@ import functools
 from collections.abc import Iterator
 
 from .engines.persistent import PERSISTENT
-from .engines.spec import Recurrence, Spec, Tiling, cdiv, power_of_two
+from .engines.spec import GRAIN, Recurrence, Spec, Tiling, cdiv, power_of_two
 from .engines.streamed import STREAMED
 from .gpu import Gpu
-from .matmul import GRAIN
 
 KB = 1024
 REGISTER_WEIGHTS = 64 * KB  # 16-bit weights in half of a multiprocessor's registers

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from fastrnn_kernels import fused, matmul
+from fastrnn_kernels.engines.spec import GRAIN
 from tests.kernels.helpers import (
     as_state,
     assert_as_accurate_as_torch,
@@ -93,7 +94,7 @@ def test_odd_sizes_are_padded_for_cublas(name, I, H, device, one_launch, poisone
     monkeypatch.setattr(matmul, "_product", lambda *args: sizes.extend(args[5:8]) or product(*args))
     module = build(name, I, H, device, bidirectional=True)
     assert_right(module, *inputs_for(module, 3, 3))
-    assert {size for size in sizes if size % matmul.GRAIN} == {3 * 3}
+    assert {size for size in sizes if size % GRAIN} == {3 * 3}
 
 
 def test_strided_arguments_are_read_right_and_never_written(lstm):

@@ -7,12 +7,12 @@ import hashlib
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
-from .. import matmul
 from .._triton import INTERPRETED, tl
 from ..cells import Cell
 from .engine import Engine
 
 ALIGNMENT = 16  # rows of h are padded with zeros to a multiple of this: the shortest product of the tensor cores
+GRAIN = 8  # cuBLAS has its fast kernels only for an N and a K that are multiples of this
 
 
 def cdiv(a: int, b: int) -> int:
@@ -69,7 +69,7 @@ class Recurrence(NamedTuple):
     @property
     def width(self) -> int:
         """Of a row of pre-activations or their gradients: G*H, padded for cuBLAS."""
-        return matmul.whole(self.cell.gates * self.H)
+        return padded(self.cell.gates * self.H, GRAIN)
 
     @property
     def sums(self) -> int:
@@ -123,7 +123,8 @@ class Spec:
         self.interpreted = INTERPRETED
         self.warms = not self.engine.one_step and not INTERPRETED
         self.dot_precision = "tf32x3" if self.precision == "fp32" else "tf32"
-        self.rounds_to_tf32 = self.precision == "tf32" and (self.engine.exchanges or self.BK > 0) and not INTERPRETED
+        multiplies = not (self.cell.diagonal or self.engine.one_step)  # on the tensor cores, and not through cuBLAS
+        self.rounds_to_tf32 = self.precision == "tf32" and multiplies and not INTERPRETED
         self.copies_weights = not self.engine.polls and (self.BK > 0 or self.rounds_to_tf32)
         # The product's length. On Hopper a slice of dh needs 16 units for each warp.
         self.depth = padded(self.H, min(self.BK, 16 * self.warps) if self.engine.polls else self.BK or ALIGNMENT)
