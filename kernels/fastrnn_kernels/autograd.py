@@ -7,19 +7,20 @@ Both take their tensors as one flat list. The `inputs` are x, h0 and c0, and the
 The `results` are y, h and c, and then, for a backward pass, each direction's tape and norm.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._autograd import _get_current_graph_task_keep_graph
 
-from . import fused, gpu
+from . import fused, gpu, replay
 from .engines.step import Tape
 from .layer import Direction, Form, Masks, Weights
 from .planner import Plan
 
 Tensors = Sequence[Tensor | None]
+Pass = Callable[..., list[Tensor | None]]
 
 _WEIGHTS, _TAPE = len(Weights._fields), len(Tape._fields)
 _GIVEN, _KEPT = _WEIGHTS + len(Masks._fields), _TAPE + len(fused.InputNorm._fields)  # for each direction
@@ -56,16 +57,18 @@ class FusedLayer(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, needed = [*ctx.saved_tensors, *d_outputs], list(ctx.needs_input_grad[2:])
+        saved, needed = [*ctx.saved_tensors, *d_outputs], ctx.needs_input_grad[2:]
         if torch.compiler.is_compiling():
-            return None, None, *_without_placeholders(_backward_op(saved, *ctx.form, needed))
+            return None, None, *_without_placeholders(_backward_op(saved, *ctx.form, list(needed)))
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "The fused kernels have no second derivative, which create_graph=True asks for. "
                 'Build the module with engine="torch".'
             )
         ctx.maybe_clear_saved_tensors()  # unless the graph is retained, `saved` is now all that holds the tape
-        return None, None, *_run_backward(ctx.plan, ctx.form, saved, needed, not _get_current_graph_task_keep_graph())
+        saved = _contiguous(saved)  # a hook may give back a saved tensor with other strides
+        spends = not _get_current_graph_task_keep_graph()
+        return None, None, *_run(_backward_pass, ctx.plan, ctx.form, saved, needed, spends)
 
 
 # Function.apply is this, after Python that only serves torch.func's transforms. Those never come here.
@@ -75,19 +78,27 @@ _apply = super(torch.autograd.Function, FusedLayer).apply  # type: ignore[misc]
 def _forward(plan: Plan | None, form: Form, inputs: Tensors, taped: bool) -> Sequence[Any]:
     if plan is None:
         return _without_placeholders(_forward_op(inputs, *form, taped))
-    return _run_forward(plan, form, inputs, taped)
+    return _run(_forward_pass, plan, form, list(inputs), taped)
 
 
-def _run_forward(plan: Plan | None, form: Form, inputs: Sequence[Any], taped: bool) -> Tensors:
-    (x, h0, c0), directions = inputs[:3], _directions(form, inputs)
-    plan = plan or fused.plan_layer(form, x, directions[0].weights)
-    with gpu.selected(x):
-        return _flat(*fused.forward(plan, form, x, h0, c0, directions, taped))
+def _run(function: Pass, plan: Plan | None, form: Form, tensors: list[Any], *settings: Hashable) -> list[Any]:
+    """`tensors` starts with the inputs."""
+    plan = plan or fused.plan_layer(form, tensors[0], _directions(form, tensors)[0].weights)
+    if not plan.forward.spec.engine.one_step:  # whose recording would grow with T
+        return replay.run(function, (plan, form, *settings), tensors)
+    with gpu.selected(tensors[0]):
+        return function(plan, form, *settings, tensors)
 
 
-def _run_backward(plan: Plan | None, form: Form, saved: list[Any], needed: Sequence[bool], spends: bool) -> Tensors:
+def _forward_pass(plan: Plan, form: Form, taped: bool, inputs: list[Any]) -> list[Tensor | None]:
+    x, h0, c0 = inputs[:3]
+    return _flat(*fused.forward(plan, form, x, h0, c0, _directions(form, inputs), taped))
+
+
+def _backward_pass(
+    plan: Plan, form: Form, needed: Sequence[bool], spends: bool, saved: list[Any]
+) -> list[Tensor | None]:
     """`saved` is the inputs, the tapes and norms, and the results' gradients. It is emptied, to free the tapes."""
-    saved[:] = _contiguous(saved)  # a hook may give back a saved tensor with other strides
     x, directions, d_outputs = saved[0], _directions(form, saved), saved[-3:]
     kept = {
         index: (Tape(*saved[start : start + _TAPE]), fused.InputNorm(*saved[start + _TAPE : start + _KEPT]))
@@ -95,9 +106,7 @@ def _run_backward(plan: Plan | None, form: Form, saved: list[Any], needed: Seque
     }
     saved.clear()
     needs = fused.Inputs(needed[0], needed[1], needed[2], [own.weights for own in _directions(form, needed)])
-    plan = plan or fused.plan_layer(form, x, directions[0].weights)
-    with gpu.selected(x):
-        found = fused.backward(plan, form, d_outputs, x, directions, kept, needs, spends)
+    found = fused.backward(plan, form, d_outputs, x, directions, kept, needs, spends)
     return _flat(found[:3], [(weights, _NO_MASKS) for weights in found.weights])
 
 
@@ -126,7 +135,8 @@ _FORM = "str cell, int directions, bool carries_norm, float eps, float zoneout"
     "fastrnn_kernels::forward", mutates_args=(), schema=f"(Tensor?[] inputs, {_FORM}, bool taped) -> Tensor[]"
 )
 def _forward_op(inputs: Sequence[Any], *settings: Any) -> list[Tensor]:
-    return _with_placeholders(_run_forward(None, Form(*settings[:-1]), inputs, settings[-1]), inputs[0])
+    form, taped = Form(*settings[:-1]), settings[-1]
+    return _with_placeholders(_run(_forward_pass, None, form, list(inputs), taped), inputs[0])
 
 
 @_forward_op.register_fake
@@ -140,7 +150,8 @@ def _(inputs: Sequence[Any], *settings: Any) -> list[Tensor]:
     "fastrnn_kernels::backward", mutates_args=(), schema=f"(Tensor?[] saved, {_FORM}, bool[] needed) -> Tensor[]"
 )
 def _backward_op(saved: Sequence[Any], *settings: Any) -> list[Tensor]:
-    return _with_placeholders(_run_backward(None, Form(*settings[:-1]), list(saved), settings[-1], False), saved[0])
+    form, needed = Form(*settings[:-1]), tuple(settings[-1])
+    return _with_placeholders(_run(_backward_pass, None, form, _contiguous(saved), needed, False), saved[0])
 
 
 @_backward_op.register_fake

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from . import recorder
 from .engines.spec import GRAIN, padded
 
 LEAST_PADDED_WORK = 1 << 28  # multiplications: what a slow kernel wastes on fewer, some 5 us, the copies would cost
@@ -92,17 +93,27 @@ def _product(
         b = b.as_strided((K, N), (1, b_stride) if b_transposed else (b_stride, 1))
         _trimmed(a.float() @ b.float(), out.as_strided((M, N), (out_stride, 1)), add)
         return out
-    cublas, handle, kind = _cublas(), _Address(torch._C._cuda_getCurrentBlasHandle()), _DATA_TYPES[a.dtype]
-    # torch sets the handle's mode anew whenever it takes the handle. cuBLAS is column-major: it gets b.T @ a.T.
+    kind, compute = _DATA_TYPES[a.dtype], _COMPUTE_TF32 if tf32 else _COMPUTE_FP32
+    # cuBLAS is column-major: it gets b.T @ a.T.
+    recorder.call(
+        _gemm, b_transposed, a_transposed, N, M, K, b.data_ptr(), b_stride, a.data_ptr(), a_stride, kind,
+        _ONE if add else _ZERO, out.data_ptr(), out_stride, _DATA_TYPES[out.dtype], compute,
+    )  # fmt: skip
+    return out
+
+
+def _gemm(
+    a_transposed: bool, b_transposed: bool, M: int, N: int, K: int, a: int, a_stride: int, b: int, b_stride: int,
+    kind: int, kept: object, out: int, out_stride: int, out_kind: int, compute: int,
+) -> None:  # fmt: skip
+    """out = a @ b + kept * out. torch sets the handle's mode anew whenever it takes the handle."""
+    cublas, handle = _cublas(), _Address(torch._C._cuda_getCurrentBlasHandle())
     status = cublas.cublasSetMathMode(handle, _REDUCE_IN_FP32) or cublas.cublasGemmEx(
-        handle, b_transposed, a_transposed, N, M, K,
-        _ONE, _Address(b.data_ptr()), kind, b_stride, _Address(a.data_ptr()), kind, a_stride,
-        _ONE if add else _ZERO, _Address(out.data_ptr()), _DATA_TYPES[out.dtype], out_stride,
-        _COMPUTE_TF32 if tf32 else _COMPUTE_FP32, _DEFAULT_ALGORITHM,
+        handle, a_transposed, b_transposed, M, N, K, _ONE, _Address(a), kind, a_stride, _Address(b), kind, b_stride,
+        kept, _Address(out), out_kind, out_stride, compute, _DEFAULT_ALGORITHM,
     )  # fmt: skip
     if status:
-        raise RuntimeError(f"cuBLAS failed with status {status} on a {M} x {K} by {K} x {N} product in {a.dtype}")
-    return out
+        raise RuntimeError(f"cuBLAS failed with status {status} on a {M} x {K} by {K} x {N} product")
 
 
 @functools.cache

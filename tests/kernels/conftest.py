@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from fastrnn_kernels import planner, tilings
+from fastrnn_kernels import planner, replay, tilings
 from fastrnn_kernels._triton import INTERPRETED
 
 
@@ -32,6 +32,12 @@ def strict_and_seeded():
     torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = True, False
 
 
+@pytest.fixture(autouse=True)
+def without_recordings():
+    """One would repeat what an earlier test had patched."""
+    replay._history.cache_clear()
+
+
 @pytest.fixture
 def force_engine(monkeypatch):
     """The named engine then serves whatever fits it, however slowly."""
@@ -44,6 +50,12 @@ def force_engine(monkeypatch):
 
     yield force
     planner.plan_for.cache_clear()
+
+
+@pytest.fixture
+def one_launch(force_engine):
+    """For tests that watch cuBLAS or replays. The stepwise engine calls cuBLAS at each step, and is never replayed."""
+    force_engine("persistent")
 
 
 @pytest.fixture(autouse=True)

@@ -33,12 +33,6 @@ def lstm(device):
     return build("lstm", I, H, device)
 
 
-@pytest.fixture
-def one_launch(force_engine):
-    """For tests that watch cuBLAS, which the stepwise engine also calls at each step."""
-    force_engine("persistent")
-
-
 @pytest.fixture(params=["fp32", "tf32"])
 def precision(request, device):
     """On an H100 these take different engines."""

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fastrnn_kernels as fk
-from fastrnn_kernels import planner, tilings
+from fastrnn_kernels import planner, replay, tilings
 from fastrnn_kernels.cells import CELLS
 from fastrnn_kernels.engines import compiled
 from fastrnn_kernels.engines.spec import Recurrence
@@ -157,6 +157,7 @@ def test_a_remembered_kernel_is_the_one_that_triton_would_pick(monkeypatch):
 
     pretend(GPUS["A100"], "fp16", lambda *args, **options: Remembered(*args, **options), monkeypatch)
     monkeypatch.setattr(compiled, "start", watched)
+    monkeypatch.setattr(replay, "_is_observed", lambda: True)  # a replay would go round `start`
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
     module = build("indrnn", 16, 16, "cpu", "fp16")
     for T, B in (1, 1), (16, 32), (5, 3):
@@ -167,6 +168,33 @@ def test_a_remembered_kernel_is_the_one_that_triton_would_pick(monkeypatch):
         with torch.no_grad():
             module(x, state)
     assert all(remembered) and len(remembered) >= 2 * len(set(picked)) >= 16
+
+
+def test_direct_and_replayed_launches_pass_the_arguments_that_triton_got(monkeypatch):
+    launches = []
+
+    class Kernel:
+        function, packed_metadata = "function", "metadata"
+
+        def __init__(self, function, sides, *rest, grid, warmup, **options):
+            addresses = tuple(tuple(tuple(t if t is None else t.data_ptr() for t in p) for p in s) for s in sides)
+            self.run(*grid, "stream", "function", "metadata", None, None, None, addresses, *rest)
+
+        def run(self, *args):
+            launches.append(args)
+
+    pretend(GPUS["H100"], "fp16", lambda *args, **options: Kernel(*args, **options), monkeypatch)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: "stream", raising=False)
+    module, kept, named = build("lstm", 16, 200, "cpu", "fp16"), [], []
+    for _ in range(replay.RECORDED_RUN + 1):
+        x, states = inputs_for(module, 3, 2)
+        y, last = module(x, as_state(states))
+        kept.append([*module.parameters(), *states, y, *last, *y.grad_fn.saved_tensors])
+        places = {tensor.data_ptr(): place for place, tensor in enumerate(kept[-1]) if tensor is not None}
+        (side,) = launches[-1][9]
+        side = [[address and places[address] for address in part] for part in side]
+        named.append([*launches[-1][:9], side, *launches[-1][10:]])
+    assert len(launches) == len(named) and all(launch == named[0] for launch in named)
 
 
 def test_without_gluon_the_portable_engine_serves_and_says_why(monkeypatch, force_engine):

@@ -4,10 +4,12 @@ Triton takes longer to find a compiled kernel than to launch it, and asks the dr
 So this remembers each kernel, and passes bare addresses, unless a profiler has hooked into Triton's launches.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 
+from .. import recorder
 from .._triton import launches_are_watched
 from .spec import Spec
 
@@ -37,10 +39,14 @@ def start(
         parts = [tuple([t if t is None else t.data_ptr() for t in part]) for part in side]
         key += [address and address & 15 > 0 for part in parts for address in part]
         addresses.append(tuple(parts))
-    kernel = _kernels.get(tuple(key))
+    kernel, rest = _kernels.get(tuple(key)), (*numbers, *constants, S.constants)
     if kernel is None or launches_are_watched():  # the interpreter compiles nothing, and so always comes here
-        options = {"num_warps": S.warps, "launch_cooperative_grid": S.meets}
-        _kernels[tuple(key)] = function[grid](sides, *numbers, *constants, S.constants, **options)
+        through_triton = partial(function[grid], num_warps=S.warps, launch_cooperative_grid=S.meets)
+        _kernels[tuple(key)] = recorder.call(through_triton, sides, *rest)
     else:
-        where = torch._C._cuda_getCurrentRawStream(device), kernel.function, kernel.packed_metadata
-        kernel.run(*grid, *where, None, None, None, tuple(addresses), *numbers, *constants, S.constants)
+        recorder.call(_launch, kernel, grid, device, tuple(addresses), rest)
+
+
+def _launch(kernel: Any, grid: tuple[int, int, int], device: int, addresses: Any, rest: tuple[Any, ...]) -> None:
+    stream = torch._C._cuda_getCurrentRawStream(device)
+    kernel.run(*grid, stream, kernel.function, kernel.packed_metadata, None, None, None, addresses, *rest)

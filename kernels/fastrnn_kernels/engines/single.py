@@ -7,11 +7,12 @@ so what counts is that there is only one.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import gpu
+from .. import replay
 from .._triton import jit, tl
 from ..layer import Masks, Weights
 from . import compiled
@@ -21,6 +22,8 @@ from .loops import States
 from .spec import Spec, cdiv
 from .step import Parameters, advance, load_parameters
 from .tile import first_row_at, load, load_rows, locate, store
+
+_USED = Weights._fields.index("gain_ih")  # the matrices and biases: a single step has no norm
 
 
 @jit(do_not_specialize=["B", "layer"])
@@ -67,15 +70,22 @@ def run_step(
     S: Spec, zoneout: float, x: Tensor, states: Sequence[Tensor], layers: Sequence[Weights], resets: Tensor | None
 ) -> tuple[Tensor, list[Tensor]]:
     """One launch for each layer -> y, and the new states. No `states` means zeros."""
-    x, B, masks = x.contiguous(), x.shape[1], Masks(None, resets if resets is None else resets.contiguous())
+    h0, c0 = [*states, None, None][:2]
+    given = [x, h0, c0, resets]
+    for weights in layers:
+        given += weights[:_USED]
+    y, h, c = replay.run(_step, (S, zoneout), [tensor if tensor is None else tensor.contiguous() for tensor in given])
+    return y, [h] if c is None else [h, c]
+
+
+def _step(S: Spec, zoneout: float, tensors: list[Any]) -> list[Tensor | None]:
+    x, h0, c0, resets = tensors[:4]
+    B, layers = x.shape[1], [Weights(*tensors[start : start + _USED]) for start in range(4, len(tensors), _USED)]
     y, h = x.new_empty(1, B, S.H), x.new_empty(len(layers), B, S.H)
     c = torch.empty_like(h) if S.cell.has_memory else None
-    h0, c0 = [*[state.contiguous() for state in states], None, None][:2]
     ends, grid = States(h0, c0, h, c), (S.tiles, cdiv(B, S.BB), 1)
-    with gpu.selected(x):
-        for index, given in enumerate(layers):
-            weights = Weights._make([weight if weight is None else weight.contiguous() for weight in given])
-            own = h if index else x, y if index == len(layers) - 1 else None, weights.weight_ih, weights.weight_hh
-            side = own, Parameters.of(weights), masks, ends
-            compiled.start(single_step, grid, (side,), (zoneout, B, index), (weights.weight_ih.shape[1],), S)
-    return y, [h] if c is None else [h, c]
+    for index, weights in enumerate(layers):
+        own = h if index else x, y if index == len(layers) - 1 else None, weights.weight_ih, weights.weight_hh
+        side = own, Parameters.of(weights), Masks(None, resets), ends
+        compiled.start(single_step, grid, (side,), (zoneout, B, index), (weights.weight_ih.shape[1],), S)
+    return [y, h, c]
