@@ -1,10 +1,11 @@
-"""The kernels as one differentiable layer.
+"""The kernels as one differentiable function, for one layer or a stack of them.
 
-torch.compile traces `FusedLayer` and sees each pass as one opaque operator, so nothing depends on T. Eager calls
+torch.compile traces `FusedLayers` and sees each pass as one opaque operator, so nothing depends on T. Eager calls
 go round the operators, which would cost more host time than the launches themselves.
 
 Both take their tensors as one flat list. The `inputs` are x, h0 and c0, and then each direction's weights and masks.
-The `results` are y, h and c, and then, for a backward pass, each direction's tape and norm.
+The `results` are y, h and c, and then, for a backward pass, the y of each layer but the last and each direction's
+tape and norm.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 from torch._C._autograd import _get_current_graph_task_keep_graph
 
-from . import fused, gpu, replay
+from . import fused, gpu, replay, stack
 from .engines.step import Tape
 from .layer import Direction, Form, Masks, Weights
 from .planner import Plan
@@ -27,10 +28,13 @@ _GIVEN, _KEPT = _WEIGHTS + len(Masks._fields), _TAPE + len(fused.InputNorm._fiel
 _NO_MASKS = Masks()
 
 
-def run_layer(
+def run_layers(
     plan: Plan | None, form: Form, x: Tensor, h0: Tensor | None, c0: Tensor | None, directions: Sequence[Direction]
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """`plain.run_layer`, through the kernels. Under torch.compile there is no `plan`: each operator makes its own."""
+    """`plain.run_layer` for as many layers as there are `directions` for, through the kernels.
+
+    Under torch.compile there is no `plan`: each operator makes its own.
+    """
     inputs = _contiguous(_flat((x, h0, c0), directions))
     if torch.compiler.is_compiling():  # which refuses a Function that is given one tensor twice, as h0 and c0, say
         plan, inputs = None, [tensor if tensor is None else tensor.view_as(tensor) for tensor in inputs]
@@ -41,11 +45,11 @@ def run_layer(
     if not differentiated:
         y, h, c = _forward(plan, form, inputs, False)
     else:
-        y, h, c = FusedLayer.apply(None, form, *inputs) if plan is None else _apply(plan, form, *inputs)
+        y, h, c = FusedLayers.apply(None, form, *inputs) if plan is None else _apply(plan, form, *inputs)
     return y, h, c
 
 
-class FusedLayer(torch.autograd.Function):
+class FusedLayers(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: Plan | None, form: Form, *inputs: Tensor | None) -> tuple[Tensor | None, ...]:
         results = _forward(plan, form, inputs, True)
@@ -72,7 +76,7 @@ class FusedLayer(torch.autograd.Function):
 
 
 # Function.apply is this, after Python that only serves torch.func's transforms. Those never come here.
-_apply = super(torch.autograd.Function, FusedLayer).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, FusedLayers).apply  # type: ignore[misc]
 
 
 def _forward(plan: Plan | None, form: Form, inputs: Tensors, taped: bool) -> Sequence[Any]:
@@ -83,7 +87,7 @@ def _forward(plan: Plan | None, form: Form, inputs: Tensors, taped: bool) -> Seq
 
 def _run(function: Pass, plan: Plan | None, form: Form, tensors: list[Any], *settings: Hashable) -> list[Any]:
     """`tensors` starts with the inputs."""
-    plan = plan or fused.plan_layer(form, tensors[0], _directions(form, tensors)[0].weights)
+    plan = plan or fused.plan_layer(form, tensors[0], Weights(*tensors[3 : 3 + _WEIGHTS]))
     if not plan.forward.spec.engine.one_step:  # whose recording would grow with T
         return replay.run(function, (plan, form, *settings), tensors)
     with gpu.selected(tensors[0]):
@@ -92,21 +96,19 @@ def _run(function: Pass, plan: Plan | None, form: Form, tensors: list[Any], *set
 
 def _forward_pass(plan: Plan, form: Form, taped: bool, inputs: list[Any]) -> list[Tensor | None]:
     x, h0, c0 = inputs[:3]
-    return _flat(*fused.forward(plan, form, x, h0, c0, _directions(form, inputs), taped))
+    outputs, (between, kept) = stack.forward(plan, form, x, h0, c0, _directions(inputs), taped)
+    return _flat([*outputs, *between], kept)
 
 
 def _backward_pass(
-    plan: Plan, form: Form, needed: Sequence[bool], spends: bool, saved: list[Any]
+    plan: Plan, form: Form, needed: Sequence[bool], spends: bool, tensors: list[Any]
 ) -> list[Tensor | None]:
-    """`saved` is the inputs, the tapes and norms, and the results' gradients. It is emptied, to free the tapes."""
-    x, directions, d_outputs = saved[0], _directions(form, saved), saved[-3:]
-    kept = {
-        index: (Tape(*saved[start : start + _TAPE]), fused.InputNorm(*saved[start + _TAPE : start + _KEPT]))
-        for index, start in enumerate(range(len(needed), len(saved) - 3, _KEPT))
-    }
-    saved.clear()
-    needs = fused.Inputs(needed[0], needed[1], needed[2], [own.weights for own in _directions(form, needed)])
-    found = fused.backward(plan, form, d_outputs, x, directions, kept, needs, spends)
+    """`tensors` is the inputs, what was saved, and the outputs' gradients. It is emptied, to free the tapes."""
+    x, directions, d_outputs = tensors[0], _directions(tensors[: len(needed)]), tensors[-3:]
+    saved = _saved(tensors[len(needed) : -3], len(directions))
+    tensors.clear()
+    needs = stack.Inputs(needed[0], needed[1], needed[2], [own.weights for own in _directions(needed)])
+    found = stack.backward(plan, form, d_outputs, x, directions, saved, needs, spends)
     return _flat(found[:3], [(weights, _NO_MASKS) for weights in found.weights])
 
 
@@ -121,11 +123,20 @@ def _flat(first: Tensors, pairs: Iterable[tuple[Tensors, Tensors]]) -> list[Tens
     return flat
 
 
-def _directions(form: Form, inputs: Sequence[Any]) -> list[Direction]:
+def _directions(inputs: Sequence[Any]) -> list[Direction]:
     return [
         Direction(Weights(*inputs[start : start + _WEIGHTS]), Masks(*inputs[start + _WEIGHTS : start + _GIVEN]))
-        for start in range(3, 3 + form.directions * _GIVEN, _GIVEN)
+        for start in range(3, len(inputs), _GIVEN)
     ]
+
+
+def _saved(tensors: list[Any], directions: int) -> stack.Saved:
+    first = len(tensors) - directions * _KEPT
+    kept = [
+        (Tape(*tensors[start : start + _TAPE]), fused.InputNorm(*tensors[start + _TAPE : start + _KEPT]))
+        for start in range(first, len(tensors), _KEPT)
+    ]
+    return stack.Saved(tensors[:first], kept)
 
 
 _FORM = "str cell, int directions, bool carries_norm, float eps, float zoneout"
@@ -142,8 +153,8 @@ def _forward_op(inputs: Sequence[Any], *settings: Any) -> list[Tensor]:
 @_forward_op.register_fake
 def _(inputs: Sequence[Any], *settings: Any) -> list[Tensor]:
     x, form, taped = inputs[0], Form(*settings[:-1]), settings[-1]
-    outputs, kept = fused.unwritten(form, x, _directions(form, inputs)[0].weights)
-    return _with_placeholders(_flat(outputs, kept if taped else []), x)
+    outputs, (between, kept) = stack.unwritten(form, x, _directions(inputs))
+    return _with_placeholders(_flat([*outputs, *between], kept) if taped else outputs, x)
 
 
 @torch.library.custom_op(
@@ -156,8 +167,9 @@ def _backward_op(saved: Sequence[Any], *settings: Any) -> list[Tensor]:
 
 @_backward_op.register_fake
 def _(saved: Sequence[Any], *settings: Any) -> list[Tensor]:
-    x, form, needed = saved[0], Form(*settings[:-1]), settings[-1]
-    state = x.new_empty(form.directions, x.shape[1], _directions(form, saved)[0].weights.weight_hh.shape[-1])
+    x, needed = saved[0], settings[-1]
+    directions = _directions(saved[: len(needed)])
+    state = x.new_empty(len(directions), x.shape[1], directions[0].weights.weight_hh.shape[-1])
     likes = [x, state, state, *saved[3 : len(needed)]]
     gradients = [x.new_empty(like.shape) if need else None for like, need in zip(likes, needed, strict=True)]
     return _with_placeholders(gradients, x)

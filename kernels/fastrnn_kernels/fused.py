@@ -1,9 +1,10 @@
-"""One layer through the kernels, forward and backward, below autograd.
+"""One layer through the kernels, forward and backward.
 
 The recurrence is one launch. What involves no earlier step (the input's product and norm, and the gradients of the
 input and the weight matrices) is done for the whole sequence at once.
 
-All tensors are contiguous, and on the current device. States are [D, B, H], for the layer's D directions.
+All tensors are contiguous, and on the current device. Sequences of states and weights have an entry for each of the
+layer's directions.
 """
 
 from collections.abc import Sequence
@@ -23,27 +24,12 @@ from .layer import Direction, Form, Weights
 from .planner import Plan
 
 
-class Outputs(NamedTuple):
-    y: Tensor  # [T, B, D*H]
-    h: Tensor
-    c: Tensor | None
-
-
 class InputNorm(NamedTuple):
     """What the backward pass of the input's norm needs."""
 
     product: Any = None  # like the tape's p
     mean: Tensor | None = None  # [T*B, 1] fp32
     scale: Tensor | None = None
-
-
-class Inputs(NamedTuple):
-    """For each tensor that can have a gradient: whether it needs one, or that gradient."""
-
-    x: Any
-    h0: Any
-    c0: Any
-    weights: Sequence[Any]  # a `Weights` for each direction
 
 
 Kept = tuple[Tape, InputNorm]  # by one direction, for its backward pass
@@ -62,75 +48,68 @@ def plan_layer(form: Form, x: Tensor, weights: Weights) -> Plan:
 
 
 def forward(
-    plan: Plan,
-    form: Form,
-    x: Tensor,
-    h0: Tensor | None,
-    c0: Tensor | None,
-    directions: Sequence[Direction],
-    taped: bool,
-) -> tuple[Outputs, list[Kept]]:
+    plan: Plan, form: Form, x: Tensor, states: Sequence[States], directions: Sequence[Direction], taped: bool
+) -> tuple[Tensor, list[Kept]]:
     """If not `taped`, nothing is kept, and one launch's scratch memory is free again before the next's is taken."""
     (T, B, _), recurrence, launch = x.shape, plan.recurrence, plan.forward
-    y, h, c = outputs = _outputs(recurrence, x)
-    ends, slots = _halved(y, States(h0, c0, h, c), form), T if taped or launch.spec.polls else 2
+    y = new_output(recurrence, x)
+    ys, slots = _halved(y, form), T if taped or launch.spec.polls else 2
     kept: list[Kept] = []
     for sharing in _by_launch(launch, form):
         walks = []
         for index in sharing:
             kept.append(_begin(form, recurrence, x, directions[index].weights, taped, slots))
-            walks.append(Walk(index, *ends[index], *directions[index], kept[-1][0]))
+            walks.append(Walk(index, ys[index], states[index], *directions[index], kept[-1][0]))
         run_forward(launch, form, T, B, walks, taped)
         if not taped:
             kept.clear()
-    return outputs, kept
+    return y, kept
 
 
 def backward(
     plan: Plan,
     form: Form,
-    d_outputs: Sequence[Tensor | None],
+    dy: Tensor | None,
     x: Tensor,
+    states: Sequence[States],
     directions: Sequence[Direction],
     kept: dict[int, Kept],
-    needed: Inputs,
+    needs_x: bool,
+    needed: Sequence[Weights],
     spends: bool,
-) -> Inputs:
-    """The gradients of y, h and c, zero where None -> those that are `needed`, and None for the rest.
+) -> tuple[Tensor | None, list[Weights]]:
+    """-> the gradients of x and of the weights, where they are needed.
 
     Each direction is taken out of `kept` once the kernel has read its tape, so that its memory can serve again.
-    If this pass `spends` the tapes, it writes the gradients over them.
     """
     (T, B, _), recurrence, launch = x.shape, plan.recurrence, plan.backward
-    dy, dh, dc = d_outputs
-    dh0 = x.new_empty(form.directions, B, recurrence.H) if needed.h0 else None
-    dc0 = x.new_empty(form.directions, B, recurrence.H) if needed.c0 else None
-    ends, dx, d_weights = _halved(dy, States(dh, dc, dh0, dc0), form), None, []
+    dys, dx, d_weights = _halved(dy, form), None, []
     for sharing in _by_launch(launch, form):
         gradients = [_gradients(recurrence, kept[index][0], B, spends) for index in sharing]
-        walks = [Walk(index, *ends[index], *directions[index], kept[index][0]) for index in sharing]
+        walks = [Walk(index, dys[index], states[index], *directions[index], kept[index][0]) for index in sharing]
         run_backward(launch, form, T, B, walks, gradients)
         # From here on, clearing and popping free each buffer once it has served. That sets the peak memory.
         walks.clear()
         rest = [(tape.h, norm) for tape, norm in map(kept.pop, sharing)]
-        if needed.x and dx is None:
+        if needs_x and dx is None:
             dx = torch.empty_like(x)
         for index in sharing:
-            own = directions[index].weights, needed.weights[index]
+            own = directions[index].weights, needed[index]
             d_weights.append(_products(recurrence, gradients.pop(0), *rest.pop(0), x, *own, dx, add=index > 0))
-    return Inputs(dx, dh0, dc0, d_weights)
+    return dx, d_weights
 
 
-def unwritten(form: Form, x: Tensor, weights: Weights) -> tuple[Outputs, list[Kept]]:
-    """Tensors like those of a taped `forward`, whose shapes depend on neither the plan nor the TF32 switch."""
-    (T, B, _), recurrence = x.shape, describe(form, weights, "fp32")
-    kept = []
-    for _ in range(form.directions):
-        p, norm = x.new_empty(T * B, recurrence.width), NO_NORM
-        if weights.gain_ih is not None:
-            norm = InputNorm(torch.empty_like(p), *(x.new_empty(T * B, 1, dtype=torch.float32) for _ in range(2)))
-        kept.append((_tape(recurrence, p, T, B, True, T), norm))
-    return _outputs(recurrence, x), kept
+def new_output(recurrence: Recurrence, x: Tensor) -> Tensor:
+    return x.new_empty(*x.shape[:2], recurrence.directions * recurrence.H)
+
+
+def unwritten(recurrence: Recurrence, x: Tensor, weights: Weights) -> Kept:
+    """Tensors like those that a taped `forward` keeps for one direction."""
+    T, B, _ = x.shape
+    p, norm = x.new_empty(T * B, recurrence.width), NO_NORM
+    if weights.gain_ih is not None:
+        norm = InputNorm(torch.empty_like(p), *(x.new_empty(T * B, 1, dtype=torch.float32) for _ in range(2)))
+    return _tape(recurrence, p, T, B, True, T), norm
 
 
 def _by_launch(launch: Launch, form: Form) -> Sequence[Sequence[int]]:
@@ -138,13 +117,9 @@ def _by_launch(launch: Launch, form: Form) -> Sequence[Sequence[int]]:
     return ((0, 1),) if launch.together else ((0,), (1,))[: form.directions]
 
 
-def _halved(y: Tensor | None, states: States, form: Form) -> list[tuple[Tensor | None, States]]:
-    """Each direction's own part of y and of the states."""
-    if form.directions == 1:
-        return [(y, states)]
-    ys = (None, None) if y is None else y.chunk(2, -1)
-    halves = [(None, None) if state is None else state.chunk(2) for state in states]
-    return [(own, States(*rest)) for own, *rest in zip(ys, *halves, strict=True)]
+def _halved(y: Tensor | None, form: Form) -> Sequence[Tensor | None]:
+    """Each direction's own columns."""
+    return [y] * form.directions if y is None or form.directions == 1 else y.chunk(2, -1)
 
 
 def _begin(form: Form, recurrence: Recurrence, x: Tensor, weights: Weights, taped: bool, slots: int) -> Kept:
@@ -175,7 +150,7 @@ def _products(
     needed: Weights,
     dx: Tensor | None,
     add: bool,
-) -> list[Tensor | None]:
+) -> Weights:
     """The gradients of one direction's weights. Its share of x's gradient is put into `dx`, or added to it."""
     (dp, dq, sums), tf32 = gradients, recurrence.precision == "tf32"
     d_ih = d_hh = d_gain = None
@@ -192,13 +167,7 @@ def _products(
     if needed.weight_ih:
         d_ih = matmul.weight_gradient(dp, x, torch.empty_like(weights.weight_ih), tf32)
     bias_ih, bias_hh, *norms = sum_over_batch(recurrence, sums, weights, needed)
-    return [d_ih, d_hh, bias_ih, bias_hh, d_gain if needed.gain_ih else None, *norms, None]
-
-
-def _outputs(recurrence: Recurrence, x: Tensor) -> Outputs:
-    (T, B, _), D, H = x.shape, recurrence.directions, recurrence.H
-    h = x.new_empty(D, B, H)
-    return Outputs(x.new_empty(T, B, D * H), h, torch.empty_like(h) if recurrence.cell.has_memory else None)
+    return Weights._make([d_ih, d_hh, bias_ih, bias_hh, d_gain if needed.gain_ih else None, *norms, None])
 
 
 def _tape(recurrence: Recurrence, p: Tensor, T: int, B: int, taped: bool, slots: int) -> Tape:

@@ -17,6 +17,28 @@ def device():
     return "cuda"
 
 
+@pytest.fixture(autouse=True)
+def quicker_interpreter(monkeypatch):
+    """It spends 40% of its time patching Triton's language at each call of a jit function. Once a launch will do."""
+    if not INTERPRETED:
+        return
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch(function)
+        return patched[function.__module__]
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+
+
 @pytest.fixture
 def uninterpreted():
     if INTERPRETED:

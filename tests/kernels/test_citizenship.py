@@ -41,7 +41,7 @@ def test_torch_compile_makes_one_graph_for_every_length(name, backend, device):
 
 def test_torch_compile_with_one_tensor_for_both_states_and_tied_directions(device):
     torch.compiler.reset()
-    module = build("lstm", 6, 20, device, bidirectional=True)
+    module = build("lstm", 6, 20, device, num_layers=2, bidirectional=True)
     module.weight_hh_l0_reverse = module.weight_hh_l0
     x, (state, _) = inputs_for(module, 3, 2)
     plain, compiled = twin(module), torch.compile(module, fullgraph=True, backend="aot_eager")

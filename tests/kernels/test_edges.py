@@ -122,6 +122,22 @@ def test_frozen_weights_cost_no_products(frozen, products, lstm, one_launch, mon
     assert len(calls) == products
 
 
+@pytest.mark.parametrize(
+    ("trained", "products"), [("weight_hh_l2", 4), ("weight_hh_l1", 5), ("bias_ih_l0", 5), ("h0", 5), ("x", 6)]
+)
+def test_the_backward_pass_goes_down_as_far_as_a_gradient_is_needed(trained, products, device, one_launch, monkeypatch):
+    module = build("gru", I, 16, device, num_layers=3).requires_grad_(False)
+    x, (h0,) = inputs_for(module, 2, 2)
+    calls, product = [], matmul._product
+    monkeypatch.setattr(matmul, "_product", lambda *args: calls.append(1) or product(*args))
+    gradients = []
+    for each in module, twin(module):
+        leaf = {"x": x, "h0": h0, **dict(each.named_parameters())}[trained].requires_grad_()
+        gradients.append(torch.autograd.grad(each(x, h0)[0].sum(), leaf))
+    torch.testing.assert_close(*gradients)
+    assert len(calls) == products
+
+
 def test_a_hook_may_give_back_saved_tensors_with_other_strides(lstm):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.mT.contiguous().mT if t.dim() > 1 else t, lambda t: t):
         assert_right(lstm, *inputs_for(lstm, T, B))

@@ -49,7 +49,8 @@ def test_a_replay_on_other_weights_and_inputs_gives_the_same_bits(index, device,
     run(other, *other_args, **other_call)
     replays.clear()
     assert_same(run(module, *args, **call), directly(run, module, *args, **call))
-    assert len(replays) == (0 if fk.explain(module, args[0]).backend == "triton-stepwise" else 2 * case["layers"])
+    stacks = case["layers"] if module.training and module.dropout else 1
+    assert len(replays) == (0 if fk.explain(module, args[0]).backend == "triton-stepwise" else 2 * stacks)
 
 
 def test_a_recording_serves_only_calls_like_its_own(device, one_launch, replays, monkeypatch):

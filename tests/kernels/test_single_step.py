@@ -70,9 +70,9 @@ def test_what_the_single_launch_cannot_do_is_left_to_the_loops(name, options, ca
 
 
 @pytest.mark.gpu
-def test_a_step_that_needs_gradients_goes_to_cudnn_unless_the_kernels_are_demanded():
-    module = build("lstm", 8, 64, "cuda")
-    x, _ = inputs_for(module, 1, 2)
+def test_a_large_step_goes_to_cudnn_unless_it_needs_gradients(one_launch):
+    module = build("lstm", 16384, 128, "cuda", engine="auto")
+    x, _ = inputs_for(module, 1, 64)
+    assert fk.explain(module, x).backend == "cudnn"
     with torch.enable_grad():
-        assert fk.explain(twin(module, "auto"), x).backend == "cudnn"
-        assert module(x)[0].grad_fn.name() == "FusedLayerBackward"
+        assert module(x)[0].grad_fn.name() == "FusedLayersBackward"

@@ -123,7 +123,7 @@ def test_inference_in_reverse_with_two_slots_for_h(engine, force_engine):
 
 @pytest.mark.parametrize(
     ("waiter", "name", "spoilt"),
-    [(persistent, "lstm", "y"), (dot, "lstm", "d_x"), (exchange, "ln_lstm_bare", "y")],
+    [(persistent, "lstm", "y"), (dot, "lstm", "d_(x|h0)"), (exchange, "ln_lstm_bare", "y")],
     ids=["forward", "backward", "norm"],
 )
 def test_the_results_are_wrong_without_a_wait(waiter, name, spoilt, monkeypatch, force_engine):

@@ -1,7 +1,6 @@
 """What all the modules share: a call's way through layers and directions."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -17,8 +16,6 @@ from ..layer import Direction, Form, Masks, Weights
 from .builtin import run_builtin
 from .call import Call, answer, read_call, unpack
 from .route import BUILTIN, CUDNN, LOOP, Choice, Route, check_engine, route
-
-LayerRunner = Callable[[Form, Tensor, Tensor | None, Tensor | None, list[Direction]], tuple[Tensor, Tensor, Any]]
 
 
 class Recurrent(nn.RNNBase):
@@ -139,32 +136,35 @@ class Recurrent(nn.RNNBase):
             return run_step(choice.single_step, form.zoneout, call.x, call.states, layers, call.resets)
         if choice.backend == BUILTIN:
             return run_builtin(self, call, [weight for layer in layers for weight in layer if weight is not None])
-        run_layer = plain.run_layer if choice.backend == LOOP else partial(autograd.run_layer, choice.plan)
         if call.packed is not None:
             x, lengths, places = unpack(call.packed, call.x)
-            y, states = self._run_layers(run_layer, form, x, call.states, layers, Masks(lengths))
+            y, states = self._run_layers(choice, form, x, call.states, layers, Masks(lengths))
             return y.flatten(0, 1).index_select(0, places), states
         x = call.x
         if call.lengths is not None:  # a NaN in the padding would reach weight_ih's gradient, as 0 * NaN
             x = torch.where((torch.arange(x.shape[0], device=x.device)[:, None] < call.lengths)[..., None], x, 0)
-        return self._run_layers(run_layer, form, x, call.states, layers, Masks(call.lengths, call.resets))
+        return self._run_layers(choice, form, x, call.states, layers, Masks(call.lengths, call.resets))
 
     def _run_layers(
-        self, run_layer: LayerRunner, form: Form, x: Tensor, states: list[Tensor], layers: list[Weights], masks: Masks
+        self, choice: Choice, form: Form, x: Tensor, states: list[Tensor], layers: list[Weights], masks: Masks
     ) -> tuple[Tensor, list[Tensor]]:
-        """Every random mask is drawn here, so the kernels and the plain loop get the same ones from one seed."""
-        count = self.num_layers
-        first: list[Any] = [(state,) if count == 1 else state.chunk(count) for state in states]
-        first += [[None] * count] * (2 - len(states))
-        hs, cs = [], []
-        for layer in range(count):
-            if layer > 0 and self.training and self.dropout > 0:
+        """Every random mask is drawn here, so the kernels and the plain loop get the same ones from one seed.
+
+        The kernels take all layers at once, unless dropout comes between them.
+        """
+        dropping, looping = self.training and self.dropout > 0, choice.backend == LOOP
+        run = plain.run_layer if looping else partial(autograd.run_layers, choice.plan)
+        parts = self.num_layers if dropping or looping else 1
+        first: list[Any] = [(state,) if parts == 1 else state.chunk(parts) for state in states]
+        first += [[None] * parts] * (2 - len(states))
+        lasts, size = [], len(layers) // parts
+        for part in range(parts):
+            if part > 0 and dropping:
                 x = functional.dropout(x.contiguous(), self.dropout)
-            own = layers[layer * form.directions : (layer + 1) * form.directions]
-            directions = [self._regularise(x, weights, masks) for weights in own]
-            x, h, c = run_layer(form, x, first[0][layer], first[1][layer], directions)
-            hs.append(h)
-            cs.append(c)
+            directions = [self._regularise(x, weights, masks) for weights in layers[part * size : (part + 1) * size]]
+            x, *last = run(form, x, first[0][part], first[1][part], directions)
+            lasts.append(last)
+        hs, cs = zip(*lasts, strict=True)
         return x, [_joined(hs), _joined(cs)] if self.mode == "LSTM" else [_joined(hs)]
 
     def _regularise(self, x: Tensor, weights: Weights, masks: Masks) -> Direction:
@@ -187,5 +187,5 @@ def explain(module: Recurrent, input: Any, hx: Any = None, lengths: Any = None, 
     return Route(*route(module, call, module._form(), weights)[:2])
 
 
-def _joined(tensors: list[Tensor]) -> Tensor:
+def _joined(tensors: tuple[Tensor, ...]) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors)

@@ -56,7 +56,8 @@ def route(module: Recurrent, call: Call, form: Form, weights: Weights) -> Choice
         return Choice("triton-single", "one step without gradients takes one launch a layer", None, spec)
     plan = planner.plan(recurrence, call.batch, call.x.device)
     same_dtype = not call.autocast or call.dtype == torch.float16  # under autocast, cuDNN may pick fp16 regardless
-    loses = one_step or plan.loses_to_cudnn
+    # With gradients, a step through the loops took 0.8 to 0.9 of cuDNN's time. Without, 1.1, and up to 3.4 on the GPU.
+    loses = plan.loses_to_cudnn or (one_step and not torch.is_grad_enabled())
     if loses and module.engine == "auto" and same_dtype and _hand_over(module, call) == CUDNN:
         size = f"{recurrence.weight_bytes / 2**20:.3g} MiB of recurrent weights at batch {call.batch}"
         return Choice(CUDNN, f"cuDNN is faster than the kernels for {'a single step of ' * one_step}{size}")
