@@ -104,16 +104,17 @@ def _product(
 
 def _gemm(
     a_transposed: bool, b_transposed: bool, M: int, N: int, K: int, a: int, a_stride: int, b: int, b_stride: int,
-    kind: int, kept: object, out: int, out_stride: int, out_kind: int, compute: int,
+    kind: int, beta: object, out: int, out_stride: int, out_kind: int, compute: int,
 ) -> None:  # fmt: skip
-    """out = a @ b + kept * out. torch sets the handle's mode anew whenever it takes the handle."""
+    """out = a @ b + beta * out, column-major. torch sets the handle's mode anew whenever it takes the handle."""
     cublas, handle = _cublas(), _Address(torch._C._cuda_getCurrentBlasHandle())
     status = cublas.cublasSetMathMode(handle, _REDUCE_IN_FP32) or cublas.cublasGemmEx(
         handle, a_transposed, b_transposed, M, N, K, _ONE, _Address(a), kind, a_stride, _Address(b), kind, b_stride,
-        kept, _Address(out), out_kind, out_stride, compute, _DEFAULT_ALGORITHM,
+        beta, _Address(out), out_kind, out_stride, compute, _DEFAULT_ALGORITHM,
     )  # fmt: skip
     if status:
-        raise RuntimeError(f"cuBLAS failed with status {status} on a {M} x {K} by {K} x {N} product")
+        dtype = next(dtype for dtype, code in _DATA_TYPES.items() if code == kind)
+        raise RuntimeError(f"cuBLAS failed with status {status} on a {N} x {K} by {K} x {M} product in {dtype}")
 
 
 @functools.cache

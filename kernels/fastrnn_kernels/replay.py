@@ -33,8 +33,9 @@ def run(function: Callable[..., list[Any]], settings: tuple[Hashable, ...], tens
     with gpu.selected(first):
         if _is_observed():
             return function(*settings, tensors)
-        aligned = tuple([tensor if tensor is None else tensor.data_ptr() & 15 == 0 for tensor in tensors])
-        history = _history(function, settings, first.__class__, first.shape, first.get_device(), aligned)
+        # Kernels are specialised to whether an address is on the 16-byte grid, and some get a part of a tensor.
+        offsets = tuple([tensor if tensor is None else tensor.data_ptr() & 15 for tensor in tensors])
+        history = _history(function, settings, first.__class__, first.shape, first.get_device(), offsets)
         if history.replay:
             return history.replay(tensors)
         history.runs += 1
@@ -50,5 +51,6 @@ def _history(*key: Hashable) -> _History:
 
 
 def _is_observed() -> bool:
-    """A dispatch mode would miss a replay's allocations, and a hook in Triton its launches."""
-    return torch._C._len_torch_dispatch_stack() > 0 or launches_are_watched()
+    """A replay allocates unseen by dispatch modes and by deterministic mode's fill, and launches unseen by hooks."""
+    modes = torch._C._len_torch_dispatch_stack() > 0 or torch.are_deterministic_algorithms_enabled()
+    return modes or launches_are_watched()

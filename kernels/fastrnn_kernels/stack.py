@@ -17,8 +17,6 @@ from .fused import Kept
 from .layer import Direction, Form, Weights
 from .planner import Plan
 
-NO_WEIGHTS = Weights._make([None] * len(Weights._fields))
-
 
 class Outputs(NamedTuple):
     y: Tensor  # [T, B, D*H]
@@ -78,17 +76,15 @@ def backward(
     """
     (dy, dh, dc), count = d_outputs, len(directions)
     dh0, dc0 = (x.new_empty(count, x.shape[1], plan.recurrence.H) if need else None for need in (needed.h0, needed.c0))
-    states, d_weights = _by_direction(States(dh, dc, dh0, dc0), count), [NO_WEIGHTS] * count
+    states, d_weights = _by_direction(States(dh, dc, dh0, dc0), count), list[Weights]()
     for own in reversed(_layers(form, directions)):
-        goes_on = needed.x or (own.start > 0 and any([needed.h0, needed.c0, *map(any, needed.weights[: own.start])]))
+        below, needs_dx = (saved.between.pop(), True) if own.start else (x, needed.x)
         kept = dict(enumerate(saved.kept[own]))
         del saved.kept[own]
-        dy, d_weights[own] = fused.backward(
-            plan, form, dy, saved.between.pop() if own.start else x, states[own], directions[own], kept,
-            goes_on, needed.weights[own], spends,
-        )  # fmt: skip
-        if not goes_on:
-            break
+        # The gradient of this layer's input is the next one's dy, and in the end x's.
+        dy, d_weights[:0] = fused.backward(
+            plan, form, dy, below, states[own], directions[own], kept, needs_dx, needed.weights[own], spends
+        )
     return Inputs(dy, dh0, dc0, d_weights)
 
 

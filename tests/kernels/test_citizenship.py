@@ -30,8 +30,9 @@ def test_torch_compile_makes_one_graph_for_every_length(name, backend, device):
     compiled = twin(module, "auto")
     compiled.compile(fullgraph=True, backend=counter)
     for T in 2, 3, 4, 5:
-        x, states = inputs_for(module, T, 7)
-        lengths = torch.randint(1, T + 1, (7,), device=device)
+        B = 7 if name != "indrnn" or device == "cuda" else 1  # the interpreter takes IndRNN's rows one by one
+        x, states = inputs_for(module, T, B)
+        lengths = torch.randint(1, T + 1, (B,), device=device)
         assert_close(run(compiled, x, states, lengths=lengths), run(twin(module), x, states, lengths=lengths), 1e-5)
     assert counter.frame_count == 2  # torch takes T as fixed, until it has seen it change
     assert "fastrnn_kernels.forward" in counter.graphs[-1].print_readable(print_output=False)
@@ -75,8 +76,8 @@ def test_an_exported_or_traced_module_keeps_its_gradients(way, name, device):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_replays_the_same_masks(reentrant, device):
-    module = build("lstm", 5, 24, device, zoneout=0.3, dropconnect=0.3)
-    x = inputs_for(module, 3, 2)[0].requires_grad_()
+    module = build("lstm", 5, 24, device, num_layers=2, zoneout=0.3, dropconnect=0.3)
+    x = inputs_for(module, 2, 2)[0].requires_grad_()
     gradients = []
     for call in lambda: module(x)[0], lambda: checkpoint(lambda x: module(x)[0], x, use_reentrant=reentrant):
         torch.manual_seed(3)

@@ -1,5 +1,6 @@
 """Inputs and uses that break recurrent kernels in practice."""
 
+import contextlib
 import copy
 import gc
 import io
@@ -123,7 +124,7 @@ def test_frozen_weights_cost_no_products(frozen, products, lstm, one_launch, mon
 
 
 @pytest.mark.parametrize(
-    ("trained", "products"), [("weight_hh_l2", 4), ("weight_hh_l1", 5), ("bias_ih_l0", 5), ("h0", 5), ("x", 6)]
+    ("trained", "products"), [("weight_hh_l2", 4), ("weight_hh_l1", 5), ("weight_hh_l0", 6), ("h0", 5), ("x", 6)]
 )
 def test_the_backward_pass_goes_down_as_far_as_a_gradient_is_needed(trained, products, device, one_launch, monkeypatch):
     module = build("gru", I, 16, device, num_layers=3).requires_grad_(False)
@@ -136,6 +137,20 @@ def test_the_backward_pass_goes_down_as_far_as_a_gradient_is_needed(trained, pro
         gradients.append(torch.autograd.grad(each(x, h0)[0].sum(), leaf))
     torch.testing.assert_close(*gradients)
     assert len(calls) == products
+
+
+@pytest.mark.parametrize(("way", "functions"), [("plain", 1), ("frozen", 2), ("hooked", 3), ("dropout", 3)])
+def test_layers_share_a_function_unless_that_would_hold_more_tape(way, functions, device):
+    module = build("tanh", I, 16, device, num_layers=3, dropout=0.5 * (way == "dropout"))
+    for name, parameter in module.named_parameters():
+        parameter.requires_grad_(way != "frozen" or "_l0" not in name)
+    with torch.autograd.graph.save_on_cpu() if way == "hooked" else contextlib.nullcontext():
+        y, _ = module(inputs_for(module, 2, 1)[0])
+    node, names = y.grad_fn, []
+    while node is not None:
+        names.append(node.name())
+        node = node.next_functions[0][0]
+    assert names.count("FusedLayersBackward") == functions
 
 
 def test_a_hook_may_give_back_saved_tensors_with_other_strides(lstm):

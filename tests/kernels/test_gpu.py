@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import fastrnn_kernels as fk
+from fastrnn_kernels.replay import RECORDED_RUN
 from tests.kernels.helpers import as_state, assert_close, build, error, flat, inputs_for, run, twin
 
 pytestmark = pytest.mark.gpu
@@ -34,13 +35,15 @@ def test_a_thousand_repeats_give_identical_bits(name, precision):
     assert differences.item() == 0
 
 
+@pytest.mark.parametrize("warm_up", [1, RECORDED_RUN - 1, RECORDED_RUN])
 @pytest.mark.parametrize("engine", ["hopper", "persistent", "stepwise"])
-def test_graph_replay_reads_new_inputs_and_draws_new_masks(engine, force_engine):
+def test_graph_replay_reads_new_inputs_and_draws_new_masks(engine, warm_up, force_engine):
     force_engine(engine)
     with torch.cuda.stream(torch.cuda.Stream()):
         module, x, dy = prepared("lstm", "fp16", 10, 9, 200, zoneout=0.3)
         lengths = torch.full((9,), 10, device="cuda")
-        step(module, x, dy, lengths=lengths)
+        for _ in range(warm_up):
+            step(module, x, dy, lengths=lengths)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
             replayed = step(module, x, dy, lengths=lengths)

@@ -32,6 +32,10 @@ def directly(function, *args, **kwargs):
         return function(*args, **kwargs)
 
 
+def doubled(tensors):
+    return [2 * tensors[0]]
+
+
 def assert_same(results, expected):
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
@@ -58,11 +62,9 @@ def test_a_recording_serves_only_calls_like_its_own(device, one_launch, replays,
         monkeypatch.setattr(matmul, f"LEAST_PADDED_{threshold}", 1)
     module = build("lstm", 3, 5, device)
     x, (h, c) = inputs_for(module, 2, 2)
-    off_the_grid = h.new_empty(h.numel() + 1)[1:].view_as(h).copy_(h)
     calls = [
         {"x": x, "states": [h, c]},
         {"x": x[:1], "states": [h, c]},
-        {"x": x, "states": [off_the_grid, c]},
         {"x": x, "states": [h, c], "uses": "y"},
         {"x": x},
         {"x": x, "lengths": [1, 2]},
@@ -72,6 +74,15 @@ def test_a_recording_serves_only_calls_like_its_own(device, one_launch, replays,
     module.weight_ih_l0.requires_grad_(False)
     assert_same(run(module, x), directly(run, module, x))
     assert len(replays) >= 2 * len(calls)
+
+
+def test_each_distance_from_the_16_byte_grid_has_a_recording_of_its_own(replays):
+    """From 8 bytes off the grid, a tensor's second half may be on it; from 2 bytes off it is not."""
+    memory = torch.arange(16, dtype=torch.float16)
+    for start in 0, 4, 1, 8:
+        part = memory[start : start + 8]
+        assert_same(replay.run(doubled, (), [part]), [2 * part])
+        assert len(replays) == (start == 8)
 
 
 def test_one_tensor_for_both_states_is_not_taken_for_the_rule(device, one_launch, replays):
@@ -128,10 +139,10 @@ def test_a_pass_is_recorded_once_it_recurs_and_frees_its_tensors_as_early(uninte
 
     def chain(tensors):
         runs.append(None)
-        doubled = tensors.pop() * 2
-        recorder.call(lambda tensor: watched.append(weakref.ref(tensor)), doubled)
-        first, second = (doubled + 1).chunk(2)
-        del doubled
+        twice = tensors.pop() * 2
+        recorder.call(lambda tensor: watched.append(weakref.ref(tensor)), twice)
+        first, second = (twice + 1).chunk(2)
+        del twice
         recorder.call(lambda _: alive.append([tensor() is not None for tensor in watched]), first)
         return [second, None]
 

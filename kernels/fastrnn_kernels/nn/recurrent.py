@@ -15,7 +15,7 @@ from ..engines.single import run_step
 from ..layer import Direction, Form, Masks, Weights
 from .builtin import run_builtin
 from .call import Call, answer, read_call, unpack
-from .route import BUILTIN, CUDNN, LOOP, Choice, Route, check_engine, route
+from .route import BUILTIN, CUDNN, LOOP, Choice, Route, check_engine, route, stacks
 
 
 class Recurrent(nn.RNNBase):
@@ -148,21 +148,17 @@ class Recurrent(nn.RNNBase):
     def _run_layers(
         self, choice: Choice, form: Form, x: Tensor, states: list[Tensor], layers: list[Weights], masks: Masks
     ) -> tuple[Tensor, list[Tensor]]:
-        """Every random mask is drawn here, so the kernels and the plain loop get the same ones from one seed.
-
-        The kernels take all layers at once, unless dropout comes between them.
-        """
-        dropping, looping = self.training and self.dropout > 0, choice.backend == LOOP
-        run = plain.run_layer if looping else partial(autograd.run_layers, choice.plan)
-        parts = self.num_layers if dropping or looping else 1
+        """Every random mask is drawn here, so the kernels and the plain loop get the same ones from one seed."""
+        run = plain.run_layer if choice.backend == LOOP else partial(autograd.run_layers, choice.plan)
+        parts = 1 if stacks(self, choice, x, layers[0]) else self.num_layers
         first: list[Any] = [(state,) if parts == 1 else state.chunk(parts) for state in states]
-        first += [[None] * parts] * (2 - len(states))
+        h0s, c0s = first + [[None] * parts] * (2 - len(states))
         lasts, size = [], len(layers) // parts
         for part in range(parts):
-            if part > 0 and dropping:
+            if part > 0 and self.training and self.dropout > 0:
                 x = functional.dropout(x.contiguous(), self.dropout)
             directions = [self._regularise(x, weights, masks) for weights in layers[part * size : (part + 1) * size]]
-            x, *last = run(form, x, first[0][part], first[1][part], directions)
+            x, *last = run(form, x, h0s[part], c0s[part], directions)
             lasts.append(last)
         hs, cs = zip(*lasts, strict=True)
         return x, [_joined(hs), _joined(cs)] if self.mode == "LSTM" else [_joined(hs)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 
 from .. import _triton, fused, gpu, matmul, planner
@@ -57,11 +58,22 @@ def route(module: Recurrent, call: Call, form: Form, weights: Weights) -> Choice
     plan = planner.plan(recurrence, call.batch, call.x.device)
     same_dtype = not call.autocast or call.dtype == torch.float16  # under autocast, cuDNN may pick fp16 regardless
     # With gradients, a step through the loops took 0.8 to 0.9 of cuDNN's time. Without, 1.1, and up to 3.4 on the GPU.
-    loses = plan.loses_to_cudnn or (one_step and not torch.is_grad_enabled())
+    loses = plan.loses_to_cudnn or (one_step and not _is_trained(call.x, weights))
     if loses and module.engine == "auto" and same_dtype and _hand_over(module, call) == CUDNN:
         size = f"{recurrence.weight_bytes / 2**20:.3g} MiB of recurrent weights at batch {call.batch}"
         return Choice(CUDNN, f"cuDNN is faster than the kernels for {'a single step of ' * one_step}{size}")
     return Choice(plan.backend, plan.reason, plan)
+
+
+def stacks(module: Recurrent, choice: Choice, x: Tensor, first: Weights) -> bool:
+    """Whether the kernels take all layers at once, which is less work for the host.
+
+    One by one, a frozen first layer needs no tape, and a hook can move each tape away before the next is made.
+    """
+    if module.num_layers == 1 or choice.backend == LOOP or (module.training and module.dropout > 0):
+        return False
+    hooked = not torch.compiler.is_compiling() and torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return not torch.is_grad_enabled() or (_is_trained(x, first) and not hooked)
 
 
 def check_engine(engine: str) -> None:
@@ -89,6 +101,11 @@ def _obstacle(module: Recurrent, call: Call) -> str:
     if _exporting() or torch.jit.is_tracing():
         return "an exported or traced program could not differentiate the kernels"
     return ""
+
+
+def _is_trained(x: Tensor, first: Weights) -> bool:
+    """As far as the input and the first layer's recurrent weight tell. Only speed and memory depend on it."""
+    return torch.is_grad_enabled() and (x.requires_grad or first.weight_hh.requires_grad)
 
 
 def _is_plain_inference(module: Recurrent, call: Call) -> bool:
