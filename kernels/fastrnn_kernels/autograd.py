@@ -17,11 +17,10 @@ from torch._C._autograd import _get_current_graph_task_keep_graph
 
 from . import fused, gpu, replay, stack
 from .engines.step import Tape
-from .layer import Direction, Form, Masks, Weights
+from .layer import Direction, Form, Masks, Weights, contiguous
 from .planner import Plan
 
 Tensors = Sequence[Tensor | None]
-Pass = Callable[..., list[Tensor | None]]
 
 _WEIGHTS, _TAPE = len(Weights._fields), len(Tape._fields)
 _GIVEN, _KEPT = _WEIGHTS + len(Masks._fields), _TAPE + len(fused.InputNorm._fields)  # for each direction
@@ -35,7 +34,7 @@ def run_layers(
 
     Under torch.compile there is no `plan`: each operator makes its own.
     """
-    inputs = _contiguous(_flat((x, h0, c0), directions))
+    inputs = contiguous(_flat((x, h0, c0), directions))
     if torch.compiler.is_compiling():  # which refuses a Function that is given one tensor twice, as h0 and c0, say
         plan, inputs = None, [tensor if tensor is None else tensor.view_as(tensor) for tensor in inputs]
     # A tangent asks for no gradient, but must reach the Function to be refused rather than dropped.
@@ -70,7 +69,7 @@ class FusedLayers(torch.autograd.Function):
                 'Build the module with engine="torch".'
             )
         ctx.maybe_clear_saved_tensors()  # unless the graph is retained, `saved` is now all that holds the tape
-        saved = _contiguous(saved)  # a hook may give back a saved tensor with other strides
+        saved = contiguous(saved)  # a hook may give back a saved tensor with other strides
         spends = not _get_current_graph_task_keep_graph()
         return None, None, *_run(_backward_pass, ctx.plan, ctx.form, saved, needed, spends)
 
@@ -85,7 +84,9 @@ def _forward(plan: Plan | None, form: Form, inputs: Tensors, taped: bool) -> Seq
     return _run(_forward_pass, plan, form, list(inputs), taped)
 
 
-def _run(function: Pass, plan: Plan | None, form: Form, tensors: list[Any], *settings: Hashable) -> list[Any]:
+def _run(
+    function: Callable[..., list[Any]], plan: Plan | None, form: Form, tensors: list[Any], *settings: Hashable
+) -> list[Any]:
     """`tensors` starts with the inputs."""
     plan = plan or fused.plan_layer(form, tensors[0], Weights(*tensors[3 : 3 + _WEIGHTS]))
     if not plan.forward.spec.engine.one_step:  # whose recording would grow with T
@@ -110,10 +111,6 @@ def _backward_pass(
     needs = stack.Inputs(needed[0], needed[1], needed[2], [own.weights for own in _directions(needed)])
     found = stack.backward(plan, form, d_outputs, x, directions, saved, needs, spends)
     return _flat(found[:3], [(weights, _NO_MASKS) for weights in found.weights])
-
-
-def _contiguous(tensors: Tensors) -> list[Tensor | None]:
-    return [tensor if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
 def _flat(first: Tensors, pairs: Iterable[tuple[Tensors, Tensors]]) -> list[Tensor | None]:
@@ -162,7 +159,7 @@ def _(inputs: Sequence[Any], *settings: Any) -> list[Tensor]:
 )
 def _backward_op(saved: Sequence[Any], *settings: Any) -> list[Tensor]:
     form, needed = Form(*settings[:-1]), tuple(settings[-1])
-    return _with_placeholders(_run(_backward_pass, None, form, _contiguous(saved), needed, False), saved[0])
+    return _with_placeholders(_run(_backward_pass, None, form, contiguous(saved), needed, False), saved[0])
 
 
 @_backward_op.register_fake

@@ -1,5 +1,6 @@
 """One layer, as the modules hand it to the kernels or to the plain loop."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -42,3 +43,7 @@ class Form(NamedTuple):
     carries_norm: bool = False  # the normalised c is the next step's memory, not only the output's input
     eps: float = 1e-5
     zoneout: float = 0.0  # zoneout in eval: the share of the old h that every unit keeps
+
+
+def contiguous(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+    return [tensor if tensor is None else tensor.contiguous() for tensor in tensors]

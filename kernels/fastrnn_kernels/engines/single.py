@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import replay
 from .._triton import jit, tl
-from ..layer import Masks, Weights
+from ..layer import Masks, Weights, contiguous
 from . import compiled
 from .dot import dot, rounded
 from .engine import Engine
@@ -74,7 +74,7 @@ def run_step(
     given = [x, h0, c0, resets]
     for weights in layers:
         given += weights[:_USED]
-    y, h, c = replay.run(_step, (S, zoneout), [tensor if tensor is None else tensor.contiguous() for tensor in given])
+    y, h, c = replay.run(_step, (S, zoneout), contiguous(given))
     return y, [h] if c is None else [h, c]
 
 
