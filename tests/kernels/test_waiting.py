@@ -38,13 +38,37 @@ class AllPrograms:
                 list(pool.map(program, indices))
 
 
+@pytest.fixture(autouse=True)
+def thread_safe_interpreter(monkeypatch, quicker_interpreter):
+    """Its patching goes through a module's globals, to which its first rewrite of a function adds."""
+    from triton.runtime import interpreter
+
+    lock = threading.RLock()
+
+    def locked(function):
+        def call(*args):
+            with lock:
+                return function(*args)
+
+        return call
+
+    for owner, name in (interpreter, "_patch_lang"), (interpreter.InterpretedFunction, "rewrite"):
+        monkeypatch.setattr(owner, name, locked(getattr(owner, name)))
+
+
 @pytest.fixture
 def multiprocessors():
     return 3
 
 
+@pytest.fixture
+def lateness():
+    """Seconds, before each store."""
+    return 0.02
+
+
 @pytest.fixture(autouse=True)
-def small_gpu(multiprocessors, monkeypatch, poisoned_memory):
+def small_gpu(multiprocessors, lateness, monkeypatch, poisoned_memory):
     """A group's third tile is always late."""
     from triton.runtime import interpreter
 
@@ -58,7 +82,7 @@ def small_gpu(multiprocessors, monkeypatch, poisoned_memory):
         return atomic(*args)
 
     def late_store(*args, **kwargs):
-        time.sleep(0.02 if local.index[0] == 2 else 0)
+        time.sleep(lateness if local.index[0] == 2 else 0)
         return store(*args, **kwargs)
 
     def launch_together(executor, *args, **kwargs):
@@ -122,8 +146,8 @@ def test_inference_in_reverse_with_two_slots_for_h(engine, force_engine):
 
 
 @pytest.mark.parametrize(
-    ("waiter", "name", "spoilt"),
-    [(persistent, "lstm", "y"), (dot, "lstm", "d_(x|h0)"), (exchange, "ln_lstm_bare", "y")],
+    ("waiter", "name", "spoilt", "lateness"),  # backward, the others do much between sending and receiving
+    [(persistent, "lstm", "y", 0.02), (dot, "lstm", "d_x", 0.15), (exchange, "ln_lstm_bare", "y", 0.02)],
     ids=["forward", "backward", "norm"],
 )
 def test_the_results_are_wrong_without_a_wait(waiter, name, spoilt, monkeypatch, force_engine):
