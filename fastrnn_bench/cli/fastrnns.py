@@ -7,8 +7,8 @@ import click
 
 from fastrnn_bench.cli.flags import command_line
 from fastrnn_bench.errors import InputError, unknown
-from fastrnn_bench.measure.config import Config
-from fastrnn_bench.measure.options import (
+from fastrnn_bench.measure.planning.config import Config
+from fastrnn_bench.measure.planning.options import (
     DEFAULTS,
     EXECUTORS,
     FUSERS,
@@ -43,8 +43,8 @@ def fastrnns_command(words: tuple[str, ...]) -> int:
     flags |= parse_options({"fuser": args.fuser, "executor": args.executor, "timeout": LONGEST_TIMEOUT_S, **_ALWAYS})
 
     from fastrnn_bench.cli.progress import ProgressBar
-    from fastrnn_bench.measure.opening import new_run
-    from fastrnn_bench.measure.runner import execute
+    from fastrnn_bench.measure.manager.runner import execute
+    from fastrnn_bench.measure.manager.session import new_run
     from fastrnn_bench.report import fastrnns
     from fastrnn_bench.results.load import load_results, load_samples
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from fastrnn_bench.measure.options import DEFAULTS, EXECUTORS, FUSERS, Options, parse_options
+from fastrnn_bench.measure.planning.options import DEFAULTS, EXECUTORS, FUSERS, Options, parse_options
 from fastrnn_bench.results.schema import PHASES, PRECISIONS
 
 Command = Callable[..., Any]

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from fastrnn_bench.report.page import Block
-    from fastrnn_bench.results.gate import Judgement
+    from fastrnn_bench.results.regression.gate import Judgement
 
 
 @click.command("gate")
@@ -45,9 +45,9 @@ def gate_command(
     from fastrnn_bench.report.page import Heading
     from fastrnn_bench.report.verdict import verdict_page
     from fastrnn_bench.results.folder import RESULTS, RUN, is_incomplete
-    from fastrnn_bench.results.gate import CannotJudge, judge
-    from fastrnn_bench.results.history import accept, read_history
     from fastrnn_bench.results.load import load_run, named_files
+    from fastrnn_bench.results.regression.gate import CannotJudge, judge
+    from fastrnn_bench.results.regression.history import accept, read_history
 
     if reason is not None and not reason.strip():
         raise InputError("--accept needs a reason")
@@ -86,13 +86,13 @@ def _confirmed(judgement: Judgement, folder: Path, plugins: Sequence[str]) -> Ju
     import pandas as pd
 
     from fastrnn_bench.results.folder import CONFIRMATIONS
-    from fastrnn_bench.results.gate import confirm
+    from fastrnn_bench.results.regression.gate import confirm
     from fastrnn_bench.results.write import frame_text
     from fastrnn_bench.text import replace_text
 
     def measure(suspects: pd.DataFrame) -> pd.DataFrame:
         from fastrnn_bench.cli.progress import ProgressBar
-        from fastrnn_bench.measure.confirm import measure_again
+        from fastrnn_bench.measure.manager.confirm import measure_again
 
         click.echo(f"Measuring again: {', '.join(suspects['model'].unique())}", err=True)
         return measure_again(folder, suspects, plugins, ProgressBar)

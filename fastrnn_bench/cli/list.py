@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from fastrnn_bench.cli.flags import device_flag, parse_flags, plugin_flag
-from fastrnn_bench.measure.config import preset_summary, presets
+from fastrnn_bench.measure.planning.config import preset_summary, presets
 
 
 @click.command("list")
@@ -19,7 +19,7 @@ def list_command(**values: Any) -> None:
     from rich.table import Table
     from rich.text import Text
 
-    from fastrnn_bench.measure.plan import find_device
+    from fastrnn_bench.measure.planning.plan import find_device
     from fastrnn_bench.models import registry
     from fastrnn_bench.models.plugins import load_plugins
 

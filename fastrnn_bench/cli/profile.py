@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from fastrnn_bench.cli.flags import selection_flags, timeout_flag
-from fastrnn_bench.cli.survey import claim, conclude, describe, open_survey, out_flag, show_traceback
+from fastrnn_bench.cli.single_pass import claim, conclude, describe, open_single_pass, out_flag, show_traceback
 from fastrnn_bench.results.trace import summarise
 
 
@@ -21,7 +21,7 @@ def profile_command(config: str | None, **values: Any) -> int:
 
     The traces open in Perfetto. Here --phase defaults to train, and --launch to eager.
     """
-    plan, folder = open_survey(config, values, {"phase": ["train"], "launch": ["eager"]})
+    plan, folder = open_single_pass(config, values, {"phase": ["train"], "launch": ["eager"]})
     # The number keeps apart what the rest of a name does not: the cases of a sweep, and odd names of models.
     names = {
         task: re.sub(r"[^\w-]", "_", f"{number}-{task.model[:100]}-{task.phase}-{task.launch}") + ".json"
@@ -31,8 +31,8 @@ def profile_command(config: str | None, **values: Any) -> int:
 
     from rich.console import Console
 
-    from fastrnn_bench.measure.survey import profile_plan
-    from fastrnn_bench.report.surveys import Profiled, costliest_kernels, profile_overview
+    from fastrnn_bench.measure.manager.single_pass import profile_plan
+    from fastrnn_bench.report.single_pass import Profiled, costliest_kernels, profile_overview
 
     console, profiles, on_gpu = Console(), [], plan.device.type == "cuda"
     with closing(profile_plan(plan)) as replies:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
-    from fastrnn_bench.measure.task import Task
+    from fastrnn_bench.measure.planning.task import Task
 
 
 class ProgressBar:

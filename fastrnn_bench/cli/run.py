@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from fastrnn_bench.cli.flags import command_line, parse_flags, selection_flags
-from fastrnn_bench.measure.config import load_config
-from fastrnn_bench.measure.options import DEFAULTS
+from fastrnn_bench.measure.planning.config import load_config
+from fastrnn_bench.measure.planning.options import DEFAULTS
 from fastrnn_bench.results.schema import FAULTS
 
 
@@ -33,10 +33,10 @@ def run_command(config: str | None, resume: bool, partition: str | None, **value
     flags, loaded = parse_flags(values), None if config is None else load_config(config)
 
     from fastrnn_bench.cli.progress import ProgressBar
-    from fastrnn_bench.measure.opening import new_run, resumed_run
-    from fastrnn_bench.measure.plan import SHRUNK_NOTICE
-    from fastrnn_bench.measure.runner import execute
-    from fastrnn_bench.measure.slurm_opening import is_slurm_run, open_slurm_run
+    from fastrnn_bench.measure.manager.runner import execute
+    from fastrnn_bench.measure.manager.session import new_run, resumed_run
+    from fastrnn_bench.measure.planning.plan import SHRUNK_NOTICE
+    from fastrnn_bench.measure.slurm.session import is_slurm_run, open_slurm_run
 
     if partition is not None or (resume and is_slurm_run(flags, loaded)):
         with open_slurm_run(flags, loaded, partition, resume, command_line()) as run:

@@ -6,12 +6,12 @@ from typing import Any
 
 import pandas as pd
 
-from fastrnn_bench.measure.config import load_config
-from fastrnn_bench.measure.opening import new_run, resumed_run
-from fastrnn_bench.measure.options import parse_options
-from fastrnn_bench.measure.plan import SHRUNK_NOTICE
-from fastrnn_bench.measure.runner import execute
-from fastrnn_bench.measure.task import Task
+from fastrnn_bench.measure.manager.runner import execute
+from fastrnn_bench.measure.manager.session import new_run, resumed_run
+from fastrnn_bench.measure.planning.config import load_config
+from fastrnn_bench.measure.planning.options import parse_options
+from fastrnn_bench.measure.planning.plan import SHRUNK_NOTICE
+from fastrnn_bench.measure.planning.task import Task
 from fastrnn_bench.results.load import load_results
 
 

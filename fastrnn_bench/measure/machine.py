@@ -44,11 +44,26 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
 
 
 def current_commit() -> str:
+    """The commit of the working directory's repository, or "" outside one."""
+    return (_git("rev-parse", "--verify", "HEAD") or "").strip()
+
+
+def has_uncommitted_changes() -> bool | None:
+    """Whether a tracked file differs from that commit, or None outside a repository.
+
+    Untracked files do not count, as with `git describe --dirty`: an earlier run's folder is usually one.
+    """
+    changes = _git("--no-optional-locks", "status", "--porcelain", "--untracked-files=no")
+    return None if changes is None else bool(changes)
+
+
+def _git(*arguments: str) -> str | None:
+    """The command's output, or None if it fails or git is not installed."""
     try:
-        git = subprocess.run(["git", "rev-parse", "--verify", "HEAD"], capture_output=True, text=True, check=False)
+        git = subprocess.run(["git", *arguments], capture_output=True, text=True, errors="replace", check=False)
     except FileNotFoundError:
-        return ""
-    return git.stdout.strip()
+        return None
+    return None if git.returncode else git.stdout
 
 
 def disturbance(device: torch.device, idle_workers: int) -> str:

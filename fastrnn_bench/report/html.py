@@ -16,9 +16,9 @@ from fastrnn_bench.report.plots import encode, newest, overview_figures
 from fastrnn_bench.report.verdict import verdict_page
 from fastrnn_bench.results.archive import Archive
 from fastrnn_bench.results.folder import MACHINE_COLUMNS
-from fastrnn_bench.results.gate import CannotJudge, Judgement, judge
 from fastrnn_bench.results.load import SERIES
-from fastrnn_bench.results.timeline import timeline, with_confirmations
+from fastrnn_bench.results.regression.gate import CannotJudge, Judgement, judge
+from fastrnn_bench.results.regression.timeline import timeline, with_confirmations
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ import pandas as pd
 
 from fastrnn_bench.report import labels, wording
 from fastrnn_bench.report.page import Block, Heading, Sheet
-from fastrnn_bench.results.causes import likely_causes
-from fastrnn_bench.results.gate import Judgement
+from fastrnn_bench.results.regression.causes import likely_causes
+from fastrnn_bench.results.regression.gate import Judgement
+from fastrnn_bench.results.regression.timeline import FAILING
 from fastrnn_bench.results.schema import CASE
-from fastrnn_bench.results.timeline import FAILING
 
 MAX_ROWS = 200  # GitHub drops a job summary beyond 1 MiB
 

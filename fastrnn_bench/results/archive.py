@@ -8,9 +8,9 @@ from typing import Any
 import pandas as pd
 
 from fastrnn_bench.results.folder import CONFIRMATIONS, RESULTS, RUN, read_description
-from fastrnn_bench.results.history import History, read_accepted
 from fastrnn_bench.results.load import load_results, named_files, to_frame
 from fastrnn_bench.results.read import read_results
+from fastrnn_bench.results.regression.history import History, read_accepted
 from fastrnn_bench.results.schema import ROW_TYPES
 
 

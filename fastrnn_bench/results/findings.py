@@ -13,8 +13,8 @@ COLUMNS = (
 )
 
 
-def records(whose: Mapping[str, Any], outcome: Outcome) -> Iterator[list[Any]]:
-    shared = {**whose, "schema_version": SCHEMA_VERSION, "backend": outcome.backend}
+def records(row_key: Mapping[str, Any], outcome: Outcome) -> Iterator[list[Any]]:
+    shared = {**row_key, "schema_version": SCHEMA_VERSION, "backend": outcome.backend}
     rows: list[dict[str, Any]] = [
         {
             "check": finding.check,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fastrnn_bench.errors import InputError
-from fastrnn_bench.results.cells import cell_parser
+from fastrnn_bench.results.csv_values import cell_parser
 from fastrnn_bench.results.schema import OPTIONAL_COLUMNS, ROW_TYPES, SAMPLE_TYPES, SCHEMA_VERSION, Row
 from fastrnn_bench.text import read_text
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from fastrnn_bench.results.cells import format_cell
+from fastrnn_bench.results.csv_values import format_cell
 from fastrnn_bench.results.schema import ROW_TYPES, Row
 
 if TYPE_CHECKING:

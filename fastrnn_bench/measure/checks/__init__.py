@@ -1,0 +1,1 @@
+"""Checks models against fp64. This code runs in a worker."""

@@ -1,0 +1,111 @@
+"""Opens a run: a new one from the options that were given, or an unfinished one from its run.json."""
+
+import os
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from fastrnn_bench.errors import InputError
+from fastrnn_bench.measure.machine import current_commit, describe_machine, has_uncommitted_changes
+from fastrnn_bench.measure.planning.config import Config, parse_config
+from fastrnn_bench.measure.planning.options import Options, overlay
+from fastrnn_bench.measure.planning.plan import Plan, make_plan
+from fastrnn_bench.models import registry
+from fastrnn_bench.results.csv_values import format_timestamp
+from fastrnn_bench.results.folder import MACHINE_COLUMNS, RUN, RunFolder, locked, read_description
+from fastrnn_bench.results.schema import Row
+
+
+def new_run_id(now: datetime | None = None) -> str:
+    return f"{now or datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+
+
+@contextmanager
+def new_run(flags: Options, config: Config | None, command: str) -> Iterator[tuple[Plan, RunFolder]]:
+    plan = make_plan(flags, config)
+    now = datetime.now(UTC).replace(microsecond=0)
+    description = {
+        "run_id": new_run_id(now),
+        "timestamp": format_timestamp(now),
+        "commit": current_commit(),
+        "uncommitted_changes": has_uncommitted_changes(),
+        "command": command,
+        "options": _as_config(plan),
+        "machine": describe_machine(plan.device),
+    }
+    path = Path(plan.out or f"results/{description['run_id']}")
+    with locked(path):
+        folder = RunFolder(path, description, _blank_rows(plan, description))
+        folder.create()
+        yield plan, folder
+
+
+@contextmanager
+def resumed_run(flags: Options, config: Config | None) -> Iterator[tuple[Plan, RunFolder]]:
+    """Options may be left out or repeated, but not changed, apart from the timeout and where the plugins are."""
+    given = overlay(config.options if config else {}, flags)
+    if "out" not in given:
+        raise InputError("--resume needs --out, naming the run folder to finish")
+    path = Path(given["out"])
+    if not (path / RUN).exists():
+        raise InputError(f"there is no run to resume in {path}")
+
+    with locked(path):
+        description = read_description(path)
+        recorded = parse_config(description["options"])
+        plan = make_plan({key: given[key] for key in ("plugin", "timeout") if key in given}, recorded)
+        if config or given.keys() - {"out", "plugin", "timeout"}:
+            then, now = _work(plan), _work(make_plan(flags, config))
+            _require_same(then, now, then | now, path)
+        _require_same(description["machine"], describe_machine(plan.device), MACHINE_COLUMNS, path)
+        if description["commit"] and (commit := current_commit()):
+            _require_same(description, {"commit": commit}, ["commit"], path)
+        folder = RunFolder(path, description, _blank_rows(plan, description))
+        folder.reopen()
+        yield plan, folder
+
+
+def repeated_run(run: Path, out: str, plugins: Sequence[str]) -> AbstractContextManager[tuple[Plan, RunFolder]]:
+    """A new run in `out` with the options of a finished one. `plugins`, if given, replace the recorded paths."""
+    flags = {"out": out} | ({"plugin": list(plugins)} if plugins else {})
+    return new_run(flags, parse_config(read_description(run)["options"]), command="")
+
+
+def _as_config(plan: Plan) -> dict[str, Any]:
+    """The plan as a config file would give it, with nothing left to a default."""
+    plugins = {"plugin": [os.path.relpath(plugin) for plugin in plan.plugins]} if plan.plugins else {}
+    return {"device": str(plan.device), **plugins, "case": [{"name": name, **own} for name, own in plan.cases.items()]}
+
+
+def _work(plan: Plan) -> dict[str, Any]:
+    options = {
+        f"{key} of {name}" if name else key: value
+        for name, case in plan.cases.items()
+        for key, value in case.items()
+        if key != "timeout"
+    }
+    return {"device": str(plan.device), **options}
+
+
+def _require_same(then: dict[str, Any], now: dict[str, Any], names: Iterable[str], path: Path) -> None:
+    for name in names:
+        if then.get(name) != now.get(name):
+            raise InputError(f"cannot resume {path}: its {name} is {then.get(name)}, not {now.get(name)}")
+
+
+def _blank_rows(plan: Plan, description: dict[str, Any]) -> Iterator[Row]:
+    shared = {name: description[name] for name in ("run_id", "timestamp", "commit")}
+    shared |= {name: description["machine"][name] for name in MACHINE_COLUMNS}
+    for task in plan.tasks:
+        model = registry.models()[task.model]
+        yield Row(
+            **shared,
+            **task.columns,
+            group=model.group,
+            baseline=model.function.baseline_at(task.case),
+            case_name=task.case_name,
+            caveat=model.function.caveat_at(task.case),
+        )

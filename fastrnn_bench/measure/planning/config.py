@@ -1,0 +1,66 @@
+"""Presets and TOML files."""
+
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fastrnn_bench.errors import InputError, unknown
+from fastrnn_bench.measure.planning.options import WHOLE_RUN, Options, parse_options
+from fastrnn_bench.text import read_text
+
+
+@dataclass(frozen=True)
+class Config:
+    options: Options = field(default_factory=dict)
+    cases: dict[str, Options] = field(default_factory=dict)  # by name, each over `options`
+
+
+def presets() -> dict[str, Path]:
+    package = Path(__file__).parents[2]
+    folder = package / "presets"  # where a wheel has them
+    if not folder.is_dir():
+        folder = package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def preset_summary(path: Path) -> str:
+    """A preset's first line is a comment that says what it is for."""
+    return path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+
+
+def load_config(name_or_file: str) -> Config:
+    path = presets().get(name_or_file, Path(name_or_file))
+    if not path.exists() and not path.suffix and len(path.parts) == 1:
+        raise unknown("preset", name_or_file, presets())
+    text = read_text(path, limit_mb=1)
+    try:
+        config = parse_config(tomllib.loads("\n".join(text.splitlines())))
+    except (tomllib.TOMLDecodeError, InputError) as error:
+        raise InputError(f"{path}: {error}") from None
+    if not config.options and not config.cases:
+        raise InputError(f"{path} sets no options")
+    if "plugin" in config.options:
+        config.options["plugin"] = [str(path.parent / plugin) for plugin in config.options["plugin"]]
+    return config
+
+
+def parse_config(document: dict[str, Any]) -> Config:
+    tables = document.get("case", [])
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise InputError("each case must be a table of its own, headed [[case]]")
+    cases: dict[str, Options] = {}
+    for table in tables:
+        name = table.get("name")
+        if not isinstance(name, str) or (not name and len(tables) > 1):
+            raise InputError("each [[case]] needs a name")
+        if name in cases:
+            raise InputError(f"two cases are named {name!r}")
+        cases[name] = parse_options(_without("name", table))
+        if misplaced := [key for key in WHOLE_RUN if key in cases[name]]:
+            raise InputError(f"{misplaced[0]} holds for the whole run: move it from the case {name!r} to the top")
+    return Config(parse_options(_without("case", document)), cases)
+
+
+def _without(key: str, table: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in table.items() if name != key}

@@ -1,0 +1,1 @@
+"""Runs a plan as Slurm jobs, one for each case."""

@@ -1,0 +1,1 @@
+"""The child process: it builds, launches, times and traces models."""

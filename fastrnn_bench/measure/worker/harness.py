@@ -1,0 +1,63 @@
+"""A built model, as the steps of an iteration."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastrnn_bench.models.definition import ModelDef
+from fastrnn_bench.models.precision import Precision
+from fastrnn_bench.models.problem import Problem
+
+
+class Gradients(NamedTuple):
+    inputs: list[Tensor | None]  # of those among the problem's inputs that require one
+    params: list[Tensor | None]
+
+
+class ModelHarness:
+    def __init__(self, definition: ModelDef, problem: Problem, precision: Precision | None, autograd: bool) -> None:
+        self.device = problem.device
+        self.has_backward = definition.backward is not None
+        self.params = list(definition.params)  # they may come as a generator
+        self.definition = definition
+        self._forward = precision.wrap(definition.forward, self.device) if precision else definition.forward
+        self._autograd = autograd
+        self._inputs = [tensor for tensor in tensors_in(problem.inputs) if tensor.requires_grad]
+        own_inputs = (tensor for tensor in tensors_in(definition.inputs) if tensor.is_leaf)
+        self._leaves = {*self._inputs, *self.params, *own_inputs}
+
+    def forward(self) -> Any:
+        with torch.set_grad_enabled(self._autograd):
+            return self._forward(*self.definition.inputs)
+
+    def backward_setup(self, result: Any) -> Sequence[Any]:
+        return result if self.definition.backward_setup is None else self.definition.backward_setup(result)
+
+    def backward(self, args: Sequence[Any]) -> None:
+        assert self.definition.backward is not None, "callers check has_backward"
+        self.definition.backward(*args)
+
+    def gradients(self) -> Gradients:
+        return Gradients([tensor.grad for tensor in self._inputs], [param.grad for param in self.params])
+
+    def clear_gradients(self) -> None:
+        for leaf in self._leaves:
+            leaf.grad = None
+
+    def iterate(self, backward: bool) -> Any:
+        """One untimed iteration, and its result."""
+        self.clear_gradients()
+        result = self.forward()
+        if backward:
+            self.backward(self.backward_setup(result))
+        return result
+
+
+def tensors_in(result: Any) -> Iterator[Tensor]:
+    if isinstance(result, Tensor):
+        yield result
+    elif isinstance(result, list | tuple):
+        for item in result:
+            yield from tensors_in(item)

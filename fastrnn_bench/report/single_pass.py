@@ -1,0 +1,96 @@
+"""The terminal's view of `bench verify` and `bench profile`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from fastrnn_bench.report import labels
+from fastrnn_bench.report.table import plain_table, status_style
+from fastrnn_bench.results.stats import Outcome
+from fastrnn_bench.results.trace import Summary
+
+KERNELS_SHOWN = 6
+NAME_WIDTH = 54
+
+
+class Profiled(NamedTuple):
+    row_key: dict[str, Any]
+    outcome: Outcome
+    summary: Summary | None
+
+
+def verification(row_key: dict[str, Any], outcome: Outcome) -> RenderableType:
+    heading = _heading(row_key, _case(row_key), outcome)
+    if not outcome.findings:
+        return heading
+    table = plain_table()
+    for header in "check", "tensor":
+        table.add_column(header, overflow="fold")
+    for header in "rel. error", "tolerance":
+        table.add_column(header, justify="right", no_wrap=True)
+    table.add_column("status", overflow="fold")
+    previous = ""
+    for finding in outcome.findings:
+        numbers = ["" if number is None else f"{number:.1e}" for number in (finding.error, finding.tolerance)]
+        status = finding.defect or ("wrong" if not finding.passed else "finite" if finding.error is None else "ok")
+        cells = finding.check * (finding.check != previous), finding.tensor, *numbers, status
+        table.add_row(*map(Text, cells), style=None if finding.passed else status_style("wrong"))
+        previous = finding.check
+    return Group(heading, table)
+
+
+def costliest_kernels(profile: Profiled, trace: Path, on_gpu: bool) -> RenderableType:
+    heading = _heading(profile.row_key, _setting(profile.row_key), profile.outcome)
+    if profile.summary is None:
+        return heading
+    table = plain_table()
+    table.add_column("kernel" if on_gpu else "operator", max_width=NAME_WIDTH, no_wrap=True)
+    for header in "launches" if on_gpu else "calls", "ms", "share":
+        table.add_column(header, justify="right", no_wrap=True)
+    total = sum(kernel.ms for kernel in profile.summary.kernels)
+    for kernel in profile.summary.kernels[:KERNELS_SHOWN]:
+        name = kernel.name.replace("void ", "").replace("at::native::", "").replace("(anonymous namespace)::", "")
+        table.add_row(Text(name), f"{kernel.launches:,}", labels.figure(kernel.ms), f"{kernel.ms / (total or 1):.0%}")
+    return Group(heading, Text(f"trace: {trace}", style="dim"), table)
+
+
+def profile_overview(profiles: Sequence[Profiled], on_gpu: bool) -> RenderableType:
+    """For each setting, its models side by side, the quickest first."""
+    settings: dict[str, list[tuple[Summary, str]]] = {}
+    for row_key, _, summary in profiles:
+        if summary:
+            settings.setdefault(_setting(row_key), []).append((summary, row_key["model"]))
+    parts: list[RenderableType] = []
+    for setting, rivals in settings.items():
+        table = plain_table()
+        table.add_column("model", overflow="fold")
+        for header in *(("launches", "GPU ms") if on_gpu else ("calls", "busy ms")), "idle ms", "idle":
+            table.add_column(header, justify="right", no_wrap=True)
+        for summary, model in sorted(rivals, key=lambda rival: rival[0].busy_ms + rival[0].idle_ms):
+            busy, idle = summary.busy_ms, summary.idle_ms
+            times = labels.figure(busy), labels.figure(idle), f"{idle / ((busy + idle) or 1):.0%}"
+            table.add_row(Text(model), f"{summary.launches:,}", *times)
+        parts += [Text(f"\nOne iteration: {setting}", style="bold"), table]
+    return Group(*parts)
+
+
+def _case(row_key: dict[str, Any]) -> str:
+    return ", ".join(labels.case_parts(pd.Series(row_key)))
+
+
+def _setting(row_key: dict[str, Any]) -> str:
+    return f"{_case(row_key)}, {row_key['phase']}, {row_key['launch']}"
+
+
+def _heading(row_key: dict[str, Any], setting: str, outcome: Outcome) -> Text:
+    backend = f" ({outcome.backend})" if outcome.backend else ""
+    heading = Text.assemble("\n", (f"{row_key['model']}{backend}: {setting}", "bold"))
+    if outcome.status != "ok":
+        heading.append(f"\n{outcome.status}: {outcome.message}", style=status_style(outcome.status))
+    elif outcome.message:
+        heading.append(f"\n{outcome.message}", style="dim")
+    return heading

@@ -1,0 +1,1 @@
+"""Finds regressions: the history of runs, each series' expected level, the gate, and likely causes."""

@@ -1,0 +1,218 @@
+"""Whole runs, with real worker processes. Each worker costs an import of torch, so there are few."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+import fastrnn_bench as fb
+from fastrnn_bench.measure.manager.process import Reply, Worker
+from fastrnn_bench.measure.manager.runner import skip
+from fastrnn_bench.results.folder import locked
+from fastrnn_bench.results.stats import Outcome
+from tests.bench.helpers import FAULTY, TINY, UNINSTALLED, task, timed
+
+QUICK = (*TINY, "--device", "cpu", "--nloops", "3", "--warmup", "0", "--out", "run")
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def is_running(pid):
+    status = Path(f"/proc/{pid}/status")
+    try:
+        return "zombie" not in status.read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def test_the_main_job_without_a_gpu(bench, no_gpu):
+    finished = bench("--group", "lstm", "--rounds", "2", "--nloops", "3", "--warmup", "1")
+    assert finished.status == 0
+    assert "preset 'small'" in finished.stderr
+    assert "deprecated" not in finished.stderr
+    assert "triton (skipped): needs an NVIDIA GPU" in finished.stdout
+
+    (folder,) = Path("results").iterdir()
+    results = fb.load_results("results")
+    assert len(results) == 9 * 4
+    assert set(results["run_id"]) == {folder.name}
+    skipped, ok = results[results["model"] == "triton"], results[results["model"] != "triton"]
+    assert set(skipped["status"]) == {"skipped"} and skipped["median_ms"].isna().all()
+    assert set(ok["status"]) == {"ok"} and set(ok["rounds"]) == {2} and set(ok["samples"]) == {6}
+    assert set(ok.loc[ok["speedup"].isna(), "model"]) == {"jit_simple"}
+
+    samples = pd.read_csv(folder / "samples.csv")
+    medians = samples.groupby(["model", "phase", "round"])["time_ms"].median().groupby(["model", "phase"]).median()
+    assert ok.set_index(["model", "phase"])["median_ms"].to_dict() == pytest.approx(medians.to_dict(), rel=1e-4)
+    assert json.loads((folder / "run.json").read_text())["complete"]
+    assert len(list(folder.glob("*.png"))) == 4
+
+
+def test_a_faulty_model_costs_its_own_rows_and_no_others(bench):
+    expected = {
+        "raises": ("failed", "ValueError: =planted, [red]with"),
+        "crashes": ("failed", "signal 9"),
+        "greedy": ("oom", "allocate"),
+        "nan": ("wrong", "NaN"),
+        "hangs": ("timeout", "within 2 s"),
+        "sound": ("ok", ""),
+        "py": ("ok", ""),
+    }
+    cases = "".join(
+        f"[[case]]\nname = '{m}'\nmodels = '{m}'\ntimeout = {2 if m == 'hangs' else 120}\n" for m in expected
+    )
+    Path("faults.toml").write_text(cases)
+    finished = bench(*QUICK, "--plugin", FAULTY, "--config", "faults.toml", "--phase", "train", "--rounds", "1")
+    assert finished.status == 1
+    results = fb.load_results("run").set_index("model")
+    for model, (status, message) in expected.items():
+        assert results.loc[model, "status"] == status
+        assert message in results.loc[model, "message"]
+        assert pd.notna(results.loc[model, "median_ms"]) == (status == "ok")
+    assert "Traceback" in finished.stderr
+    assert "chatter" in finished.stderr and "chatter" not in finished.stdout
+    assert '"/' not in Path("run/run.json").read_text() and " /" not in Path("run/run.json").read_text()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+def test_a_stopped_run_keeps_its_rows_leaves_no_worker_and_resumes(bench, stop):
+    args = [*QUICK, "--plugin", FAULTY, "--models", "hangs_once", "--phase", "inference,train", "--rounds", "1"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "fastrnn_bench", *args],
+        env=UNINSTALLED,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
+    ) as run:
+        wait_until(lambda: Path("hanging.pid").exists() or run.poll() is not None)
+        os.kill(run.pid, stop)
+        stderr = run.communicate(timeout=120)[1]
+    wait_until(lambda: not is_running(Path("hanging.pid").read_text()))
+    if stop == signal.SIGINT:
+        assert run.returncode == 130
+        assert "--resume --out run" in stderr and "Traceback" not in stderr
+
+    with pytest.warns(UserWarning, match="incomplete"):
+        before = fb.load_results("run")
+    assert list(before["phase"]) == ["inference"]
+    # Options may be left out, or repeated.
+    assert bench(*(["--out", "run"] if stop == signal.SIGINT else args), "--resume").status == 0
+    after = fb.load_results("run")
+    assert list(after["status"]) == ["ok", "ok"]
+    pd.testing.assert_frame_equal(after[:1], before)
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """Stands in for the workers, and lists (worker, task) for each row that reaches one."""
+    calls = []
+
+    def measure(worker, task):
+        calls.append((worker, task))
+        return Reply(timed(1.0) if task.model != "jit" else Outcome(status="failed", message="planted"))
+
+    monkeypatch.setattr(Worker, "measure", measure)
+    return calls
+
+
+def test_each_round_has_a_fresh_worker_and_a_failed_row_is_not_retried(bench, asked):
+    assert bench(*QUICK, "--models", "py,jit", "--phase", "train").status == 1
+    assert len({worker for worker, _ in asked}) == 3
+    assert sorted(task.model for _, task in asked) == ["jit", "py", "py", "py"]
+
+
+def test_a_run_that_measures_nothing_exits_1(bench, asked):
+    finished = bench(*QUICK, "--models", "py", "--precision", "tf32,fp32", "--launch", "graph")
+    assert (finished.status, asked) == (1, [])
+    assert "nothing could be measured" in finished.stderr
+    assert "TF32 needs" in finished.stdout and "graph replay needs" in finished.stdout
+
+
+def test_a_run_is_never_overwritten_or_resumed_as_another(bench, asked):
+    args = (*QUICK, "--models", "py", "--phase", "train")
+    assert bench(*args).status == 0
+    files = {path: path.read_bytes() for path in Path("run").iterdir()}
+
+    def refusal(*more):
+        finished = bench(*args, *more)
+        assert finished.status == 2
+        return finished.stderr
+
+    assert "already holds a run" in refusal()
+    assert "its batch is [3], not [9]" in refusal("--resume", "--batch", "9")
+    with locked(Path("run")):
+        assert "another run is writing" in refusal("--resume")
+    assert files == {path: path.read_bytes() for path in Path("run").iterdir()}
+
+    description = json.loads(Path("run/run.json").read_text())
+    description["machine"]["device_name"] = "Another card"
+    Path("run/run.json").write_text(json.dumps(description))
+    assert "its device_name is Another card" in refusal("--resume")
+
+
+def test_compiling_ahead_counts_as_setup_and_leaves_failures_to_the_rows(bench, monkeypatch, tmp_path):
+    plugin = tmp_path / "slow.py"
+    plugin.write_text(
+        "import pathlib, time\n"
+        "import fastrnn_bench as fb\n"
+        "from fastrnn_bench.models import registry\n"
+        "@fb.register('compiles_once', group='lstm')\n"
+        "def create(problem):\n"
+        "    cache = pathlib.Path('cache')\n"
+        "    open('builds', 'a').write('.')\n"
+        "    cache.exists() or (time.sleep(1), cache.touch())\n"
+        "    return registry.models()['py'].create(problem)\n"
+    )
+    monkeypatch.setattr("fastrnn_bench.measure.manager.runner.worker_count", lambda device: 2)
+    models = "--plugin", plugin, "--plugin", FAULTY, "--models", "compiles_once,raises"
+    finished = bench(*TINY, "--device", "cpu", *models, "--phase", "train", "--rounds", 1, "--out", "run")
+    rows = fb.load_results("run").set_index("model")
+    assert finished.status == 1 and "Compiling" in finished.stderr
+    assert rows["status"].to_dict() == {"compiles_once": "ok", "raises": "failed"}
+    assert rows.loc["compiles_once", "setup_s"] >= 1
+    assert (tmp_path / "builds").read_text() == ".."  # once for the caches, and once by the round's own worker
+
+
+def test_a_run_goes_on_where_only_one_worker_can_start(bench, monkeypatch):
+    set_up, started = Worker._set_up, []
+
+    def exclusive(worker):
+        started.append(worker)
+        if any(other._process for other in started if other is not worker) or len(started) == 2:
+            raise ChildProcessError("the device is busy")
+        set_up(worker)
+
+    monkeypatch.setattr("fastrnn_bench.measure.manager.runner.worker_count", lambda device: 2)
+    monkeypatch.setattr(Worker, "_set_up", exclusive)
+    finished = bench(*TINY, "--device", "cpu", "--models", "py", "--phase", "train", "--rounds", 1, "--out", "run")
+    assert finished.status == 0 and len(started) == 3
+
+
+def test_a_backward_that_cannot_be_captured_leaves_the_forward_rows_their_times(bench, monkeypatch):
+    def measure(worker, task):
+        return Reply(Outcome(status="skipped"), uncapturable=True) if task.backward else Reply(timed(1.0))
+
+    monkeypatch.setattr("fastrnn_bench.measure.manager.runner.skip", lambda *args: None)
+    monkeypatch.setattr(Worker, "measure", measure)
+    bench(*TINY, "--device", "cpu", "--models", "py", "--launch", "graph", "--out", "run")
+    assert list(fb.load_results("run")["status"]) == ["ok", "ok", "skipped", "skipped"]
+
+
+def test_only_torchscript_s_backward_is_skipped_under_bf16_autocast_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    rows = [("jit", "train", "cuda"), ("jit", "forward", "cuda"), ("py", "train", "cuda"), ("jit", "train", "cpu")]
+    replies = [skip(task(model, phase, precision="amp-bf16"), torch.device(device)) for model, phase, device in rows]
+    assert "TorchScript" in replies[0].outcome.message and replies[1:] == [None] * 3

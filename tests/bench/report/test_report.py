@@ -1,0 +1,107 @@
+"""The table and the plots, from made-up GPU results."""
+
+import io
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from matplotlib.colors import to_rgba
+from matplotlib.figure import Figure
+from rich.console import Console, Group
+
+import fastrnn_bench as fb
+from fastrnn_bench.report.colours import assign_colours
+from fastrnn_bench.report.plots import save_plots
+from fastrnn_bench.report.table import render
+from fastrnn_bench.results.stats import Outcome
+from tests.bench.helpers import timed
+from tests.bench.results.helpers import row, write_run
+
+ODD_NAME = "$\\x[red]$"
+
+
+def results(hidden_sizes=(512,)):
+    outcomes = []
+    for size in hidden_sizes:
+        for launch, slowness in (("eager", 2), ("graph", 1)):
+            case = {"launch": launch, "hidden_size": size}
+            scale = slowness * size / 512
+            outcomes += [
+                (row("cudnn", **case), timed(3 * scale)),
+                (row("triton", **case), timed(0.75 * scale, backend="triton-persistent")),
+                (row("triton", **case), timed(1.25 * scale, backend="triton-persistent")),
+                (row("jit_simple", **case, baseline="", caveat="keeps no sequence"), timed(0.5 * scale)),
+                (row(ODD_NAME, **case), timed(6 * scale)),
+                (
+                    row("cheat", **case),
+                    timed(0.1) if launch == "graph" else Outcome(status="wrong", message="[/b] off"),
+                ),
+            ]
+    return fb.load_results(write_run("run", outcomes))
+
+
+@pytest.fixture
+def saved(monkeypatch):
+    """The figures that get saved, by file name."""
+    figures, save = {}, Figure.savefig
+
+    def keep(figure, path, **options):
+        figures[path.name] = figure
+        save(figure, path, dpi=20)
+
+    monkeypatch.setattr(Figure, "savefig", keep)
+    return figures
+
+
+def test_the_table_ranks_only_right_models_that_do_all_the_work_within_80_columns():
+    console = Console(file=io.StringIO(), width=80)
+    console.print(Group(*render(results())))
+    lines = [" ".join(line.split()) for line in console.file.getvalue().splitlines()]
+    first = lines.index("1 triton triton-persistent 2.00 3.00× 1.00 3.00× 3.0e-04 150")
+    assert lines[first + 1 :] == [
+        "2 cudnn cudnn 6.00 1.00× 3.00 1.00× 3.0e-04 150",
+        f"3 {ODD_NAME} cudnn 12.0 0.50× 6.00 0.50× 3.0e-04 150",
+        "jit_simple* cudnn 1.00 0.500 3.0e-04 150",
+        "cheat cudnn wrong 0.100 3.0e-04 150",
+        "* jit_simple does less work: it keeps no sequence",
+        "cheat (wrong in 1 of 2 rows): [/b] off",
+    ]
+
+
+def test_bars_are_ranked_and_carry_spread_speedup_and_setting(saved):
+    save_plots(results(), Path())
+    figure = saved["lstm-train.png"]
+    graph = figure.axes[1]
+    assert [label.get_text() for label in graph.get_yticklabels()] == ["triton", "cudnn", ODD_NAME, "jit_simple*"]
+    assert [bar.get_width() for bar in graph.patches] == [1, 3, 6, 0.5]
+    assert list(graph.collections[0].get_segments()[0][:, 0]) == [0.75, 1.25]
+    assert graph.texts[0].get_text() == "1.00  (3.00×)"
+    assert "Test GPU" in figure.get_suptitle() and "T 100, B 64, I 512, H 512, L 1, tf32" in figure.get_suptitle()
+    assert "cheat (wrong)" in figure.get_supxlabel()
+
+
+def test_a_sweep_gets_lines_in_the_colours_of_its_bars(saved):
+    save_plots(results([512, 256]), Path())
+    assert len(saved) == 3
+    lines = saved["lstm-train-by-hidden_size-T100-B64-I512-L1-tf32.png"].axes[1].lines
+    bars = saved["lstm-train-T100-B64-I512-H256-L1-tf32.png"].axes[1].patches
+    assert lines[0].get_xydata().tolist() == [[256, 1.5], [512, 3]]
+    by_line = {line.get_ydata()[0]: to_rgba(line.get_color()) for line in lines}
+    assert by_line == {bar.get_width(): bar.get_facecolor() for bar in bars}
+    assert len(set(by_line.values())) == 4
+
+
+def test_a_model_without_a_reference_is_shown_as_unchecked(saved):
+    outcomes = [(row("cudnn"), timed(2.0)), (row("old"), replace(timed(1.0), rel_error=None))]
+    frame = fb.load_results(write_run("run", outcomes))
+    console = Console(file=io.StringIO(), width=80)
+    console.print(Group(*render(frame)))
+    assert [line.split()[1] for line in console.file.getvalue().splitlines() if "unchecked" in line] == ["old"]
+    save_plots(frame, Path())
+    assert "Unchecked: old" in saved["lstm-train.png"].get_supxlabel()
+
+
+def test_an_implementation_has_one_colour_in_every_group():
+    colours = assign_colours(["triton", "gru_triton_layernorm", "jit", "resnet18_jit", "vl_jit", "my_jit"])
+    assert colours["gru_triton_layernorm"] == colours["triton"] != colours["jit"] == colours["vl_jit"]
+    assert colours["resnet18_jit"] == colours["jit"] != colours["my_jit"]

@@ -1,0 +1,147 @@
+"""Comparing, exporting, plotting and reporting, from made-up results."""
+
+import base64
+import json
+import re
+import subprocess
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+
+import fastrnn_bench as fb
+from tests.bench.helpers import UNINSTALLED, timed
+from tests.bench.results.helpers import row, write_run
+from tests.bench.results.regression.nights import HOSTILE, rivals, timed_row, write_history, write_night
+
+
+@pytest.mark.parametrize(
+    ("new", "verdict"),
+    [
+        (timed_row("m", 1.02), "same"),
+        (timed_row("m", 1.1), "slower"),
+        (timed_row("m", 0.9), "faster"),
+        (timed_row("m", 1.1, low_ms=0.95), "noisy"),
+        (timed_row("m", 1.0, low_ms=0.8, high_ms=1.3), "noisy"),
+        (timed_row("m", 1.06, rounds=1), "noisy"),
+        (timed_row("m", 1.5, rounds=1), "slower"),
+        (timed_row("m", 1.5, rounds=1, std_ms=None), "noisy"),
+        (timed_row("m", 0.0), "unmeasured"),
+        (row("m", status="wrong"), "unmeasured"),
+    ],
+)
+def test_a_difference_has_to_be_large_and_outside_the_rounds_ranges(new, verdict):
+    old = write_night("old", 0, [timed_row("m", 1.0, low_ms=0.99, high_ms=1.01)])
+    assert list(fb.compare(old, fb.load_results(write_night("new", 1, [new])))["verdict"]) == [verdict]
+
+
+def test_devices_are_compared_only_on_request_and_lone_rows_are_shown(bench):
+    write_night("old", 0, [*rivals(), timed_row("gone", 2.0)])
+    write_night("new", 1, rivals(2.0), device_name="Another GPU")
+    refused = bench("compare", "old", "new")
+    assert refused.status == 2 and "--across-devices" in refused.stderr
+    lines = [" ".join(line.split()) for line in bench("compare", "old", "new", "--across-devices").stdout.splitlines()]
+    assert lines[-2:] == ["triton train eager 1.00 2.00 +100.0% slower", "gone train eager 2.00 absent unmeasured"]
+    assert "in common" in bench("compare", "old", write_night("other", 2, rivals(), batch=1)).stderr
+    assert "holds 3 runs" in bench("compare", ".", "new").stderr
+
+
+def test_exports_hold_every_time_under_its_own_name_in_the_readers_units(bench):
+    rows = [timed_row("m", 1.5, low_ms=1.25, high_ms=2.0), timed_row("m", 3.0, batch=1), row("a|b", status="failed")]
+    write_night("run", 0, rows)
+    name = "Test GPU/m/T 100, B 64, I 512, H 512, L 1, tf32/eager/train"
+
+    action = bench("export", "run", "--format", "github-action-benchmark")
+    first, second = json.loads(action.stdout)
+    assert [first[key] for key in ("name", "unit", "value", "range")] == [name, "ms", 1.5, "± 0.375"]
+    assert second["name"] != name and "a|b" in action.stderr
+    metrics = json.loads(bench("export", "run", "--format", "bencher").stdout)
+    assert metrics[name] == {"latency": {"value": 1.5e6, "lower_value": 1.25e6, "upper_value": 2e6}}
+    assert r"| a\|b |  | train | eager |  |  |  | failed |" in bench("export", "run", "--format", "markdown").stdout
+
+    assert "Did you mean 'bencher'?" in bench("export", "run", "--format", "benchr").stderr
+    assert bench("export", write_night("none", 0, rows[2:]), "--format", "bencher").status == 1
+
+
+def test_samples_load_with_their_rounds_also_from_a_killed_run():
+    run = write_run("runs/a", [(row("m"), timed(1, 2)), (row("m"), timed(3))])
+    expected = [["m", 1, 1.0], ["m", 1, 2.0], ["m", 2, 3.0]]
+    assert fb.load_samples("runs")[["model", "round", "time_ms"]].to_numpy().tolist() == expected
+
+    with (run / "samples.csv").open("a") as samples:
+        samples.write("run,m,10")
+    with pytest.raises(ValueError, match="cut off"):
+        fb.load_samples(run)
+    (run / "run.json").write_text((run / "run.json").read_text().replace("true", "false"))
+    with pytest.warns(UserWarning, match="incomplete"):
+        assert len(fb.load_samples(run)) == 3
+
+
+def test_plot_draws_the_newest_run_and_says_what_it_leaves_out():
+    write_history([1.0, 2.0])
+    assert [bar.get_width() for bar in fb.plot(fb.load_results("history")).axes[0].patches] == [2, 3]
+
+    sweep = [timed_row(HOSTILE, size / 100, hidden_size=size) for size in (100, 200)]
+    results = fb.load_results(write_night("run", 0, [*sweep, timed_row(HOSTILE, 1.0, precision="bf16")]))
+    with pytest.warns(UserWarning, match="1 more row"):
+        assert fb.plot(results).axes[0].lines[0].get_xydata().tolist() == [[100, 1], [200, 2]]
+    assert fb.plot(results[2:])._repr_png_().startswith(b"\x89PNG")
+    with pytest.raises(ValueError, match="no times"):
+        fb.plot(results[:0])
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(Path(path).read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += f"{data.strip()}\n" * bool(data.strip())
+
+    def values(self, attribute):
+        return [attributes[attribute] for _, attributes in self.tags if attribute in attributes]
+
+
+def test_the_report_needs_nothing_else_and_text_stays_text(bench):
+    sweep = [timed_row(HOSTILE, size / 100, hidden_size=size, rel_error=3e-4) for size in (100, 200)]
+    write_night("run", 0, [*sweep, row("bad", status="wrong", message=HOSTILE)], device_name=HOSTILE)
+    assert bench("report", "run/results.csv", "--out", "out/report.html").status == 0
+    page = Page("out/report.html")
+    assert "script" not in [tag for tag, _ in page.tags]
+    assert all(address.startswith(("#", "data:")) for address in page.values("href") + page.values("src"))
+    for expected in (f"{HOSTILE}\n2.00", f"{HOSTILE}\n100", f"{HOSTILE}\n3.0e-04", f"bad: wrong: {HOSTILE}", "2.11.0"):
+        assert expected in page.text
+    (image,) = page.values("src")
+    assert b"hidden size H" in base64.b64decode(image.partition(",")[2])
+
+
+def test_the_report_marks_regressions_but_tells_apart_what_was_cleared_or_accepted(bench):
+    write_history([1.0] * 6 + [1.3, 1.0, 1.2, 1.2, 1.2, 1.5])
+    spike, step = (f"history/{night * 37}" for night in (6, 9))
+    (write_night("again", 6, rivals()) / "results.csv").rename(f"{spike}/confirmations.csv")
+    assert bench("gate", step, "--history", "history", "--accept", "on purpose").status == 0
+    assert bench("report", "history").status == 0
+    page = Page("report.html")
+    assert page.values("data-verdict") == ["cleared", "slower", "accepted", "slower"]
+    assert "2026-01-10: accepted, on purpose" in page.text
+    assert re.search(r"FAIL: .*\(triton\)", page.text)
+
+
+def test_reading_results_never_imports_torch():
+    write_history([1.0, 1.0], peak_mem_mb=150.5)
+    write_run("run", [(row("cudnn"), timed(3.0)), (row("triton"), timed(1.0))])
+    program = """
+import sys
+import fastrnn_bench as fb
+from fastrnn_bench.cli.main import bench
+fb.load_samples("run"), fb.compare("history/0", "run"), fb.plot(fb.load_results("run"))
+for command in "gate run --history history --confirm", "report history", "export run --format bencher":
+    assert not bench.main(command.split(), standalone_mode=False)
+sys.exit("torch" in sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", program], env=UNINSTALLED, check=False).returncode == 0
