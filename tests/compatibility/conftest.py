@@ -1,0 +1,13 @@
+from pathlib import Path
+
+import pytest
+
+from tests.bench.conftest import bench, isolated  # noqa: F401
+
+RELEASES = sorted(Path(__file__).with_name("releases").iterdir())
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    """The folder of fixtures that one release wrote."""
+    return request.param
