@@ -1,26 +1,34 @@
 #!/usr/bin/env bash
-# Lints, type-checks and tests everything, after setting up .venv if need be.
+# Runs ruff, mypy and every test that is not marked slow.
+# With pytest options, such as `-m slow` or `-k gate`, it runs only the tests that they select.
+# It sets up and uses .venv, unless TEST_VENV names another environment that has the project's dev extra.
 set -euo pipefail
+[ -z "${TEST_VENV:-}" ] || TEST_VENV=$(cd "$TEST_VENV" && pwd)
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-scripts/setup.sh dev
-PATH=$PWD/.venv/bin:$PATH
+[ -n "${TEST_VENV:-}" ] || scripts/setup.sh dev
+PATH=${TEST_VENV:-$PWD/.venv}/bin:$PATH
 
-ruff check .
-ruff format --check .
-mypy
+if [ $# -eq 0 ]; then
+  ruff check .
+  ruff format --check .
+  mypy
+fi
 
-# Triton chooses its interpreter when it is imported, so the interpreted tests need a process of their own.
-# The two run side by side, on one thread each.
 export OMP_NUM_THREADS=1
-log=$(mktemp)
-trap 'rm -f "$log"' EXIT
-TRITON_INTERPRET=1 pytest -q -p no:cacheprovider tests/kernels >"$log" 2>&1 &
-interpreted=$!
+options=(--quiet -m "not slow")
+# Tests that share a GPU would disturb each other's times and memory, so only CPU runs are parallel.
+nvidia-smi --list-gpus >/dev/null 2>&1 || options+=(--numprocesses auto --maxprocesses 8 --dist worksteal)
 
-status=0
-env -u TRITON_INTERPRET pytest -q || status=1
-wait "$interpreted" || status=1
+# Triton chooses its interpreter when it is imported, so the interpreted tests need a pytest run of their own.
+compiled=0 interpreted=0
+env -u TRITON_INTERPRET pytest "${options[@]}" "$@" || compiled=$?
 echo "Under Triton's interpreter:"
-cat "$log"
-exit "$status"
+TRITON_INTERPRET=1 pytest "${options[@]}" "$@" tests/kernels \
+  tests/compatibility/test_modules.py::test_pickled_modules_load || interpreted=$?
+
+# pytest exits with 5 when it selects no test. That is fine for one of the two runs.
+case "$compiled,$interpreted" in
+  0,0 | 0,5 | 5,0) exit 0 ;;
+  *) exit 1 ;;
+esac

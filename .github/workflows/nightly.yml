@@ -25,7 +25,7 @@ jobs:
       GIT_COMMITTER_NAME: github-actions[bot]
       GIT_COMMITTER_EMAIL: 41898282+github-actions[bot]@users.noreply.github.com
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - name: Fetch the history
         id: history
         run: scripts/history.sh fetch "$RUNNER_TEMP/nightly/history"
@@ -42,9 +42,27 @@ jobs:
         run: scripts/history.sh push "$RUNNER_TEMP/nightly/history"
       - name: Upload the report and the run
         if: ${{ !cancelled() && steps.history.outcome == 'success' }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: nightly-report
           path: |
             ${{ runner.temp }}/nightly/report.html
             ${{ runner.temp }}/nightly/runs/
+
+  gpu-tests:
+    needs: gate # the tests must not share the GPU with the measurements
+    if: ${{ !cancelled() }}
+    runs-on: [self-hosted, linux, gpu]
+    timeout-minutes: 120
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@v7
+      - run: scripts/setup.sh dev
+      - name: Check that torch sees the GPU, since every test would be skipped without one
+        run: .venv/bin/python -c 'import torch; print(torch.cuda.get_device_name())'
+      - name: Run the tests that need a GPU
+        run: .venv/bin/pytest --quiet -m gpu
+      - name: Run the other tests of the kernels on the GPU
+        if: ${{ !cancelled() }}
+        run: .venv/bin/pytest --quiet -m "not gpu" tests/kernels

@@ -10,13 +10,19 @@ permissions:
 
 jobs:
   test:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { stack: newest, python: "3.12" }
+          - { stack: oldest, python: "3.11" }
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 45
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
-          python-version: "3.12"
-      - run: scripts/test.sh
+          python-version: ${{ matrix.python }}
+      - run: scripts/ci.sh ${{ matrix.stack }}
         env:
-          PIP_NO_CACHE_DIR: "1" # a second copy of torch's CUDA libraries would crowd the runner's disk
+          UV_NO_CACHE: "1" # a second copy of torch's CUDA libraries would fill the runner's disk

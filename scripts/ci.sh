@@ -1,0 +1,78 @@
+#!/usr/bin/env bash
+# Tests the project on the versions of torch and Triton that it supports, each in a temporary environment.
+# Usage: scripts/ci.sh [newest|oldest|latest]...   The default is `newest oldest`. PYTHON picks the interpreter.
+#
+#   newest   the pinned newest versions: scripts/test.sh, and then the slow tests
+#   oldest   the oldest versions that pyproject.toml allows: mypy and a quick subset of the tests
+#   latest   as newest, on whatever has been released by now
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+newest=(torch==2.16.0 triton==3.9.0)
+oldest=(torch==2.11.0 triton==3.6.0 "numpy<2.4") # the interpreter of this Triton fails on a newer NumPy
+
+[ $# -gt 0 ] || set -- newest oldest
+for stack in "$@"; do
+  if [[ ! $stack =~ ^(newest|oldest|latest)$ ]]; then
+    echo "Error: unknown stack '$stack'. Choose from newest, oldest and latest." >&2
+    exit 2
+  fi
+done
+
+python=${PYTHON:-python3}
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+export TEST_VENV=$scratch/venv OMP_NUM_THREADS=1
+
+if ! command -v uv >/dev/null; then
+  "$python" -m venv "$scratch/uv"
+  "$scratch/uv/bin/pip" install --quiet --disable-pip-version-check uv
+  PATH=$PATH:$scratch/uv/bin
+fi
+
+# An environment takes about 6 GB, and a GitHub runner has 14 GB free, so each one replaces the one before.
+install() {
+  rm -rf "$TEST_VENV"
+  uv venv --quiet --python "$python" "$TEST_VENV"
+  uv pip install --quiet --python "$TEST_VENV" --editable ".[dev]" "$@"
+  uv pip freeze --quiet --python "$TEST_VENV" | grep -E '^(torch|triton)=='
+}
+
+test_everything() {
+  scripts/test.sh
+  scripts/test.sh -m slow
+}
+
+# Runs every fifth test that is not slow, of those that the arguments select.
+test_a_sample() {
+  "$TEST_VENV/bin/pytest" --collect-only --quiet -m "not slow" "$@" | grep :: | awk 'NR % 5 == 0' >"$scratch/sample"
+  "$TEST_VENV/bin/pytest" --quiet --numprocesses 2 "@$scratch/sample"
+}
+
+# The tests of stored files, of private torch and Triton names, and of compilation depend most on the versions.
+test_a_subset() {
+  local version_dependent="compat or compilation"
+  "$TEST_VENV/bin/mypy"
+  scripts/test.sh -k "$version_dependent"
+  test_a_sample -k "not ($version_dependent)"
+  TRITON_INTERPRET=1 test_a_sample -k "not ($version_dependent)" tests/kernels
+}
+
+for stack in "$@"; do
+  echo "Testing on the $stack stack, at $((SECONDS / 60)) min"
+  case $stack in
+    newest)
+      install "${newest[@]}"
+      test_everything
+      ;;
+    oldest)
+      install "${oldest[@]}"
+      test_a_subset
+      ;;
+    latest)
+      install --upgrade
+      test_everything
+      ;;
+  esac
+done
+echo "Passed in $((SECONDS / 60)) min"
