@@ -4,6 +4,7 @@ Each creator takes fastrnns's seven keywords and makes its own fp32 tensors. Wit
 the same ones. They run the same loops as the built-in models of `bench list`.
 """
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence, pad_sequence
 
+from fastrnn_bench import _compat
 from fastrnn_bench.models import building
 from fastrnn_bench.models.definition import ModelDef
 from fastrnn_bench.models.functions import cells, recurrence, resnets
@@ -168,7 +170,8 @@ def lnlstm_creator(script: bool = True, decompose_layernorm: bool = False, **kwa
         gate, cell = torch.ones_like(b_ih), torch.ones_like(w_hh[0])
         norms = {"gain_ih": gate, "gain_hh": gate * recurrence.RECURRENT_GAIN, "gain_c": cell, "bias_c": cell * 0}
         weights.append(own | {kind: tensor.requires_grad_() for kind, tensor in norms.items()})
-    layer = layernorm.lstm_layer("carried", layernorm.decomposed_norm if decompose_layernorm else layernorm.norm)
+    norm = layernorm.decomposed_norm if decompose_layernorm else layernorm.norm
+    layer = layernorm.lstm_layer(layernorm.lstm_cell("carried", norm))
     forward = _with_listed_states(_stack(layer, script, len(weights)), [[own] for own in weights])
     return _lstm_model([x, list(zip(*state, strict=True))], [own.values() for own in weights], forward)
 
@@ -211,8 +214,8 @@ def imagenet_cnn_creator(arch: Callable[[], nn.Module], jit: bool = True) -> Cal
         _seed(seed)
         model = arch().to(device)
         images = torch.randn(resnets.BATCH, 3, resnets.IMAGE_SIDE, resnets.IMAGE_SIDE, device=device)
-        if jit:
-            model = torch.jit.trace(model, images, check_trace=False)
+        if jit and _has_torchscript_or_warn("trace"):
+            model = _compat.jit_trace(model, images)
         return ModelDef((images,), list(model.parameters()), model, simple_backward_setup, simple_backward)
 
     return creator
@@ -239,7 +242,13 @@ def _stack(layer: stack.Layer, script: bool, count: int, dropout: float = 0.0) -
 
 
 def _maybe_scripted(loop: Callable[..., Any], script: bool) -> Callable[..., Any]:
-    return building.script(loop) if script else loop
+    return building.script(loop) if script and _has_torchscript_or_warn("script") else loop
+
+
+def _has_torchscript_or_warn(function: str) -> bool:
+    if not (available := _compat.has_torchscript(function)):
+        warnings.warn(f"torch {torch.__version__} has no TorchScript, so this model runs eagerly", stacklevel=1)
+    return available
 
 
 def _by_layer(flat: Sequence[Tensor]) -> list[list[Tensor]]:

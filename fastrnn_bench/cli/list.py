@@ -34,6 +34,8 @@ def list_command(**values: Any) -> None:
                 about = Text(model.summary)
                 if model.on_request:
                     about.append("\nRuns only with --models or --group all.", style="dim")
+                if model.replaces:
+                    about.append(f"\nRuns with --models, or for {model.replaces} if TorchScript is gone.", style="dim")
                 if model.function.reference is None:
                     about.append("\nUnchecked: it only has to be finite.", style="dim")
                 if model.function.caveat:

@@ -1,12 +1,15 @@
 """Parts that creators of any family are made from."""
 
+import itertools
 import types
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from fastrnn_bench import _compat
 from fastrnn_bench.models.definition import ModelDef
 from fastrnn_bench.models.loops.stack import Layer, Stack
 from fastrnn_bench.models.problem import Problem, sequence_model, weights_by_layer
@@ -47,6 +50,17 @@ def scripted_model(problem: Problem, layer: Layer) -> ModelDef:
     return loop_model(problem, lambda: script(layer), named=True)
 
 
+def zoneout_model(problem: Problem, make_layer: Callable[[], Layer]) -> ModelDef:
+    """`loop_model` for an LSTM loop that takes a zoneout mask. Every call draws new masks, as the reference does."""
+
+    def with_mask(layer: Layer, reverse: bool, x: Tensor, h: Tensor, c: Tensor, *weights: Tensor) -> Any:
+        mask = x.new_empty((len(x), *h.shape), dtype=torch.bool).bernoulli_(1 - problem.zoneout).to(h.dtype)
+        return layer(x, h, c, mask.flip(0) if reverse else mask, *weights)  # in reverse, x arrives flipped too
+
+    is_reverse = itertools.cycle([False, problem.bidirectional])
+    return loop_model(problem, lambda: partial(with_mask, make_layer(), next(is_reverse)))
+
+
 def without_vendor_libraries(definition: ModelDef) -> ModelDef:
     """The same model with cuDNN and oneDNN switched off while it runs."""
 
@@ -71,7 +85,7 @@ def script(function: Any) -> Callable[..., Any]:
     """
     copy = types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
     copy.__annotations__ = function.__annotations__
-    return torch.jit.script(copy)
+    return _compat.jit_script(copy)
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,15 +9,15 @@ from pathlib import Path
 
 import torch
 
+from fastrnn_bench import _compat
+
 
 def nothing(device: torch.device) -> None:
     return None
 
 
 def torchscript(device: torch.device) -> str | None:
-    if not hasattr(getattr(torch, "jit", None), "script"):
-        return f"torch {torch.__version__} has no TorchScript"
-    return None
+    return _torchscript_function("script")
 
 
 def triton(device: torch.device) -> str | None:
@@ -37,13 +37,22 @@ def torchvision(device: torch.device) -> str | None:
 
 
 def traced_torchvision(device: torch.device) -> str | None:
-    return torchvision(device) or torchscript(device)
+    return torchvision(device) or _torchscript_function("trace")
+
+
+TORCHSCRIPT = (torchscript, traced_torchvision)
 
 
 def inductor(device: torch.device) -> str | None:
     if device.type == "cuda":
         return triton(device)
     return _toolchain("C++", "CXX", ["clang++" if sys.platform == "darwin" else "g++"])
+
+
+def _torchscript_function(name: str) -> str | None:
+    if _compat.has_torchscript(name):
+        return None
+    return f"torch {torch.__version__} has no TorchScript, or PYTORCH_JIT switches it off"
 
 
 def _toolchain(language: str, variable: str, defaults: list[str]) -> str | None:

@@ -1,10 +1,13 @@
 """What each `--precision` means."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+from fastrnn_bench import _compat
 
 
 @dataclass(frozen=True)
@@ -19,12 +22,13 @@ class Precision:
 
     def activate(self) -> None:
         """Sets cuDNN's and matmul's TF32 switches, for the whole process."""
-        # torch keeps two generations of these switches, and raises on reading the old ones, as torch.compile does,
-        # unless they agree with the new.
-        backends: Any = torch.backends
-        backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = self.tf32
-        for switch in (backends.cuda.matmul, backends.cudnn.rnn, backends.cudnn.conv):
-            switch.fp32_precision = "tf32" if self.tf32 else "ieee"
+        _compat.set_tf32(self.tf32)
+
+    def override_notes(self) -> list[str]:
+        """A note if the environment keeps this precision from being what its name says."""
+        if self.tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
+            return ["NVIDIA_TF32_OVERRIDE=0 switches TF32 off, so this row ran in strict fp32"]
+        return []
 
     def wrap(self, forward: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
         """`forward` under autocast, if this precision uses it. Each call casts the weights anew, as training must."""

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import torch
 
+from fastrnn_bench import _compat
 from fastrnn_bench.errors import InputError, unknown
 from fastrnn_bench.models import legacy, needs
 from fastrnn_bench.models.definition import ModelDef, Unsupported
@@ -20,7 +21,8 @@ Creator = Callable[..., ModelDef]
 Need = Callable[[torch.device], str | None]
 Origin = Literal["built-in", "plugin", "caller"]  # the caller is a script or a notebook, which no worker can import
 
-_FAMILIES = ("lstm", "regularised", "varlen", "layernorm", "gru", "rnn", "indrnn", "cnn")  # files of families/
+# The modules of families/, in the order of `bench list`.
+_FAMILIES = ("lstm", "regularised", "varlen", "layernorm", "gru", "rnn", "indrnn", "cnn", "compiled")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +34,7 @@ class Model:
     unavailable: Need
     origin: Origin = "built-in"
     on_request: bool = False  # measured when it is named and in the group `all`, but not when its own group is
+    replaces: str = ""  # the baseline that it replaces on a torch without TorchScript; elsewhere it must be named
     uncapturable: str = ""  # why no CUDA graph of it is attempted
     seeded_zoneout: bool = False  # it honours any `Problem.zoneout`, and draws its masks as the reference does
     layouts: tuple[str, ...] = ()  # other projects' layouts that its module's weights can be mapped to
@@ -53,6 +56,13 @@ def models() -> dict[str, Model]:
 
 def groups() -> list[str]:
     return list(dict.fromkeys(model.group for model in models().values()))
+
+
+def available_baseline(name: str) -> str:
+    """That model's name or, on a torch without TorchScript, the name of the model that replaces it."""
+    if not name or _compat.has_torchscript():
+        return name
+    return next((model.name for model in models().values() if model.replaces == name), name)
 
 
 def contender(

@@ -8,16 +8,16 @@ import types
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
-import torch
 
+from fastrnn_bench import _compat
 from fastrnn_bench.errors import InputError, one_line
 from fastrnn_bench.models import registry
 
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, torch.ScriptFunction):
-            return _load_script, (value.save_to_buffer({}),)
+        if saved := _compat.save_script_function(value):
+            return _compat.load_script_function, (saved,)
         if isinstance(value, types.CodeType):  # cloudpickle may drop the file's name, by which the source is found
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
@@ -44,7 +44,3 @@ def unpack(parcel: bytes) -> None:
     name, group, computes, create, cells = pickle.loads(parcel)
     linecache.cache.update(cells)
     registry.register(name, group=group, computes=computes)(create)
-
-
-def _load_script(saved: bytes) -> Any:
-    return torch.jit.load(io.BytesIO(saved))

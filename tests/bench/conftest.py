@@ -1,5 +1,6 @@
 import sys
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
@@ -25,6 +26,12 @@ def isolated(tmp_path, monkeypatch):
 @pytest.fixture
 def no_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+@pytest.fixture
+def cheap_compile(monkeypatch):
+    """torch.compile still captures the graph, but skips Inductor, whose C++ build takes about a minute."""
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
 
 
 @dataclass

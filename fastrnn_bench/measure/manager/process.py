@@ -88,6 +88,7 @@ class Worker:
         self._connection, theirs = Pipe()
         environment = {
             "TORCHINDUCTOR_COMPILE_THREADS": "1",  # a pool of compilers would still be starting during the timing
+            "KINETO_LOG_LEVEL": "6",  # or the profiler logs each start and stop, and a missing GPU as an error
             **os.environ,
             "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
         }

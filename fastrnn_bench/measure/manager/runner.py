@@ -66,7 +66,7 @@ def skip(task: Task, device: torch.device, interpret: bool = False) -> Reply | N
     model = registry.models()[task.model]
     need = needs.triton_interpreter if interpret and model.unavailable is needs.triton else model.unavailable
     reason = need(device) or PRECISIONS[task.case.precision].unavailable(device)
-    scripted_backward = model.unavailable in (needs.torchscript, needs.traced_torchvision) and task.backward
+    scripted_backward = model.unavailable in needs.TORCHSCRIPT and task.backward
     if not reason and scripted_backward and device.type == "cuda" and task.case.precision == "amp-bf16":
         reason = "TorchScript's backward pass mixes fp16 into bf16 autocast on a GPU, and raises"  # seen in torch 2.11
     if not reason and task.launch == "graph":

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fastrnn_bench.errors import InputError
-from fastrnn_bench.measure.machine import current_commit, describe_machine, has_uncommitted_changes
+from fastrnn_bench.measure.manager.machine import current_commit, describe_machine, has_uncommitted_changes
 from fastrnn_bench.measure.planning.config import Config, parse_config
 from fastrnn_bench.measure.planning.options import Options, overlay
 from fastrnn_bench.measure.planning.plan import Plan, make_plan
@@ -105,7 +105,7 @@ def _blank_rows(plan: Plan, description: dict[str, Any]) -> Iterator[Row]:
             **shared,
             **task.columns,
             group=model.group,
-            baseline=model.function.baseline_at(task.case),
+            baseline=registry.available_baseline(model.function.baseline_at(task.case)),
             case_name=task.case_name,
             caveat=model.function.caveat_at(task.case),
         )

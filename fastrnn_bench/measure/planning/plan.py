@@ -114,11 +114,12 @@ def _select(options: Options) -> list[str]:
     members = [name for name, model in models.items() if model.group in groups or "all" in groups]
     if strays := [name for name in options["models"] or [] if name not in members]:
         raise InputError(f"the model {strays[0]!r} is in the group {models[strays[0]].group}, not {', '.join(groups)}")
-    usual = [name for name in members if "all" in groups or not models[name].on_request]
+    usual = [name for name in members if not models[name].replaces and ("all" in groups or not models[name].on_request)]
     chosen = options["models"] or [name for name in usual if name not in excluded]
     if not chosen:
         raise InputError("exclude leaves no model to measure")
-    return chosen
+    fallbacks = [name for name in map(registry.available_baseline, chosen) if name not in (*chosen, *excluded)]
+    return [*chosen, *fallbacks]
 
 
 def _tasks(name: str, options: Options) -> Iterator[Task]:

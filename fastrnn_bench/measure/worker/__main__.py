@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 
 import torch
 
+from fastrnn_bench import _compat
 from fastrnn_bench.errors import one_line
 from fastrnn_bench.measure.manager.process import Reply
 from fastrnn_bench.measure.worker.jobs import JobRunner
@@ -59,14 +60,10 @@ def _explain(error: Exception, device: torch.device) -> Reply:
         return Reply(Outcome(status="skipped", message=str(error)))
     if isinstance(error, CaptureError):
         return Reply(Outcome(status="skipped", message=str(error)), uncapturable=True, retire=True)
-    if _out_of_memory(error):
+    if _compat.is_out_of_memory(error):
         return Reply(Outcome(status="oom", message=one_line(error)), retire=not _healthy(device))
     outcome = Outcome(status="failed", message=one_line(error))
     return Reply(outcome, traceback="".join(traceback.format_exception(error)), retire=not _healthy(device))
-
-
-def _out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
 
 
 def _healthy(device: torch.device) -> bool:

@@ -1,27 +1,15 @@
-"""TorchScript's switches, which hold for a whole process, and what `--fuser` and `--executor` do to them."""
+"""Applies `--fuser`, `--executor` and the pointwise options to TorchScript's switches, which hold for a process."""
 
 from collections.abc import Iterable
 from typing import Any
 
-import torch
+from fastrnn_bench import _compat
 
-# Each switch's getter and setter in torch._C. Without a getter, the setter returns the value that it replaces.
-_SWITCHES = {
-    "profiling_executor": (None, "_jit_set_profiling_executor"),
-    "profiling_mode": (None, "_jit_set_profiling_mode"),
-    "optimise": ("_get_graph_executor_optimize", "_set_graph_executor_optimize"),
-    "fuse_on_cpu": ("_jit_can_fuse_on_cpu", "_jit_override_can_fuse_on_cpu"),
-    "fuse_on_gpu": ("_jit_can_fuse_on_gpu", "_jit_override_can_fuse_on_gpu"),
-    "tensor_expressions": ("_jit_texpr_fuser_enabled", "_jit_set_texpr_fuser_enabled"),
-    **{
-        f"cuda_pointwise_{option}": (f"_jit_get_te_cuda_pointwise_{name}", f"_jit_set_te_cuda_pointwise_{name}")
-        for option, name in (("loop_level", "loop_levels"), ("block_count",) * 2, ("block_size",) * 2)
-    },
-}
+JitOptions = Iterable[tuple[str, Any]]
 
 _PROFILING = {"profiling_executor": True, "profiling_mode": True, "optimise": True}
 _LEGACY = {"profiling_executor": False, "profiling_mode": False, "optimise": True}
-_CHOICES = {
+CHOICES = {
     ("fuser", "te"): _PROFILING | {"fuse_on_cpu": False, "fuse_on_gpu": True, "tensor_expressions": True},
     ("fuser", "old"): _LEGACY | {"fuse_on_cpu": False, "fuse_on_gpu": True, "tensor_expressions": False},
     ("fuser", "none"): _LEGACY | {"fuse_on_cpu": False, "fuse_on_gpu": False, "tensor_expressions": False},
@@ -30,21 +18,25 @@ _CHOICES = {
     ("executor", "legacy"): _LEGACY,
 }
 
+_original: dict[str, Any] = {}  # the first value of each switch that this process has changed
 
-_before: dict[str, Any] = {}  # of each switch that this process has touched
+
+def set_jit_options(options: JitOptions) -> None:
+    """Sets the switches for these options, and restores any other switch that an earlier call changed."""
+    for switch, value in (_original | _switches(options)).items():
+        if _compat.has_jit_switch(switch):
+            _original.setdefault(switch, _compat.swap_jit_switch(switch, value))
 
 
-def set_jit_options(options: Iterable[tuple[str, Any]]) -> None:
-    """Later options win. What an earlier call changed and this one does not ask for is put back."""
-    wanted = dict(_before)
+def missing_switch_notes(options: JitOptions) -> list[str]:
+    """A note for each switch that these options need and this torch no longer has."""
+    missing = [switch for switch in _switches(options) if not _compat.has_jit_switch(switch)]
+    return [f"this torch has no TorchScript switch for {switch}, so it was not set" for switch in missing]
+
+
+def _switches(options: JitOptions) -> dict[str, Any]:
+    """Where two options set the same switch, the later one wins."""
+    switches: dict[str, Any] = {}
     for option, value in options:
-        wanted |= {option: value} if option in _SWITCHES else _CHOICES[option, value]
-    for switch, value in wanted.items():
-        _before.setdefault(switch, _exchange(switch, value))
-
-
-def _exchange(switch: str, value: Any) -> Any:
-    getter, setter = _SWITCHES[switch]
-    before = getattr(torch._C, getter)() if getter else None
-    replaced = getattr(torch._C, setter)(value)
-    return before if getter else replaced
+        switches |= {option: value} if option in _compat.JIT_SWITCHES else CHOICES[option, value]
+    return switches

@@ -10,11 +10,11 @@ import torch
 
 from fastrnn_bench.measure.checks.reference import Reference, finite, verdict
 from fastrnn_bench.measure.checks.verify import verify
-from fastrnn_bench.measure.machine import disturbance
+from fastrnn_bench.measure.nvml import interference_notes
 from fastrnn_bench.measure.planning.task import Build, Task
 from fastrnn_bench.measure.worker.budget import SAMPLING, WARMUP, repeat
 from fastrnn_bench.measure.worker.built import Built, Settled
-from fastrnn_bench.measure.worker.fuser import set_jit_options
+from fastrnn_bench.measure.worker.fuser import missing_switch_notes, set_jit_options
 from fastrnn_bench.measure.worker.launch import LAUNCHERS
 from fastrnn_bench.measure.worker.optimiser import follows_its_weights
 from fastrnn_bench.measure.worker.tracing import trace
@@ -59,13 +59,15 @@ class JobRunner:
             if task.warmup is not None or not (settled.slow and task.launch == "eager"):
                 repeat(iteration, WARMUP, task.warmup)
             times_ms = repeat(iteration, SAMPLING, task.nloops).results
-        note = disturbance(self._device, task.idle_workers)
+        notes = interference_notes(self._device, task.idle_workers) + PRECISIONS[task.case.precision].override_notes()
+        if backend == "torchscript":
+            notes += missing_switch_notes(task.case.jit)
 
         outcome = verdict(_findings(current, task, iteration.result), backend)
         built.subject.clear_gradients()
         if outcome.status != "ok":
             return outcome
-        message = "; ".join(filter(None, [outcome.message, note]))
+        message = "; ".join(filter(None, [outcome.message, *notes]))
         return replace(
             outcome, message=message, times_ms=times_ms, peak_mem_mb=settled.peak_mem_mb, setup_s=built.setup_s
         )

@@ -1,6 +1,5 @@
 """Records one iteration with torch's profiler."""
 
-import os
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -18,8 +17,6 @@ def trace(subject: ModelHarness, task: Task) -> str:
     activities = [profiler.ProfilerActivity.CPU]
     if subject.device.type == "cuda":
         activities.append(profiler.ProfilerActivity.CUDA)
-    else:
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # silent, or it logs the lack of a GPU as an error
     # The first iteration under the profiler pays for its start, and is not kept.
     schedule = profiler.schedule(wait=0, warmup=1, active=1, repeat=1)
     with TemporaryDirectory() as folder:

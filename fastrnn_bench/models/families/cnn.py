@@ -2,6 +2,7 @@
 
 import torch
 
+from fastrnn_bench import _compat
 from fastrnn_bench.models import needs
 from fastrnn_bench.models.definition import ModelDef, Unsupported
 from fastrnn_bench.models.functions.resnets import RESNET18, RESNET50
@@ -41,7 +42,7 @@ def _resnet(problem: Problem, name: str, traced: bool) -> ModelDef:
     with problem.device:
         model = get_model(name).to(problem.dtype)
     if traced:
-        model = torch.jit.trace(model, problem.inputs, check_trace=False)
+        model = _compat.jit_trace(model, problem.inputs)
     return ModelDef(
         inputs=problem.inputs,
         params=list(model.parameters()),

@@ -20,7 +20,7 @@ def gru_cudnn(problem: Problem) -> ModelDef:
 @contender("gru_jit", "gru", GRU, needs.torchscript)
 def gru_jit(problem: Problem) -> ModelDef:
     """A TorchScript loop."""
-    return scripted_model(problem, single_state.gru)
+    return scripted_model(problem, single_state.gru.layer())
 
 
 @fused_contender("gru_triton", "gru", GRU, layouts=("haste",))

@@ -12,7 +12,7 @@ from fastrnn_bench.models.registry import contender, fused_contender
 @contender("indrnn_jit", "indrnn", INDRNN, needs.torchscript)
 def indrnn_jit(problem: Problem) -> ModelDef:
     """A TorchScript loop."""
-    return scripted_model(problem, single_state.indrnn)
+    return scripted_model(problem, single_state.indrnn.layer())
 
 
 @fused_contender("indrnn_triton", "indrnn", INDRNN, layouts=("haste",))
@@ -24,7 +24,7 @@ def indrnn_triton(problem: Problem) -> ModelDef:
 @contender("indrnn_jit_layernorm", "indrnn", LAYERNORM_INDRNN, needs.torchscript)
 def indrnn_jit_layernorm(problem: Problem) -> ModelDef:
     """A TorchScript loop, with the input's product normalised."""
-    return scripted_model(problem, single_state.layernorm_indrnn)
+    return scripted_model(problem, single_state.layernorm_indrnn.layer())
 
 
 @fused_contender("indrnn_triton_layernorm", "indrnn", LAYERNORM_INDRNN, layouts=("haste",))

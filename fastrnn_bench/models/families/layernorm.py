@@ -14,7 +14,7 @@ from fastrnn_bench.models.functions.cells import (
     LAYERNORM_LSTM_OUTPUT,
 )
 from fastrnn_bench.models.loops import single_state
-from fastrnn_bench.models.loops.layernorm import NormCost, decomposed_norm, lstm_layer
+from fastrnn_bench.models.loops.layernorm import NormCost, decomposed_norm, lstm_cell, lstm_layer
 from fastrnn_bench.models.problem import Problem
 from fastrnn_bench.models.registry import contender, fused_contender
 
@@ -22,7 +22,7 @@ from fastrnn_bench.models.registry import contender, fused_contender
 @contender("jit_layernorm", "layernorm", LAYERNORM_LSTM, needs.torchscript)
 def jit_layernorm(problem: Problem) -> ModelDef:
     """fastrnns's form in TorchScript: both products and the carried c are normalised."""
-    return scripted_model(problem, lstm_layer("carried"))
+    return scripted_model(problem, lstm_layer(lstm_cell("carried")))
 
 
 @contender("jit_layernorm_decom", "layernorm", LAYERNORM_LSTM_NO_EPS, needs.torchscript)
@@ -30,7 +30,7 @@ def jit_layernorm_decom(problem: Problem) -> ModelDef:
     """jit_layernorm, with each norm spelled out and without eps."""
     if problem.hidden_size == 1:
         raise Unsupported("without eps, the norm of a single unit is 0/0")
-    return scripted_model(problem, lstm_layer("carried", decomposed_norm))
+    return scripted_model(problem, lstm_layer(lstm_cell("carried", decomposed_norm)))
 
 
 @fused_contender("triton_layernorm", "layernorm", LAYERNORM_LSTM, layouts=("fastrnns",))
@@ -42,7 +42,7 @@ def triton_layernorm(problem: Problem) -> ModelDef:
 @contender("jit_layernorm_output", "layernorm", LAYERNORM_LSTM_OUTPUT, needs.torchscript)
 def jit_layernorm_output(problem: Problem) -> ModelDef:
     """Haste's form in TorchScript: c is normalised only on its way to h."""
-    return scripted_model(problem, lstm_layer("output"))
+    return scripted_model(problem, lstm_layer(lstm_cell("output")))
 
 
 @fused_contender("triton_layernorm_output", "layernorm", LAYERNORM_LSTM_OUTPUT, layouts=("haste",))
@@ -54,7 +54,7 @@ def triton_layernorm_output(problem: Problem) -> ModelDef:
 @contender("jit_layernorm_gates", "layernorm", LAYERNORM_LSTM_GATES, needs.torchscript)
 def jit_layernorm_gates(problem: Problem) -> ModelDef:
     """DI-engine's form in TorchScript: only the two products are normalised."""
-    return scripted_model(problem, lstm_layer(None))
+    return scripted_model(problem, lstm_layer(lstm_cell(None)))
 
 
 @fused_contender("triton_layernorm_gates", "layernorm", LAYERNORM_LSTM_GATES, layouts=("di-engine",))
@@ -66,7 +66,7 @@ def triton_layernorm_gates(problem: Problem) -> ModelDef:
 @contender("gru_jit_layernorm", "layernorm", LAYERNORM_GRU, needs.torchscript)
 def gru_jit_layernorm(problem: Problem) -> ModelDef:
     """The layer-norm GRU in TorchScript."""
-    return scripted_model(problem, single_state.layernorm_gru)
+    return scripted_model(problem, single_state.layernorm_gru.layer())
 
 
 @fused_contender("gru_triton_layernorm", "layernorm", LAYERNORM_GRU, layouts=("haste",))

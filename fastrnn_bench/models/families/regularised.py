@@ -1,18 +1,12 @@
 """LSTMs with dropout and zoneout. They belong to the `lstm` group, but are left out of its usual, quick race."""
 
-import itertools
-from functools import partial
-from typing import Any
-
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fastrnn_bench.models import needs
-from fastrnn_bench.models.building import fused_model, loop_model, module_model, script
+from fastrnn_bench.models.building import fused_model, loop_model, module_model, script, zoneout_model
 from fastrnn_bench.models.definition import ModelDef
 from fastrnn_bench.models.functions.cells import LSTM_DROPOUT, LSTM_ZONEOUT
 from fastrnn_bench.models.loops import lstm as loops
-from fastrnn_bench.models.loops.stack import Layer
 from fastrnn_bench.models.problem import Problem
 from fastrnn_bench.models.registry import contender, fused_contender
 
@@ -38,13 +32,7 @@ def triton_dropout(problem: Problem) -> ModelDef:
 @contender("jit_zoneout", "lstm", LSTM_ZONEOUT, needs.torchscript, on_request=True, seeded_zoneout=True)
 def jit_zoneout(problem: Problem) -> ModelDef:
     """jit, with zoneout of 0.1."""
-
-    def layer(loop: Layer, reverse: bool, x: Tensor, h: Tensor, c: Tensor, *weights: Tensor) -> Any:
-        renewed = x.new_empty((len(x), *h.shape), dtype=torch.bool).bernoulli_(1 - problem.zoneout).to(h.dtype)
-        return loop(x, h, c, renewed.flip(0) if reverse else renewed, *weights)  # x comes flipped too
-
-    reverses = itertools.cycle([False, problem.bidirectional])
-    return loop_model(problem, lambda: partial(layer, script(loops.zoneout_layer), next(reverses)))
+    return zoneout_model(problem, lambda: script(loops.zoneout_layer()))
 
 
 @fused_contender("triton_zoneout", "lstm", LSTM_ZONEOUT, on_request=True)

@@ -20,7 +20,7 @@ def rnn_tanh_cudnn(problem: Problem) -> ModelDef:
 @contender("rnn_tanh_jit", "rnn", RNN_TANH, needs.torchscript)
 def rnn_tanh_jit(problem: Problem) -> ModelDef:
     """A TorchScript loop with tanh."""
-    return scripted_model(problem, single_state.rnn_tanh)
+    return scripted_model(problem, single_state.rnn_tanh.layer())
 
 
 @fused_contender("rnn_tanh_triton", "rnn", RNN_TANH)
@@ -38,7 +38,7 @@ def rnn_relu_cudnn(problem: Problem) -> ModelDef:
 @contender("rnn_relu_jit", "rnn", RNN_RELU, needs.torchscript)
 def rnn_relu_jit(problem: Problem) -> ModelDef:
     """A TorchScript loop with relu."""
-    return scripted_model(problem, single_state.rnn_relu)
+    return scripted_model(problem, single_state.rnn_relu.layer())
 
 
 @fused_contender("rnn_relu_triton", "rnn", RNN_RELU)

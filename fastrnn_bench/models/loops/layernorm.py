@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fastrnn_bench.models.loops.stack import Layer
 
 Norm = Callable[[Tensor, Tensor, Tensor], Tensor]
+LstmCell = Callable[[Tensor, Tensor, Tensor, dict[str, Tensor]], tuple[Tensor, Tensor]]  # (x, h, c, w) -> (h, c)
 
 
 def norm(v: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
@@ -19,30 +20,37 @@ def decomposed_norm(v: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
     return (v - v.mean(-1, keepdim=True)) / v.std(-1, unbiased=False, keepdim=True) * gain + bias
 
 
-def lstm_layer(cell_norm: str | None, normalise: Norm = norm) -> Layer:
-    """`cell_norm` is that of fastrnn_kernels.LayerNormLSTM."""
+def lstm_cell(cell_norm: str | None, normalise: Norm = norm) -> LstmCell:
+    """One step. `cell_norm` means the same as for fastrnn_kernels.LayerNormLSTM."""
 
-    # Each gives c as h is made from it, and as the next step gets it.
+    # Each of these returns the c that h is computed from, and the c that is carried to the next step.
     def carried(c: Tensor, w: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        shown = normalise(c, w["gain_c"], w["bias_c"])
-        return shown, shown
+        c_out = normalise(c, w["gain_c"], w["bias_c"])
+        return c_out, c_out
 
     def output(c: Tensor, w: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         return normalise(c, w["gain_c"], w["bias_c"]), c
 
-    def untouched(c: Tensor, w: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    def unnormalised(c: Tensor, w: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         return c, c
 
-    finish = {"carried": carried, "output": output, None: untouched}[cell_norm]
+    apply_cell_norm = {"carried": carried, "output": output, None: unnormalised}[cell_norm]
 
+    def cell(x: Tensor, h: Tensor, c: Tensor, w: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        wx = normalise(torch.mm(x, w["weight_ih"].t()), w["gain_ih"], w["bias_ih"])
+        rh = normalise(torch.mm(h, w["weight_hh"].t()), w["gain_hh"], w["bias_hh"])
+        i, f, g, o = (wx + rh).chunk(4, 1)
+        c_out, c = apply_cell_norm(torch.sigmoid(f) * c + torch.sigmoid(i) * torch.tanh(g), w)
+        return torch.sigmoid(o) * torch.tanh(c_out), c
+
+    return cell
+
+
+def lstm_layer(cell: LstmCell) -> Layer:
     def layer(x: Tensor, h: Tensor, c: Tensor, w: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         y = []
-        for step in x.unbind(0):
-            p = normalise(torch.mm(step, w["weight_ih"].t()), w["gain_ih"], w["bias_ih"])
-            q = normalise(torch.mm(h, w["weight_hh"].t()), w["gain_hh"], w["bias_hh"])
-            i, f, g, o = (p + q).chunk(4, 1)
-            shown, c = finish(torch.sigmoid(f) * c + torch.sigmoid(i) * torch.tanh(g), w)
-            h = torch.sigmoid(o) * torch.tanh(shown)
+        for x_t in x.unbind(0):
+            h, c = cell(x_t, h, c, w)
             y.append(h)
         return torch.stack(y), h, c
 

@@ -3,8 +3,12 @@
 x is [T, B, I] and a layer's h and c are [B, H]. The loops that cover every layer take states of [L, B, H].
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
+
+from fastrnn_bench.models.loops.stack import Layer
 
 
 def activate(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,13 +77,24 @@ def final_state(x: Tensor, h0: Tensor, c0: Tensor, weights: list[list[Tensor]]) 
     return torch.stack(hs), torch.stack(cs)
 
 
-def zoneout_layer(
-    x: Tensor, h: Tensor, c: Tensor, renewed: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor, b_hh: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`renewed` is [T, B, H]: 1 where a unit takes its new h, and 0 where it keeps the old."""
-    y = []
-    for step, mask in zip(x.unbind(0), renewed.unbind(0)):  # noqa: B905 (TorchScript's zip has no `strict`)
-        new, c = cell(step, h, c, w_ih, w_hh, b_ih, b_hh)
-        h = h + mask * (new - h)
-        y.append(h)
-    return torch.stack(y), h, c
+def zoneout_cell(
+    x: Tensor, h: Tensor, c: Tensor, mask: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor, b_hh: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`mask` is 1 where a unit takes its new h, and 0 where it keeps the old one."""
+    new_h, c = cell(x, h, c, w_ih, w_hh, b_ih, b_hh)
+    return h + mask * (new_h - h), c
+
+
+def zoneout_layer(step: Callable[..., tuple[Tensor, Tensor]] = zoneout_cell) -> Layer:
+    """The loop over `zoneout_cell`, or over a compiled version of it. Its `masks` are [T, B, H]."""
+
+    def layer(
+        x: Tensor, h: Tensor, c: Tensor, masks: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor, b_hh: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        y = []
+        for x_t, mask in zip(x.unbind(0), masks.unbind(0)):  # noqa: B905 (TorchScript's zip has no `strict`)
+            h, c = step(x_t, h, c, mask, w_ih, w_hh, b_ih, b_hh)
+            y.append(h)
+        return torch.stack(y), h, c
+
+    return layer

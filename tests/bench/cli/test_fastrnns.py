@@ -13,13 +13,12 @@ from fastrnn_bench.measure.worker.harness import tensors_in
 from fastrnn_bench.models import needs
 from fastrnn_bench.results.schema import NO_BACKWARD
 from fastrnn_bench.results.stats import Outcome
-from tests.bench.helpers import timed
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.* deprecated")
+from tests.bench.helpers import needs_torchscript, timed
 
 SIZES = {"seqLength": 10, "inputSize": 5, "hiddenSize": 6, "miniBatch": 3, "device": "cpu", "seed": 17}
 
 
+@needs_torchscript
 def test_the_json_is_all_that_stdout_holds(bench):
     sizes = "--seqLength 20 --miniBatch 4 --hiddenSize 32 --inputSize 32"
     finished = bench(
@@ -52,6 +51,7 @@ def asked(monkeypatch):
     return tasks
 
 
+@needs_torchscript
 def test_the_defaults_and_the_order_of_the_groups(bench, asked):
     finished = bench("fastrnns", "--device", "cpu", "--variable_lstms", "--numLayers", 2, "--print-json")
     printed = json.loads(finished.stdout)
@@ -63,6 +63,7 @@ def test_the_defaults_and_the_order_of_the_groups(bench, asked):
     assert {(task.case.seq_len, task.case.batch, task.case.layers) for task in asked} == {(100, 64, 2), (1, 32, 1)}
 
 
+@needs_torchscript
 def test_the_table(bench, asked):
     runners = "--group", "rnns", "--rnns", "jit_layernorm_decom", "cudnn_layernorm"
     pointwise = "--cuda_pointwise_block_count", 4, "--cuda-pointwise-loop-level", 3

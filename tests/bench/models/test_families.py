@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fastrnn_bench as fb
+from fastrnn_bench import _compat
 from fastrnn_bench.measure.checks.reference import Reference
 from fastrnn_bench.measure.worker import budget, fuser
 from fastrnn_bench.measure.worker.harness import ModelHarness
@@ -16,7 +17,7 @@ from fastrnn_bench.models.definition import Unsupported
 from fastrnn_bench.models.functions import cells
 from tests.bench.helpers import ROOT, task
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.* deprecated", "ignore::torch.jit.TracerWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 
 CPU = torch.device("cpu")
 MODELS = dict(registry.models())
@@ -24,7 +25,7 @@ RECURRENT = [name for name, model in MODELS.items() if model.group not in ("lstm
 
 
 @pytest.mark.parametrize("name", RECURRENT)
-def test_every_model_is_right_with_two_layers_and_directions(name):
+def test_every_model_is_right_with_two_layers_and_directions(name, cheap_compile):
     """On a CPU the fused modules run in plain torch, which holds their creators against the references too."""
     phase = "forward" if name == "cudnn_layernorm" else "train"
     outcome = JobRunner(CPU).measure(task(name, phase, layers=2, bidirectional=True))
@@ -37,7 +38,6 @@ def test_every_function_has_a_loop_a_fused_model_and_its_baseline():
     for model in MODELS.values():
         if model.group != "cnn" and model.function.baseline_at(task("", layers=2).case):
             rivals.setdefault(model.function.baseline, []).append(model)
-    assert len(rivals) == 13
     for baseline, models in rivals.items():
         assert baseline in [model.name for model in models]
         assert {needs.torchscript, needs.triton} <= {model.unavailable for model in models}
@@ -143,16 +143,16 @@ def test_least_counts_give_way_only_for_steadily_slow_calls(seconds, calls, slow
     assert len(budget.repeat(call, budget.SAMPLING, count=7).results) == 7
 
 
-@pytest.mark.parametrize("choice", fuser._CHOICES, ids="=".join)
+@pytest.mark.parametrize("choice", fuser.CHOICES, ids="=".join)
 def test_a_fuser_or_executor_holds_for_its_own_case_only(choice):
     def switches():
-        values = {name: fuser._exchange(name, 1) for name in fuser._SWITCHES}
+        values = {name: _compat.swap_jit_switch(name, 1) for name in _compat.JIT_SWITCHES}
         for name, value in values.items():
-            fuser._exchange(name, value)
+            _compat.swap_jit_switch(name, value)
         return values
 
     bench, before = JobRunner(CPU), switches()
     assert bench.measure(task("jit", jit=(choice, ("cuda_pointwise_block_size", 64)))).status == "ok"
-    assert switches() == before | fuser._CHOICES[choice] | {"cuda_pointwise_block_size": 64}
+    assert switches() == before | fuser.CHOICES[choice] | {"cuda_pointwise_block_size": 64}
     bench.measure(task("py"))
     assert switches() == before

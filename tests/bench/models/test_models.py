@@ -14,17 +14,11 @@ from fastrnn_bench.models.definition import Unsupported
 from fastrnn_bench.models.functions.cells import LSTM
 from fastrnn_bench.models.plugins import load_plugins
 from fastrnn_bench.models.precision import PRECISIONS
-from tests.bench.helpers import FAULTY, task
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.* deprecated")
+from tests.bench.helpers import FAULTY, measure, task
 
 CPU = torch.device("cpu")
 ONE_WAY = ["jit_simple", "jit_multilayer"]
 TWO_WAY = ["cudnn", "aten", "py", "jit", "jit_premul", "jit_premul_bias"]
-
-
-def measure(*args, **changes):
-    return JobRunner(CPU).measure(task(*args, **changes))
 
 
 @pytest.mark.parametrize("phase", ["inference", "train"])
@@ -55,9 +49,7 @@ def test_low_precisions_really_round_and_still_pass(precision):
     assert outcome.rel_error > 1e-4
 
 
-def test_compile_stays_compiled_through_a_long_sweep(monkeypatch):
-    real = torch.compile  # inductor's C++ build would take a minute, and the limit on recompiling is dynamo's
-    monkeypatch.setattr(torch, "compile", lambda function, **options: real(function, backend="aot_eager", **options))
+def test_compile_stays_compiled_through_a_long_sweep(cheap_compile):
     bench = JobRunner(CPU)
     for hidden_size in range(2, 7):  # four graphs each, against a limit of eight
         outcome = bench.measure(task("compile", hidden_size=hidden_size, layers=2, seq_len=2))
@@ -167,8 +159,17 @@ def test_tf32_switches_move_together_and_stay_readable(precision, on):
     assert torch.get_float32_matmul_precision() == ("high" if on else "highest")
 
 
+@pytest.mark.parametrize(
+    ("precision", "override", "noted"), [("tf32", "0", True), ("tf32", "1", False), ("fp32", "0", False)]
+)
+def test_a_tf32_row_says_when_the_environment_makes_it_strict(precision, override, noted, monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", override)
+    outcome = measure("py", "inference", precision=precision)
+    assert (outcome.status, "NVIDIA_TF32_OVERRIDE=0" in outcome.message) == ("ok", noted)
+
+
 def test_what_a_machine_lacks_is_named(monkeypatch):
-    monkeypatch.delattr(torch.jit, "script")
+    monkeypatch.setenv("PYTORCH_JIT", "0")
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr(needs.importlib.util, "find_spec", lambda name: None)
     models = registry.models()

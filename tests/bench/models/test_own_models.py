@@ -8,37 +8,31 @@ import torch
 
 import fastrnn_bench as fb
 from fastrnn_bench import factory
-from fastrnn_bench.measure.worker.jobs import JobRunner
 from fastrnn_bench.models.definition import Unsupported
 from fastrnn_bench.models.plugins import load_plugins
-from tests.bench.helpers import FAULTY, ROOT, TINY, task
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.* deprecated")
+from tests.bench.helpers import FAULTY, ROOT, TINY, measure, needs_torchscript
 
 CELL = """
 import torch
 import fastrnn_bench as fb
+from fastrnn_bench._compat import jit_script
 
 def step(x, h, w_ih, w_hh, bias):
     return torch.tanh(x @ w_ih.t() + h @ w_hh.t() + bias)
 
-@torch.jit.script
+@jit_script
 def add(a, b):
     return a + b
 
 @fb.register("mine", group="rnn")
 def mine(problem):
-    scripted, (w_ih, w_hh, b_ih, b_hh) = torch.jit.script(step), problem.weights.values()
+    scripted, (w_ih, w_hh, b_ih, b_hh) = jit_script(step), problem.weights.values()
     def forward(x, h):
         y = torch.cat([h := scripted(row, h, w_ih, w_hh, add(b_ih, b_hh)) for row in x])
         return y, h * FACTOR
     setup = lambda result: (result[0], problem.grad_output)
     return fb.ModelDef(problem.inputs, problem.weights.values(), forward, setup, torch.autograd.backward)
 """
-
-
-def measure(*args, **changes):
-    return JobRunner(torch.device("cpu")).measure(task(*args, **changes))
 
 
 def test_the_example_plugin(bench):
@@ -52,6 +46,7 @@ def test_the_example_plugin(bench):
     assert rows["message"]["my_gru", 2] == "has one layer and one direction"
 
 
+@needs_torchscript
 def test_a_model_from_a_notebook_cell_that_ran_twice(monkeypatch):
     """As in IPython, the source is only in linecache, and the definitions are in no module that can be imported."""
     monkeypatch.setitem(linecache.cache, "<cell-1>", (len(CELL), None, CELL.splitlines(keepends=True), "<cell-1>"))

@@ -12,8 +12,6 @@ from fastrnn_bench.measure.worker.jobs import JobRunner
 from fastrnn_bench.results.trace import summarise
 from tests.bench.helpers import FAULTY, TINY, task
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.* deprecated")
-
 
 def verify(model, **changes):
     """In this process, where a fused module runs in plain torch."""

@@ -17,7 +17,7 @@ from fastrnn_bench.measure.manager.process import Reply, Worker
 from fastrnn_bench.measure.manager.runner import skip
 from fastrnn_bench.results.folder import locked
 from fastrnn_bench.results.stats import Outcome
-from tests.bench.helpers import FAULTY, TINY, UNINSTALLED, task, timed
+from tests.bench.helpers import FAULTY, TINY, UNINSTALLED, needs_torchscript, task, timed
 
 QUICK = (*TINY, "--device", "cpu", "--nloops", "3", "--warmup", "0", "--out", "run")
 
@@ -37,11 +37,12 @@ def is_running(pid):
         return False
 
 
+@needs_torchscript
 def test_the_main_job_without_a_gpu(bench, no_gpu):
     finished = bench("--group", "lstm", "--rounds", "2", "--nloops", "3", "--warmup", "1")
     assert finished.status == 0
     assert "preset 'small'" in finished.stderr
-    assert "deprecated" not in finished.stderr
+    assert "Warning" not in finished.stderr
     assert "triton (skipped): needs an NVIDIA GPU" in finished.stdout
 
     (folder,) = Path("results").iterdir()
@@ -122,16 +123,16 @@ def asked(monkeypatch):
 
     def measure(worker, task):
         calls.append((worker, task))
-        return Reply(timed(1.0) if task.model != "jit" else Outcome(status="failed", message="planted"))
+        return Reply(timed(1.0) if task.model != "aten" else Outcome(status="failed", message="planted"))
 
     monkeypatch.setattr(Worker, "measure", measure)
     return calls
 
 
 def test_each_round_has_a_fresh_worker_and_a_failed_row_is_not_retried(bench, asked):
-    assert bench(*QUICK, "--models", "py,jit", "--phase", "train").status == 1
+    assert bench(*QUICK, "--models", "py,aten", "--phase", "train").status == 1
     assert len({worker for worker, _ in asked}) == 3
-    assert sorted(task.model for _, task in asked) == ["jit", "py", "py", "py"]
+    assert sorted(task.model for _, task in asked) == ["aten", "py", "py", "py"]
 
 
 def test_a_run_that_measures_nothing_exits_1(bench, asked):

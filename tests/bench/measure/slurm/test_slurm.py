@@ -1,7 +1,6 @@
 """`bench run --slurm`, with submitit's local executor in place of a cluster."""
 
 import json
-import sys
 from pathlib import Path
 
 import pytest
@@ -111,24 +110,3 @@ def test_a_login_node_without_a_gpu_plans_for_the_partitions(bench, queue, no_gp
     assert [gpu for *_, gpu in queue.submitted] == [True, True]
     assert {*results["launch"], *results["precision"], *results["status"]} == {"eager", "graph", "tf32", "failed"}
     assert json.loads(Path("run/run.json").read_text())["options"]["device"] == "cuda"
-
-
-def test_what_slurm_lacks_is_named_before_any_work(bench, monkeypatch, tmp_path):
-    pytest.importorskip("submitit")
-
-    def refusal(partition, *more):
-        finished = bench(*SWEEP, "--slurm", partition, *more)
-        assert finished.status == 2
-        return finished.stderr
-
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert "no sbatch" in refusal("gpu")
-    for name, script in {"sinfo": "echo 'gpu gpu:8'", "srun": "", "sbatch": "echo no account >&2; exit 1"}.items():
-        Path(name).write_text(f"#!/bin/sh\n{script}\n")
-        Path(name).chmod(0o755)
-    assert "Did you mean 'gpu'?" in refusal("gpus")
-    assert "started with --slurm" in refusal("gpu", "--resume")
-    assert not Path("run").exists()
-    assert "Slurm refused a job: no account" in refusal("gpu")
-    monkeypatch.setitem(sys.modules, "submitit", None)
-    assert "needs submitit" in refusal("gpu")

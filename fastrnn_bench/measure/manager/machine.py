@@ -1,21 +1,16 @@
-"""Describes the machine, and notices when its GPU is not giving its best. No names of hosts, users or folders."""
+"""Describes the machine and the commit for run.json. Run folders get shared, so it names no host, user or path."""
 
-import os
 import platform
 import re
 import subprocess
-from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import pynvml
 import torch
 
 from fastrnn_bench import __version__
-
-# NVML's reasons for lowered clocks, as bit masks. Being idle is no disturbance.
-_SLOWDOWNS = {"its power limit": 0x04 | 0x80, "heat": 0x20 | 0x40, "a hardware slowdown": 0x08}
+from fastrnn_bench.measure import nvml
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:
@@ -36,7 +31,7 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
             "compute_capability": f"{gpu.major}.{gpu.minor}",
             "multiprocessors": gpu.multi_processor_count,
             "memory_mb": gpu.total_memory // 2**20,
-            "driver_version": pynvml.nvmlSystemGetDriverVersion() if _nvml_gpu(device) is not None else "",
+            "driver_version": nvml.driver_version(),
             "cuda_version": torch.version.cuda,
             "cudnn_version": torch.backends.cudnn.version(),
         }
@@ -64,33 +59,6 @@ def _git(*arguments: str) -> str | None:
     except FileNotFoundError:
         return None
     return None if git.returncode else git.stdout
-
-
-def disturbance(device: torch.device, idle_workers: int) -> str:
-    """A note if the GPU is throttled or shared just now, as far as the driver will say."""
-    gpu = _nvml_gpu(device) if device.type == "cuda" else None
-    if gpu is None:
-        return ""
-    try:
-        reasons = pynvml.nvmlDeviceGetCurrentClocksEventReasons(gpu)
-        processes = {process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)}
-    except pynvml.NVMLError:
-        return ""
-    notes = [f"the GPU was throttled by {cause}" for cause, mask in _SLOWDOWNS.items() if reasons & mask]
-    # Inside a container the driver gives the host's process ids, so this process is counted and not looked for.
-    if len(processes - {os.getppid()}) > 1 + idle_workers:
-        notes.append("another process was using the GPU")
-    return "; ".join(notes)
-
-
-@cache
-def _nvml_gpu(device: torch.device) -> Any:
-    """NVML's handle, found by UUID because it numbers the GPUs differently from CUDA. None where NVML has none."""
-    try:
-        pynvml.nvmlInit()
-        return pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
-    except pynvml.NVMLError:
-        return None
 
 
 def _cpu_name() -> str:
