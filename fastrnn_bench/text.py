@@ -1,9 +1,13 @@
-"""Text files: read however an editor or a spreadsheet saved them, and written whole or not at all."""
+"""Reads text files as editors and spreadsheets save them, and writes them atomically."""
 
-import codecs
+import math
 from pathlib import Path
 
+import charset_normalizer
+
 from fastrnn_bench.errors import InputError
+
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]  # in order of preference; the last decodes any bytes
 
 
 def read_text(path: Path, limit_mb: int) -> str:
@@ -18,18 +22,18 @@ def read_text(path: Path, limit_mb: int) -> str:
     if max(size, len(data)) > limit:
         raise InputError(f"{path} is larger than the limit of {limit_mb} MB")
 
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+    # The library's own ranking judges prose, and would read the "€5" of a short UTF-8 file as cp1252.
+    matches = charset_normalizer.from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    text = str(min(matches, key=lambda match: _ENCODINGS.index(match.encoding)))
     if "\0" in text:
         raise InputError(f"{path} is not a text file that can be read. Save it as plain text in UTF-8.")
     return text
 
 
 def replace_text(path: Path, text: str) -> None:
-    """A reader, a kill or a full disk meets the old file or the new one, never a part."""
+    """Replaces the file atomically, so that a kill or a full disk leaves the old file whole."""
     draft = path.with_name(f".{path.name}.draft")
     try:
         draft.write_text(text, encoding="utf-8", newline="")
@@ -39,7 +43,7 @@ def replace_text(path: Path, text: str) -> None:
 
 
 def write_output(path: Path, text: str) -> None:
-    """Writes a file that the user named, which may be in a folder that is yet to be made."""
+    """Writes a file that the user named, and makes its folder if necessary."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")

@@ -14,8 +14,8 @@ from fastrnn_bench.text import write_output
 @threshold_flag
 def report_command(runs: tuple[Path, ...], out: Path, threshold: float) -> None:
     """Write one HTML file on some runs, or on a whole history."""
-    from fastrnn_bench.report.html import html_report
-    from fastrnn_bench.results.archive import read_archive
+    from fastrnn_bench.report.html.archive import read_archive
+    from fastrnn_bench.report.html.document import html_report
 
     write_output(out, html_report(read_archive(runs), threshold))
     click.echo(out)

@@ -1,4 +1,4 @@
-"""One run in the formats that other dashboards read."""
+"""Exports one run in the formats that other dashboards read."""
 
 import json
 import math
@@ -8,11 +8,11 @@ from typing import Any
 import pandas as pd
 
 from fastrnn_bench.report import labels, wording
-from fastrnn_bench.report.page import Block, Sheet, markdown
+from fastrnn_bench.report.page import Block, TextTable, markdown
 
 
 def github_action_benchmark(results: pd.DataFrame) -> str:
-    """Its tool `customSmallerIsBetter`."""
+    """The format of that action's tool `customSmallerIsBetter`."""
     entries = []
     for name, row in _timed(results):
         about = [f"backend {row['backend']}", f"torch {row['torch_version']}", *wording.footnotes(row.to_frame().T)]
@@ -33,15 +33,18 @@ def bencher(results: pd.DataFrame) -> str:
 
 def markdown_tables(results: pd.DataFrame) -> str:
     blocks: list[Block] = []
-    for race in labels.split(results, labels.RACE):
+    for group in labels.split(results, labels.COMPARISON_GROUP):
         header = ["model", "backend", "phase", "launch", "ms", "speed-up", "peak MiB", "status"]
         ordered = (
-            labels.fastest_first(race[(race["phase"] == phase) & (race["launch"] == launch)])
-            for phase in reversed(labels.phases_in(race))
-            for launch in reversed(labels.launches_in(race))
+            labels.fastest_first(group[(group["phase"] == phase) & (group["launch"] == launch)])
+            for phase in reversed(labels.phases_in(group))
+            for launch in reversed(labels.launches_in(group))
         )
         rows = [_cells(row) for part in ordered for _, row in part.iterrows()]
-        blocks += [Sheet(wording.race(race.iloc[0]), header, rows, numbers=range(4, 7)), *wording.footnotes(race)]
+        blocks += [
+            TextTable(wording.case_title(group.iloc[0]), header, rows, numbers=range(4, 7)),
+            *wording.footnotes(group),
+        ]
     return markdown(blocks)
 
 
@@ -53,7 +56,7 @@ EXPORTERS: dict[str, Callable[[pd.DataFrame], str]] = {
 
 
 def _timed(results: pd.DataFrame) -> Iterator[tuple[str, pd.Series]]:
-    """Dashboards follow a series by its name, so that holds all that tells series apart, and nothing else."""
+    """Dashboards identify a series by its name, so the name holds exactly the columns that identify a series."""
     for _, row in labels.rankable(results).iterrows():
         yield (
             "/".join([row["device_name"], labels.model_label(row), wording.case(row), row["launch"], row["phase"]]),
@@ -66,7 +69,11 @@ def _has_range(row: pd.Series) -> bool:
 
 
 def _cells(row: pd.Series) -> list[str]:
-    figures = [wording.number(row["median_ms"]), labels.times(row["speedup"]), wording.number(row["peak_mem_mb"])]
+    figures = [
+        wording.number(row["median_ms"]),
+        labels.format_speedup(row["speedup"]),
+        wording.number(row["peak_mem_mb"]),
+    ]
     return [labels.model_label(row), row["backend"], row["phase"], row["launch"], *figures, wording.status(row)]
 
 

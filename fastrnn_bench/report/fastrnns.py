@@ -1,4 +1,4 @@
-"""A run of the phases forward and backward, in the formats that fastrnns prints.
+"""Prints a run's forward and backward phases in the formats of fastrnns.
 
 `groups` maps fastrnns's name for a group to its runners.
 """
@@ -58,10 +58,12 @@ def pep(results: pd.DataFrame, samples: pd.DataFrame, groups: Groups) -> str:
 
 
 def notes(results: pd.DataFrame) -> list[str]:
-    """What those formats have no place for."""
-    spoken = results[results["message"] != ""].drop_duplicates(["model", "status"])
+    """The caveats and messages, for which fastrnns's formats have no field."""
+    with_message = results[results["message"] != ""].drop_duplicates(["model", "status"])
     lines = labels.caveats(results)
-    for model, status, message in zip(spoken["model"], spoken["status"], spoken["message"], strict=True):
+    for model, status, message in zip(
+        with_message["model"], with_message["status"], with_message["message"], strict=True
+    ):
         left_out = status != "ok" and message != NO_BACKWARD
         lines.append(f"{model}{f' ({status})' * left_out}: {message}")
     return lines
@@ -74,7 +76,7 @@ def _series(groups: Groups) -> Iterator[tuple[str, str, Sequence[str]]]:
 
 
 def _reportable(results: pd.DataFrame) -> pd.DataFrame:
-    """The rows of the runners that worked, by runner and phase. As in fastrnns, no backward pass takes no time."""
+    """The rows of the runners that worked, by runner and phase. As in fastrnns, a missing backward pass is 0 ms."""
     empty = (results["status"] == "skipped") & (results["message"] == NO_BACKWARD)
     worked = (empty | (results["status"] == "ok")).groupby(results["model"]).transform("all")
     rows = results.assign(mean_ms=results["mean_ms"].mask(empty, 0.0), std_ms=results["std_ms"].mask(empty, 0.0))

@@ -7,7 +7,7 @@ import pandas as pd
 
 from fastrnn_bench.results.schema import CASE, LAUNCHES, PHASES, SIZES
 
-RACE = ("run_id", "device_name", "group", *CASE)  # rows that agree on these are rivals
+COMPARISON_GROUP = ("run_id", "device_name", "group", *CASE)  # rows that agree on these are ranked together
 LETTERS = dict(zip(SIZES, "TBIHL", strict=True))
 LAUNCH_TITLES = {"eager": "eager", "graph": "CUDA-graph replay"}
 PHASE_TITLES = {phase: phase for phase in PHASES} | {"train": "forward + backward", "step": "SGD step"}
@@ -22,19 +22,23 @@ def launches_in(rows: pd.DataFrame) -> list[str]:
 
 
 def phases_in(rows: pd.DataFrame) -> list[str]:
-    """In order of their work, so that the last is the one to rank by."""
+    """The phases, from the least work to the most. Rankings use the last."""
     return [phase for phase in PHASES if (rows["phase"] == phase).any()]
 
 
 def rankable(rows: pd.DataFrame) -> pd.DataFrame:
     """The rows that have a time, apart from those of a model that is wrong in another phase or mode of that case."""
-    wrong = (rows["status"] == "wrong").groupby([rows[name] for name in (*RACE, "model")]).transform("any")
+    wrong = (rows["status"] == "wrong").groupby([rows[name] for name in (*COMPARISON_GROUP, "model")]).transform("any")
     return rows[(rows["status"] == "ok") & rows["median_ms"].between(0, math.inf, "neither") & ~wrong]
 
 
 def fastest_first(rows: pd.DataFrame) -> pd.DataFrame:
-    """Rivals for one baseline stay together, and models that do less work come last."""
-    return rows.assign(less=rows["caveat"] != "").sort_values(["less", "baseline", "median_ms"]).drop(columns="less")
+    """Sorts by time. Models that share a baseline stay together, and models that do less work come last."""
+    return (
+        rows.assign(does_less=rows["caveat"] != "")
+        .sort_values(["does_less", "baseline", "median_ms"])
+        .drop(columns="does_less")
+    )
 
 
 def model_label(row: pd.Series) -> str:
@@ -55,7 +59,7 @@ def unchecked(rows: pd.DataFrame) -> list[str]:
     return list(rows.loc[(rows["status"] == "ok") & rows["rel_error"].isna(), "model"].unique())
 
 
-def ran_elsewhere(row: pd.Series) -> bool:
+def used_fallback(row: pd.Series) -> bool:
     """Whether the model's name promises a backend, and it ran on another."""
     return row["backend"] != "" and any(
         word in row["model"] and not row["backend"].startswith(word) for word in ("cudnn", "triton")
@@ -63,7 +67,7 @@ def ran_elsewhere(row: pd.Series) -> bool:
 
 
 def shape_parts(row: pd.Series, without: Collection[str] = ()) -> list[str]:
-    if row["group"] == "cnn":  # to which these do not apply
+    if row["group"] == "cnn":  # these sizes do not apply to a CNN
         without = [*without, "seq_len", "input_size", "hidden_size"]
     sizes = [f"{letter} {row[size]}" for size, letter in LETTERS.items() if size not in without]
     return [*sizes, "bidirectional"] if row["bidirectional"] else sizes
@@ -73,14 +77,14 @@ def case_parts(row: pd.Series, without: Collection[str] = ()) -> list[str]:
     return [*shape_parts(row, without), *filter(None, [row["precision"], row["variant"]])]
 
 
-def race_title(row: pd.Series) -> str:
+def group_title(row: pd.Series) -> str:
     return f"{row['group']}{f' ({row.case_name})' if row['case_name'] else ''} on {row['device_name']}"
 
 
-def figure(value: float) -> str:
+def format_number(value: float) -> str:
     """Three significant digits, and no exponent."""
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
-def times(speedup: float) -> str:
+def format_speedup(speedup: float) -> str:
     return "" if pd.isna(speedup) else f"{speedup:.2f}×" if speedup < 9.995 else f"{speedup:.1f}×"

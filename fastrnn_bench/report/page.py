@@ -1,4 +1,4 @@
-"""Lines and tables of plain text, shown on a terminal or written as Markdown. Whatever they hold stays text."""
+"""Lines and tables of plain text, shown on a terminal or written as Markdown. Markup in them is escaped."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,14 +20,14 @@ class Heading:
 
 
 @dataclass(frozen=True)
-class Sheet:
+class TextTable:
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     numbers: range  # the columns that are aligned right
 
 
-Block = Heading | Sheet | str
+Block = Heading | TextTable | str
 
 
 def show(blocks: Iterable[Block]) -> None:
@@ -35,7 +35,7 @@ def show(blocks: Iterable[Block]) -> None:
     for block in blocks:
         if isinstance(block, Heading):
             console.print(Text(block.text, style="bold"), soft_wrap=True)
-        elif isinstance(block, Sheet):
+        elif isinstance(block, TextTable):
             console.print(Text(f"\n{block.title}", style="bold"), soft_wrap=True)
             console.print(_terminal_table(block))
         else:
@@ -47,25 +47,25 @@ def markdown(blocks: Iterable[Block]) -> str:
     for block in blocks:
         if isinstance(block, Heading):
             parts.append(f"## {_escape(block.text)}")
-        elif isinstance(block, Sheet):
+        elif isinstance(block, TextTable):
             parts += [f"**{_escape(block.title)}**", "\n".join(_markdown_table(block))]
         elif block:
             parts.append(_escape(block))
     return "\n\n".join(parts) + "\n"
 
 
-def _terminal_table(sheet: Sheet) -> Table:
+def _terminal_table(source: TextTable) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for column, name in enumerate(sheet.header):
-        table.add_column(Text(name), justify="right" if column in sheet.numbers else "left", overflow="fold")
-    for row in sheet.rows:
+    for column, name in enumerate(source.header):
+        table.add_column(Text(name), justify="right" if column in source.numbers else "left", overflow="fold")
+    for row in source.rows:
         table.add_row(*map(Text, row))
     return table
 
 
-def _markdown_table(sheet: Sheet) -> Iterator[str]:
-    rule = ["--:" if column in sheet.numbers else "---" for column in range(len(sheet.header))]
-    for cells in (map(_escape, sheet.header), rule, *(map(_escape, row) for row in sheet.rows)):
+def _markdown_table(table: TextTable) -> Iterator[str]:
+    rule = ["--:" if column in table.numbers else "---" for column in range(len(table.header))]
+    for cells in (map(_escape, table.header), rule, *(map(_escape, row) for row in table.rows)):
         yield f"| {' | '.join(cells)} |"
 
 

@@ -15,9 +15,9 @@ from matplotlib.figure import Figure
 
 from fastrnn_bench.errors import InputError
 from fastrnn_bench.report import labels
-from fastrnn_bench.report.colours import assign_colours
-from fastrnn_bench.report.figures import ranked_bars, sweep_lines
-from fastrnn_bench.report.heat_map import heat_map
+from fastrnn_bench.report.figures.charts import ranked_bars, sweep_lines
+from fastrnn_bench.report.figures.colours import assign_colours
+from fastrnn_bench.report.figures.heat_map import heat_map
 from fastrnn_bench.report.scoreboard import boards
 from fastrnn_bench.results.load import SERIES
 from fastrnn_bench.results.schema import SIZES
@@ -26,20 +26,20 @@ MAX_PLOTS = 60
 
 
 @dataclass(frozen=True)
-class _View:
-    """A figure that is yet to be drawn."""
+class _Choice:
+    """A figure that has been chosen, but not drawn yet."""
 
     name: str
     shown: pd.DataFrame
-    overview: bool  # of many cases, in the phase that does the most work
+    overview: bool  # it shows several cases, in the phase that does the most work
     drawing: Callable[[], Figure]
 
     def draw(self) -> Figure:
-        with matplotlib.rc_context({"text.parse_math": False}):  # a $ in a name is just that
+        with matplotlib.rc_context({"text.parse_math": False}):  # a $ in a name must not start a formula
             figure = self.drawing()
         for text in figure.texts:
             if "$" in text.get_text():
-                text.set_wrap(False)  # to wrap it, matplotlib would measure it as a formula all the same
+                text.set_wrap(False)  # wrapping ignores parse_math, and would parse the text as a formula
         return figure
 
 
@@ -48,15 +48,15 @@ def plot(df: pd.DataFrame) -> Figure:
 
     It shows the phase that does the most work, from the newest run of each case. Filter the frame to see another.
     """
-    view = next(_plots(df), None)
-    if view is None:
+    choice = next(_plots(df), None)
+    if choice is None:
         raise InputError("there are no times to plot")
     timed = labels.rankable(newest(df))
-    if hidden := len(timed[timed["phase"] == view.shown["phase"].iloc[0]].index.difference(view.shown.index)):
+    if hidden := len(timed[timed["phase"] == choice.shown["phase"].iloc[0]].index.difference(choice.shown.index)):
         warnings.warn(
             f"one figure cannot hold all these cases: filter the frame to see {hidden} more rows", stacklevel=2
         )
-    figure = view.draw()
+    figure = choice.draw()
     # A notebook shows a figure by itself only after pyplot has been used. This lets it show ours in any case.
     figure._repr_png_ = partial(encode, figure, "png")  # type: ignore[attr-defined]
     return figure
@@ -64,15 +64,15 @@ def plot(df: pd.DataFrame) -> Figure:
 
 def save_plots(results: pd.DataFrame, folder: Path) -> list[Path]:
     paths = []
-    for view in _limited(_plots(results)):
-        paths.append(folder / f"{view.name}.png")
-        view.draw().savefig(paths[-1], dpi=200)
+    for choice in _limited(_plots(results)):
+        paths.append(folder / f"{choice.name}.png")
+        choice.draw().savefig(paths[-1], dpi=200)
     return paths
 
 
 def overview_figures(results: pd.DataFrame) -> Iterator[Figure]:
     """The heat maps, and the lines over each swept size, for the phase that does the most work."""
-    return (view.draw() for view in _limited(view for view in _plots(results) if view.overview))
+    return (choice.draw() for choice in _limited(choice for choice in _plots(results) if choice.overview))
 
 
 def encode(figure: Figure, file_format: str) -> bytes:
@@ -84,55 +84,55 @@ def encode(figure: Figure, file_format: str) -> bytes:
 def newest(results: pd.DataFrame) -> pd.DataFrame:
     """For each device, group and case, the rows of the last run that has it."""
     results = results.reset_index(drop=True)
-    race = [name for name in labels.RACE if name != "run_id"]
-    last = results.sort_values("timestamp", kind="stable").groupby(race)["run_id"].transform("last")
+    group = [name for name in labels.COMPARISON_GROUP if name != "run_id"]
+    last = results.sort_values("timestamp", kind="stable").groupby(group)["run_id"].transform("last")
     return results[results["run_id"] == last.reindex(results.index)].drop_duplicates(SERIES)
 
 
-def _limited(views: Iterator[_View]) -> list[_View]:
-    first = list(itertools.islice(views, MAX_PLOTS + 1))
+def _limited(choices: Iterator[_Choice]) -> list[_Choice]:
+    first = list(itertools.islice(choices, MAX_PLOTS + 1))
     if len(first) > MAX_PLOTS:
         warnings.warn(f"only the first {MAX_PLOTS} plots are drawn", stacklevel=3)
     return first[:MAX_PLOTS]
 
 
-def _heat_maps(results: pd.DataFrame) -> Iterator[_View]:
+def _heat_maps(results: pd.DataFrame) -> Iterator[_Choice]:
     found = sorted(boards(results), key=lambda board: board.rows["timestamp"].iloc[0], reverse=True)
     for number, board in enumerate(found, 1):
         for order, one in enumerate(board.phases()):
-            shown = results.loc[[*one.rows["place"], *one.rows["place_baseline"].dropna()]]
+            shown = results.loc[[*one.rows["row_index"], *one.rows["row_index_baseline"].dropna()]]
             name = f"scoreboard{number if number > 1 else ''}-{shown['phase'].iloc[0]}"
-            yield _View(name, shown, order == 0, partial(heat_map, one))
+            yield _Choice(name, shown, order == 0, partial(heat_map, one))
 
 
-def _plots(runs: pd.DataFrame) -> Iterator[_View]:
-    """The figures, the most wanted first."""
+def _plots(runs: pd.DataFrame) -> Iterator[_Choice]:
+    """All the figures, the most important first."""
     runs, results = runs.reset_index(drop=True), newest(runs)
-    # A board takes its whole run, even if a later run has measured one of its cases again.
+    # A scoreboard shows its whole run, even if a later run has measured one of its cases again.
     heat_maps = list(_heat_maps(runs[runs["run_id"].isin(results["run_id"])].drop_duplicates(["run_id", *SERIES])))
     yield from heat_maps
-    yield from _lines_and_bars(results, on_boards={place for view in heat_maps for place in view.shown.index})
+    yield from _lines_and_bars(results, on_boards={index for choice in heat_maps for index in choice.shown.index})
 
 
-def _lines_and_bars(results: pd.DataFrame, on_boards: set[int]) -> Iterator[_View]:
+def _lines_and_bars(results: pd.DataFrame, on_boards: set[int]) -> Iterator[_Choice]:
     """A sweep gets bars for one phase only, and a scoreboard's cases get none."""
     colours = assign_colours(results["model"])
     timed = labels.rankable(results)
-    one_case = len(results.drop_duplicates([name for name in labels.RACE if name != "group"])) == 1
+    one_case = len(results.drop_duplicates([name for name in labels.COMPARISON_GROUP if name != "group"])) == 1
 
     for order, phase in enumerate(reversed(labels.phases_in(timed))):
         rows = results[results["phase"] == phase]
-        views: list[str | None] = [*SIZES, None] if one_case or order == 0 else [*SIZES]
-        for swept in views:
-            for part in labels.split(rows, [name for name in labels.RACE if name != swept]):
+        swept_sizes: list[str | None] = [*SIZES, None] if one_case or order == 0 else [*SIZES]
+        for swept in swept_sizes:
+            for part in labels.split(rows, [name for name in labels.COMPARISON_GROUP if name != swept]):
                 shown = part[part.index.isin(timed.index)]
                 if shown.empty or (swept and shown[swept].nunique() < 2):
                     continue
                 if on_boards.issuperset(shown.index) and not (swept and shown["case_name"].nunique() == 1):
-                    continue  # two cases that happen to differ in one size are no sweep
+                    continue  # two cases that happen to differ in one size are not a sweep
                 draw = partial(sweep_lines, shown, swept) if swept else partial(ranked_bars, shown)
                 name = _file_name(shown.iloc[0], swept, one_case)
-                yield _View(name, shown, bool(swept) and order == 0, partial(draw, _left_out(part, shown), colours))
+                yield _Choice(name, shown, bool(swept) and order == 0, partial(draw, _left_out(part, shown), colours))
 
 
 def _left_out(rows: pd.DataFrame, shown: pd.DataFrame) -> list[str]:

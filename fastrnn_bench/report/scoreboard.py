@@ -1,7 +1,7 @@
 """One contender against its baseline over many cases: each speed-up, their geometric mean, and the worst.
 
-A run has a scoreboard where at least three named cases are such duels, at the same precisions. Cases at other
-precisions stay off that board, so that they do not tilt its mean, and a note names them.
+A run has a scoreboard if at least three named cases each hold one contender and its baseline, at the same precisions.
+Cases at other precisions are left out, because they would bias the mean, and a note names them.
 """
 
 import statistics
@@ -13,19 +13,22 @@ from typing import Any
 import pandas as pd
 
 from fastrnn_bench.report import labels
-from fastrnn_bench.report.page import Block, Heading, Sheet
+from fastrnn_bench.report.page import Block, Heading, TextTable
 from fastrnn_bench.results.schema import CASE
 
-LEAST_CASES = 3
-HAND_OVER = "†"
+MIN_CASES = 3
+FALLBACK_MARK = "†"
 
 _OF_BASELINE = ("status", "peak_mem_mb", "rel_error")
 _LINE = ["run_id", "device_name", "case_name", "model", *(name for name in CASE if name != "precision")]
 
 
 @dataclass(frozen=True)
-class Board:
-    """The contenders' rows. `line` numbers the cases; `place` and `place_baseline` are the two rows in the results."""
+class Scoreboard:
+    """The contenders' rows, with some more columns.
+
+    `line` numbers the cases. `row_index` and `row_index_baseline` locate the pair's two rows in the results.
+    """
 
     rows: pd.DataFrame
     other_cases: list[str]  # of the same run
@@ -39,7 +42,7 @@ class Board:
     def precisions(self) -> list[str]:
         return list(self.rows["precision"].unique())
 
-    def phases(self) -> Iterator["Board"]:
+    def phases(self) -> Iterator["Scoreboard"]:
         """A board for each phase, the most work first."""
         for phase in reversed(labels.phases_in(self.rows)):
             yield replace(self, rows=self.rows[self.rows["phase"] == phase])
@@ -62,36 +65,36 @@ class Board:
 
     def notes(self) -> list[str]:
         notes = []
-        if backends := ", ".join(self.rows.loc[self.rows["handed_over"], "backend"].unique()):
-            notes.append(f"{HAND_OVER} Handed over to {backends}. It counts like the rest")
+        if backends := ", ".join(self.rows.loc[self.rows["fell_back"], "backend"].unique()):
+            notes.append(f"{FALLBACK_MARK} Fell back to {backends}. It is included in the mean")
         if self.other_cases:
-            notes.append(f"Not on this board, for other precisions, phases or rivals: {', '.join(self.other_cases)}")
+            notes.append(f"Left out, for having other precisions, phases or models: {', '.join(self.other_cases)}")
         return notes
 
     def counted(self, launch: str) -> str:
-        """How many ratios a mean stands on, so that a cell which has none is not lost from sight."""
+        """How many ratios the mean includes, such as "5 of 6" if one is missing."""
         ratios, cells = self.launches()[launch]["speedup"].notna().sum(), len(self.lines()) * len(self.precisions)
         return str(ratios) if ratios == cells else f"{ratios} of {cells}"
 
 
-def boards(results: pd.DataFrame) -> Iterator[Board]:
+def boards(results: pd.DataFrame) -> Iterator[Scoreboard]:
     rows = _contenders(results)
     rows = rows.assign(line=rows.groupby(_LINE, sort=False).ngroup())
     rows = rows.assign(grid=rows.groupby("line")["precision"].transform(lambda own: " ".join(sorted(set(own)))))
     for part in labels.split(rows, ["run_id", "device_name", "grid"]):
-        part = part[part.groupby("phase")["case_name"].transform("nunique") >= LEAST_CASES]
+        part = part[part.groupby("phase")["case_name"].transform("nunique") >= MIN_CASES]
         if part["speedup"].notna().any():
             names = results.loc[results["run_id"] == part["run_id"].iloc[0], "case_name"]
-            yield Board(part, list(names[~names.isin(["", *part["case_name"]])].unique()))
+            yield Scoreboard(part, list(names[~names.isin(["", *part["case_name"]])].unique()))
 
 
-def scoreboard_page(board: Board) -> Iterator[Block]:
+def scoreboard_page(board: Scoreboard) -> Iterator[Block]:
     yield Heading(f"\n{board.title}")
     yield _speedups(next(board.phases()))
     yield from board.notes()
     summaries = [_summary(phase, launch) for phase in board.phases() for launch in phase.launches()]
     header = ["phase", "launch", "ratios", "geometric\nmean", "worst", "at", "most\nmemory", "most\nerror"]
-    yield Sheet("Over all cases, with memory and error relative to the baseline's", header, summaries, range(2, 8))
+    yield TextTable("Over all cases, with memory and error relative to the baseline's", header, summaries, range(2, 8))
 
 
 def geometric_mean(rows: pd.DataFrame) -> float:
@@ -99,13 +102,13 @@ def geometric_mean(rows: pd.DataFrame) -> float:
     return statistics.geometric_mean(ratios) if len(ratios) else float("nan")
 
 
-def line_names(board: Board) -> list[str]:
-    """Each case's name, and what tells apart the lines that share it."""
+def line_names(board: Scoreboard) -> list[str]:
+    """Each case's name. Lines with the same name also get the details in which they differ."""
     lines = board.lines()
     names = []
     for _, row in lines.iterrows():
-        namesakes = lines[lines["case_name"] == row["case_name"]]
-        shared = set.intersection(*(set(_details(other)) for _, other in namesakes.iterrows()))
+        same_name = lines[lines["case_name"] == row["case_name"]]
+        shared = set.intersection(*(set(_details(other)) for _, other in same_name.iterrows()))
         names.append(" ".join([row["case_name"], *(part for part in _details(row) if part not in shared)]).strip())
     return names
 
@@ -115,17 +118,19 @@ def _details(row: pd.Series) -> list[str]:
 
 
 def _contenders(results: pd.DataFrame) -> pd.DataFrame:
-    race = [*labels.RACE, "case_name", "baseline"]
+    group = [*labels.COMPARISON_GROUP, "case_name", "baseline"]
     rows = results[(results["case_name"] != "") & (results["baseline"] != "")]
     is_baseline = rows["model"] == rows["baseline"]
-    own, theirs = rows[~is_baseline], rows[is_baseline]
-    own = own[own.groupby(race)["model"].transform("nunique") == 1]
-    key = [*race, "launch", "phase"]
-    own, theirs = (side.reset_index(names="place") for side in (own, theirs[[*key, *_OF_BASELINE]]))
-    both = own.merge(theirs, "left", on=key, suffixes=("", "_baseline"))
+    contenders, baselines = rows[~is_baseline], rows[is_baseline]
+    contenders = contenders[contenders.groupby(group)["model"].transform("nunique") == 1]
+    key = [*group, "launch", "phase"]
+    contenders, baselines = (
+        part.reset_index(names="row_index") for part in (contenders, baselines[[*key, *_OF_BASELINE]])
+    )
+    both = contenders.merge(baselines, "left", on=key, suffixes=("", "_baseline"))
     compared = both["speedup"].notna()
     return both.assign(
-        handed_over=[labels.ran_elsewhere(row) for _, row in both.iterrows()],
+        fell_back=[labels.used_fallback(row) for _, row in both.iterrows()],
         memory_ratio=(both["peak_mem_mb"] / both["peak_mem_mb_baseline"]).where(compared),
         error_ratio=(both["rel_error"] / both["rel_error_baseline"]).where(compared & (both["rel_error_baseline"] > 0)),
     )
@@ -133,7 +138,7 @@ def _contenders(results: pd.DataFrame) -> pd.DataFrame:
 
 def _cell(row: pd.Series) -> str:
     if pd.notna(row["speedup"]):
-        return labels.times(row["speedup"]) + HAND_OVER * bool(row["handed_over"])
+        return labels.format_speedup(row["speedup"]) + FALLBACK_MARK * bool(row["fell_back"])
     if row["status"] != "ok":
         return str(row["status"])
     if row["status_baseline"] != "ok":
@@ -141,19 +146,21 @@ def _cell(row: pd.Series) -> str:
     return "wrong elsewhere"  # one of the two, in another phase or launch mode
 
 
-def _speedups(board: Board) -> Sheet:
+def _speedups(board: Scoreboard) -> TextTable:
     header = [f"{launch}\n{precision}" for launch in board.launches() for precision in board.precisions]
     panels = map(board.cells, board.launches())
     rows = [[name, *chain(*cells)] for name, *cells in zip(line_names(board), *panels, strict=True)]
-    return Sheet(labels.PHASE_TITLES[board.rows["phase"].iloc[0]], ["case", *header], rows, range(1, len(header) + 1))
+    return TextTable(
+        labels.PHASE_TITLES[board.rows["phase"].iloc[0]], ["case", *header], rows, range(1, len(header) + 1)
+    )
 
 
-def _summary(board: Board, launch: str) -> list[str]:
+def _summary(board: Scoreboard, launch: str) -> list[str]:
     rows, names = board.launches()[launch], dict(zip(board.lines().index, line_names(board), strict=True))
     worst = rows.sort_values("speedup").iloc[0]
     where = f"{names[worst['line']]} {worst['precision']}" if pd.notna(worst["speedup"]) else ""
     return [
         *(worst["phase"], launch, board.counted(launch)),
-        *(labels.times(geometric_mean(rows)), labels.times(worst["speedup"]), where),
-        *(labels.times(rows[column].max()) for column in ("memory_ratio", "error_ratio")),
+        *(labels.format_speedup(geometric_mean(rows)), labels.format_speedup(worst["speedup"]), where),
+        *(labels.format_speedup(rows[column].max()) for column in ("memory_ratio", "error_ratio")),
     ]

@@ -1,4 +1,4 @@
-"""The terminal's view of `bench verify` and `bench profile`."""
+"""The terminal output of `bench verify` and `bench profile`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -54,7 +54,9 @@ def costliest_kernels(profile: Profiled, trace: Path, on_gpu: bool) -> Renderabl
     total = sum(kernel.ms for kernel in profile.summary.kernels)
     for kernel in profile.summary.kernels[:KERNELS_SHOWN]:
         name = kernel.name.replace("void ", "").replace("at::native::", "").replace("(anonymous namespace)::", "")
-        table.add_row(Text(name), f"{kernel.launches:,}", labels.figure(kernel.ms), f"{kernel.ms / (total or 1):.0%}")
+        table.add_row(
+            Text(name), f"{kernel.launches:,}", labels.format_number(kernel.ms), f"{kernel.ms / (total or 1):.0%}"
+        )
     return Group(heading, Text(f"trace: {trace}", style="dim"), table)
 
 
@@ -65,14 +67,14 @@ def profile_overview(profiles: Sequence[Profiled], on_gpu: bool) -> RenderableTy
         if summary:
             settings.setdefault(_setting(row_key), []).append((summary, row_key["model"]))
     parts: list[RenderableType] = []
-    for setting, rivals in settings.items():
+    for setting, models in settings.items():
         table = plain_table()
         table.add_column("model", overflow="fold")
         for header in *(("launches", "GPU ms") if on_gpu else ("calls", "busy ms")), "idle ms", "idle":
             table.add_column(header, justify="right", no_wrap=True)
-        for summary, model in sorted(rivals, key=lambda rival: rival[0].busy_ms + rival[0].idle_ms):
+        for summary, model in sorted(models, key=lambda entry: entry[0].busy_ms + entry[0].idle_ms):
             busy, idle = summary.busy_ms, summary.idle_ms
-            times = labels.figure(busy), labels.figure(idle), f"{idle / ((busy + idle) or 1):.0%}"
+            times = labels.format_number(busy), labels.format_number(idle), f"{idle / ((busy + idle) or 1):.0%}"
             table.add_row(Text(model), f"{summary.launches:,}", *times)
         parts += [Text(f"\nOne iteration: {setting}", style="bold"), table]
     return Group(*parts)

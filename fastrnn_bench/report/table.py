@@ -1,4 +1,4 @@
-"""The terminal's view of a run: for each case a ranking, the other phases, and notes."""
+"""The terminal output of a run: for each case a ranking, the other phases, and notes."""
 
 from collections.abc import Iterator
 
@@ -13,24 +13,24 @@ from fastrnn_bench.results.schema import FAULTS
 
 
 def render(results: pd.DataFrame) -> Iterator[RenderableType]:
-    for race in labels.split(results, labels.RACE):
-        first = race.iloc[0]
-        *others, headline = labels.phases_in(race)
-        ranks = _ranks(race, headline)
-        yield Text(f"\n{labels.race_title(first)}: {', '.join(labels.case_parts(first))}", style="bold")
-        baselines = labels.baselines(race)
+    for group in labels.split(results, labels.COMPARISON_GROUP):
+        first = group.iloc[0]
+        *others, headline = labels.phases_in(group)
+        ranks = _ranks(group, headline)
+        yield Text(f"\n{labels.group_title(first)}: {', '.join(labels.case_parts(first))}", style="bold")
+        baselines = labels.baselines(group)
         yield Text(f"\n{labels.PHASE_TITLES[headline]}" + (f", and speed-up (×) over {baselines}" if baselines else ""))
-        yield _ranking(race, headline, ranks)
-        if others and (race["status"] == "ok").any():
+        yield _ranking(group, headline, ranks)
+        if others and (group["status"] == "ok").any():
             yield Text("\nother phases, in ms")
-            yield _other_phases(race, others, list(ranks))
-        yield from map(Text, labels.caveats(race))
-        yield from _notes(race)
+            yield _other_phases(group, others, list(ranks))
+        yield from map(Text, labels.caveats(group))
+        yield from _notes(group)
 
 
-def _ranks(race: pd.DataFrame, phase: str) -> dict[str, str]:
+def _ranks(group: pd.DataFrame, phase: str) -> dict[str, str]:
     """Every model's place, in the order to show them. Graph replay decides, if it was measured."""
-    timed = labels.rankable(race)
+    timed = labels.rankable(group)
     timed = timed[timed["phase"] == phase]
     ranks: dict[str, str] = {}
     for order, launch in enumerate(reversed(labels.launches_in(timed))):
@@ -38,12 +38,12 @@ def _ranks(race: pd.DataFrame, phase: str) -> dict[str, str]:
         places = rows.groupby("baseline").cumcount() + 1
         for model, caveat, place in zip(rows["model"], rows["caveat"], places, strict=True):
             ranks.setdefault(model, "" if caveat or order else str(place))
-    return ranks | {model: "" for model in race["model"] if model not in ranks}
+    return ranks | {model: "" for model in group["model"] if model not in ranks}
 
 
-def _ranking(race: pd.DataFrame, phase: str, ranks: dict[str, str]) -> Table:
-    launches = labels.launches_in(race)
-    has_memory = race["peak_mem_mb"].notna().any()
+def _ranking(group: pd.DataFrame, phase: str, ranks: dict[str, str]) -> Table:
+    launches = labels.launches_in(group)
+    has_memory = group["peak_mem_mb"].notna().any()
     table = plain_table()
     table.add_column("#", justify="right")
     table.add_column("model", overflow="fold")
@@ -53,41 +53,41 @@ def _ranking(race: pd.DataFrame, phase: str, ranks: dict[str, str]) -> Table:
         table.add_column(header, justify="right", no_wrap=True)
 
     for model, place in ranks.items():
-        rows = race[(race["model"] == model) & (race["phase"] == phase)]
+        rows = group[(group["model"] == model) & (group["phase"] == phase)]
         if rows.empty:
             continue
         cells = [Text(place), Text(labels.model_label(rows.iloc[0])), Text(max(rows["backend"]))]
         for launch in launches:
             row = rows[rows["launch"] == launch]
-            cells += [_time(row), Text(labels.times(row["speedup"].max()))]
+            cells += [_time(row), Text(labels.format_speedup(row["speedup"].max()))]
         error, memory = rows["rel_error"].max(), rows["peak_mem_mb"].max()
         cells.append(Text("unchecked" if labels.unchecked(rows) else "" if pd.isna(error) else f"{error:.1e}"))
         if has_memory:
-            cells.append(Text("" if pd.isna(memory) else labels.figure(memory)))
-        if place == "1":  # the rivals of another baseline begin
+            cells.append(Text("" if pd.isna(memory) else labels.format_number(memory)))
+        if place == "1":  # the models of another baseline begin here
             table.add_section()
         table.add_row(*cells, style="bold" if place == "1" else None)
     return table
 
 
-def _other_phases(race: pd.DataFrame, phases: list[str], models: list[str]) -> Table:
-    columns = [(phase, launch) for phase in phases for launch in labels.launches_in(race)]
+def _other_phases(group: pd.DataFrame, phases: list[str], models: list[str]) -> Table:
+    columns = [(phase, launch) for phase in phases for launch in labels.launches_in(group)]
     table = plain_table()
     table.add_column("model", overflow="fold")
     for phase, launch in columns:
         table.add_column(f"{phase}\n{launch}", justify="right", no_wrap=True)
     for model in models:
-        rows = race[race["model"] == model]
+        rows = group[group["model"] == model]
         if (rows["status"] == "ok").any():
             cells = (_time(rows[(rows["phase"] == phase) & (rows["launch"] == launch)]) for phase, launch in columns)
             table.add_row(Text(labels.model_label(rows.iloc[0])), *cells)
     return table
 
 
-def _notes(race: pd.DataFrame) -> Iterator[Text]:
-    """A line for each model and status that has something to say. results.csv has every row's own message."""
-    for rows in labels.split(race[race["message"] != ""], ["model", "status"]):
-        row, all_rows = rows.iloc[-1], (race["model"] == rows["model"].iloc[0]).sum()
+def _notes(group: pd.DataFrame) -> Iterator[Text]:
+    """One line for each model and status that has a message. results.csv has every row's own message."""
+    for rows in labels.split(group[group["message"] != ""], ["model", "status"]):
+        row, all_rows = rows.iloc[-1], (group["model"] == rows["model"].iloc[0]).sum()
         share = "" if len(rows) == all_rows else f" in {len(rows)} of {all_rows} rows"
         status = "note" if row["status"] == "ok" else row["status"]
         yield Text(f"{row['model']} ({status}{share}): {row['message']}", style=status_style(row["status"]))
@@ -102,7 +102,7 @@ def _time(row: pd.DataFrame) -> Text:
     if row.empty:
         return Text()
     status, median = row["status"].iloc[0], row["median_ms"].iloc[0]
-    return Text(labels.figure(median)) if status == "ok" else Text(status, style=status_style(status))
+    return Text(labels.format_number(median)) if status == "ok" else Text(status, style=status_style(status))
 
 
 def status_style(status: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from fastrnn_bench.report import labels, wording
-from fastrnn_bench.report.page import Block, Heading, Sheet
+from fastrnn_bench.report.page import Block, Heading, TextTable
 from fastrnn_bench.results.regression.causes import likely_causes
 from fastrnn_bench.results.regression.gate import Judgement
 from fastrnn_bench.results.regression.timeline import FAILING
@@ -30,7 +30,7 @@ def verdict_page(judgement: Judgement) -> Iterator[Block]:
         yield Heading("PASS: nothing got worse" if nights else "PASS: there is no history yet, so this run starts it")
     yield (
         f"Run {rows['run_id'].iloc[0]} against {nights} earlier run{'s' * (nights != 1)}, "
-        f"at a threshold of {100 * judgement.threshold:g}%: {wording.tally(rows['verdict'])}."
+        f"at a threshold of {100 * judgement.threshold:g}%: {wording.verdict_counts(rows['verdict'])}."
     )
     if judgement.repeats is not None:
         yield "Suspects were measured again in fresh processes, and fail only where both repeats agreed."
@@ -38,16 +38,16 @@ def verdict_page(judgement: Judgement) -> Iterator[Block]:
         yield f"Suspect for {', '.join(models)}: {cause}."
 
     notable = pd.concat(rows[rows["verdict"] == verdict] for verdict in _SHOWN) if nights else failures
-    for race in labels.split(notable[:MAX_ROWS], ["device_name", "group", *CASE]):
-        yield Sheet(
-            wording.race(race.iloc[0]),
+    for group in labels.split(notable[:MAX_ROWS], ["device_name", "group", *CASE]):
+        yield TextTable(
+            wording.case_title(group.iloc[0]),
             ["verdict", "model", "phase", "launch", "ms", "level", "limit", "change"],
-            [_cells(row) for _, row in race.iterrows()],
+            [_cells(row) for _, row in group.iterrows()],
             numbers=range(4, 8),
         )
-        notes = ((row["model"], wording.detail(row)) for _, row in race.iterrows())
+        notes = ((row["model"], wording.detail(row)) for _, row in group.iterrows())
         yield from dict.fromkeys(f"{model}: {note}" for model, note in notes if note)
-        yield from labels.caveats(race)
+        yield from labels.caveats(group)
     if len(notable) > MAX_ROWS:
         yield f"{len(notable) - MAX_ROWS} more rows are not shown."
 

@@ -1,4 +1,4 @@
-"""Figures and titles as the gate, the comparison, the exports and the HTML report word them."""
+"""Formats the numbers and titles that the gate, the comparison, the exports and the HTML report share."""
 
 import pandas as pd
 
@@ -6,7 +6,7 @@ from fastrnn_bench.report import labels
 
 
 def number(value: float) -> str:
-    return "" if pd.isna(value) else labels.figure(value)
+    return "" if pd.isna(value) else labels.format_number(value)
 
 
 def change(ratio: float) -> str:
@@ -17,8 +17,8 @@ def case(row: pd.Series) -> str:
     return ", ".join(labels.case_parts(row))
 
 
-def race(row: pd.Series) -> str:
-    return f"{labels.race_title(row)}: {case(row)}"
+def case_title(row: pd.Series) -> str:
+    return f"{labels.group_title(row)}: {case(row)}"
 
 
 def status(row: pd.Series) -> str:
@@ -30,7 +30,7 @@ def footnotes(rows: pd.DataFrame) -> list[str]:
     return labels.caveats(rows) + ([f"Not checked against a reference: {unchecked}"] if unchecked else [])
 
 
-def tally(verdicts: pd.Series) -> str:
+def verdict_counts(verdicts: pd.Series) -> str:
     return ", ".join(f"{count} {verdict}" for verdict, count in verdicts.value_counts().items())
 
 

@@ -1,4 +1,4 @@
-"""Two runs side by side."""
+"""Compares two runs, row by row."""
 
 import pandas as pd
 
@@ -6,7 +6,7 @@ from fastrnn_bench.errors import InputError
 from fastrnn_bench.results.load import Sources, load_run, valid_times
 from fastrnn_bench.results.schema import KEY
 
-ONE_ROUND_DOUBT = 0.05  # one process says nothing of how far the next would differ
+ONE_ROUND_UNCERTAINTY = 0.05  # assumed for a single round, which cannot show how much processes differ
 
 
 def compare(
@@ -27,42 +27,44 @@ def compare(
             "To compare them anyway, pass --across-devices (in Python, across_devices=True)."
         )
 
-    then, now = (_ranges(run) for run in runs.values())
-    if then.index.intersection(now.index).empty:
+    old_rows, new_rows = (_ranges(run) for run in runs.values())
+    if old_rows.index.intersection(new_rows.index).empty:
         raise InputError("the runs have no model, case, launch mode and phase in common")
-    index = now.index.union(then.index, sort=False)
-    then, now = then.reindex(index), now.reindex(index)
-    ratio = now["ms"] / then["ms"]
+    index = new_rows.index.union(old_rows.index, sort=False)
+    old_rows, new_rows = old_rows.reindex(index), new_rows.reindex(index)
+    ratio = new_rows["ms"] / old_rows["ms"]
     slower, faster = ratio > 1 + threshold, ratio < 1 / (1 + threshold)
-    steady = (then["doubt"] <= max(threshold, ONE_ROUND_DOUBT)) & (now["doubt"] <= max(threshold, ONE_ROUND_DOUBT))
+    steady = (old_rows["uncertainty"] <= max(threshold, ONE_ROUND_UNCERTAINTY)) & (
+        new_rows["uncertainty"] <= max(threshold, ONE_ROUND_UNCERTAINTY)
+    )
     verdict = pd.Series("noisy", index).case_when(
         [
             (ratio.isna(), "unmeasured"),
-            (slower & (now["low"] > then["high"]), "slower"),
-            (faster & (now["high"] < then["low"]), "faster"),
+            (slower & (new_rows["low"] > old_rows["high"]), "slower"),
+            (faster & (new_rows["high"] < old_rows["low"]), "faster"),
             (~slower & ~faster & steady, "same"),
         ]
     )
     columns = {
-        "old_ms": then["ms"],
-        "new_ms": now["ms"],
+        "old_ms": old_rows["ms"],
+        "new_ms": new_rows["ms"],
         "ratio": ratio,
         "verdict": verdict.astype(str),
-        "old_status": then["status"].fillna("absent"),
-        "new_status": now["status"].fillna("absent"),
-        **{name: now[name].fillna(then[name]) for name in ("group", "caveat")},
+        "old_status": old_rows["status"].fillna("absent"),
+        "new_status": new_rows["status"].fillna("absent"),
+        **{name: new_rows[name].fillna(old_rows[name]) for name in ("group", "caveat")},
     }
     return pd.DataFrame(columns).reset_index()
 
 
 def _ranges(run: pd.DataFrame) -> pd.DataFrame:
-    """Each time, and where another process might have put it. A single sample gives no range."""
+    """Each row's time, and the range in which another round would probably fall. A single sample has no range."""
     rows = run.set_index(list(KEY))
     time, repeated = valid_times(rows), rows["rounds"].fillna(0).astype(int) > 1
-    assumed = (rows["std_ms"] / time).clip(lower=ONE_ROUND_DOUBT)
+    assumed = (rows["std_ms"] / time).clip(lower=ONE_ROUND_UNCERTAINTY)
     return rows[["status", "group", "caveat"]].assign(
         ms=time,
         low=rows["low_ms"].where(repeated, time * (1 - assumed)),
         high=rows["high_ms"].where(repeated, time * (1 + assumed)),
-        doubt=((rows["high_ms"] - rows["low_ms"]) / time / 2).where(repeated, assumed),
+        uncertainty=((rows["high_ms"] - rows["low_ms"]) / time / 2).where(repeated, assumed),
     )

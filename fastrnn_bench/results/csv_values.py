@@ -1,4 +1,4 @@
-"""A value as a CSV cell, and back, also after a spreadsheet has had its way with it."""
+"""Converts values to CSV fields and back. It also reads fields that a spreadsheet has reformatted."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "
 _WORDS = {"status": STATUSES, "precision": PRECISIONS, "launch": LAUNCHES, "phase": PHASES}
 
 
-def format_cell(value: Any) -> str:
+def format_field(value: Any) -> str:
     if value is None:
         return ""
     if isinstance(value, datetime):
@@ -27,8 +27,8 @@ def format_cell(value: Any) -> str:
     return str(value)
 
 
-def cell_parser(column: str, kind: Any, decimal_comma: bool) -> Callable[[str], Any]:
-    """Reads the stripped cells of that column and type. Its ValueError says what a cell should have held."""
+def field_parser(column: str, kind: Any, decimal_comma: bool) -> Callable[[str], Any]:
+    """A parser for the stripped fields of that column. Its ValueError says what a field should have held."""
     if column in _WORDS:
         return partial(_word, _WORDS[column])
     if column == "timestamp":
@@ -48,7 +48,7 @@ def _word(choices: Sequence[str], text: str) -> str:
 
 
 def _text(text: str) -> str:
-    text = text.replace("\N{NO-BREAK SPACE}", " ")  # or a device pasted from a web page would be another device
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # text pasted from a web page must still match its series
     return text.removeprefix("'") if _FORMULA.match(text) else text
 
 
@@ -61,7 +61,7 @@ def _boolean(text: str) -> bool:
 def _number(text: str, whole: bool, decimal_comma: bool) -> float:
     if whole and re.fullmatch(r"\d{1,3}[.,]\d{3}", text):
         raise ValueError("a whole number with no separator in it")
-    if decimal_comma and "." in text and "e" not in text.lower():  # before an exponent, a point groups no thousands
+    if decimal_comma and "." in text and "e" not in text.lower():  # in 1.5e-3, the point cannot separate thousands
         raise ValueError("a number with a decimal comma, as elsewhere in the file")
     try:
         number = float(text.replace(",", ".") if decimal_comma else text)

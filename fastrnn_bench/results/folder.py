@@ -1,4 +1,4 @@
-"""A run folder, which is valid after every finished row.
+"""Writes a run folder, and keeps it valid after every finished row.
 
 A round's samples are appended to samples.csv first, and then results.csv is replaced whole. So results.csv decides
 what has been measured: resuming drops any samples that it does not account for.
@@ -87,7 +87,7 @@ class RunFolder:
         self.save()
 
     def take_rows(self, folder: Path) -> None:
-        """Takes over what is finished in this folder, or in one that holds a part of this run. `save` writes it."""
+        """Loads the finished rows of this run's folder, or of a folder with a part of the run. `save` writes them."""
         if not (folder / RESULTS).exists():  # stopped before its first row
             return
         rows, samples = read_rows(folder / RESULTS), read_samples(folder / SAMPLES, interrupted=True)
@@ -103,7 +103,7 @@ class RunFolder:
                 raise InputError(f"{folder / SAMPLES} lacks samples that {RESULTS} counts for {row.model}")
 
     def forget(self, unwanted: Callable[[Row], bool]) -> None:
-        """Makes rows that have no times wanted again."""
+        """Drops the selected rows that have no times, so that they are measured again."""
         self._rows = {key: row for key, row in self._rows.items() if row.rounds or not unwanted(row)}
 
     def save(self) -> None:

@@ -1,4 +1,4 @@
-"""Result files as pandas frames."""
+"""Loads result files as pandas frames."""
 
 import math
 import os
@@ -58,14 +58,14 @@ def load_run(source: Sources | pd.DataFrame, name: str = "") -> pd.DataFrame:
 
 
 def valid_times(results: pd.DataFrame) -> pd.Series:
-    """`median_ms` where the row is ok and that is a time at all."""
+    """`median_ms` where the row is ok and the time is positive and finite, and NaN elsewhere."""
     return results["median_ms"].where(
         (results["status"] == "ok") & results["median_ms"].between(0, math.inf, "neither")
     )
 
 
 def named_files(source: Sources, name: str) -> list[Path]:
-    """Each file that was named, and the files of that name in or under each folder that was."""
+    """The files among the sources, and the files called `name` in or under the folders among them."""
     files: dict[Path, Path] = {}
     for entry in [source] if isinstance(source, str | os.PathLike) else source:
         path = Path(entry).expanduser()
@@ -79,7 +79,7 @@ def named_files(source: Sources, name: str) -> list[Path]:
 
 
 def files_under(folder: Path, name: str, seen: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """What lies below a run folder is that run's own business, such as the parts of a Slurm run."""
+    """Searches recursively, but not inside a run folder, whose subfolders hold the parts of a Slurm run."""
     if (folder / name).exists():
         yield folder / name
     elif not (folder / RUN).exists() and (real := folder.resolve()) not in seen:  # links may form a loop

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from fastrnn_bench.errors import InputError
-from fastrnn_bench.results.csv_values import cell_parser
+from fastrnn_bench.results.csv_values import field_parser
 from fastrnn_bench.results.schema import OPTIONAL_COLUMNS, ROW_TYPES, SAMPLE_TYPES, SCHEMA_VERSION, Row
 from fastrnn_bench.text import read_text
 
 LIMIT_MB = 512
-_TITLE_LINES = 20  # how far down the header may be
+_TITLE_LINES = 20  # the header must be among this many first lines
 
-Columns = dict[str, tuple[Any, ...]]  # the garbage collector would walk through lists again and again
+Columns = dict[str, tuple[Any, ...]]  # tuples, because the garbage collector would scan long lists repeatedly
 
 
 def read_results(path: Path) -> Columns:
@@ -54,7 +54,7 @@ def parse_table(text: str, path: Path, types: dict[str, Any], optional: Collecti
     columns = {}
     for name, kind in (types | {name: str for name in cells if name not in types}).items():
         texts = cells.get(name, ("",) * len(records))
-        parse = cell_parser(name, kind, decimal_comma)
+        parse = field_parser(name, kind, decimal_comma)
         values = dict.fromkeys(texts)  # most columns repeat a few values, so each is parsed once
         for cell in values:
             try:

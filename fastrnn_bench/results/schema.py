@@ -16,8 +16,8 @@ LAUNCHES = ("eager", "graph")
 PHASES = ("inference", "forward", "backward", "train", "step")
 SIZES = ("seq_len", "batch", "input_size", "hidden_size", "layers")
 
-CASE = (*SIZES, "bidirectional", "variant", "precision")  # what rivals have in common
-KEY = ("model", *CASE, "launch", "phase")  # what tells the rows of one run apart
+CASE = (*SIZES, "bidirectional", "variant", "precision")  # what the models in a ranking have in common
+KEY = ("model", *CASE, "launch", "phase")  # identifies a row within a run
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -64,13 +64,13 @@ class Row:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Finding:
-    """One tensor of one check: a row of verify.csv, after the columns that say whose it is."""
+    """One tensor of one check: a row of verify.csv, without the columns that identify the model and case."""
 
     check: str = ""
     tensor: str
     error: float | None = None
-    tolerance: float | None = None  # None where there is no reference, and being finite is all that is asked
-    defect: str = ""  # what kept the error from being measured
+    tolerance: float | None = None  # None if there is no reference, so the tensor only has to be finite
+    defect: str = ""  # why the error could not be measured
 
     @property
     def passed(self) -> bool:

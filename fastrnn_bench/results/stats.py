@@ -1,4 +1,4 @@
-"""From rounds to a row, and from rows to speed-ups."""
+"""Summarises a row's rounds, and computes the speed-ups between rows."""
 
 import statistics
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ _UNMEASURED: dict[str, Any] = dict.fromkeys(
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """What one process found out about one row."""
+    """The result of one row in one round."""
 
     status: Status
     message: str = ""
@@ -60,7 +60,7 @@ def with_outcome(row: Row, outcome: Outcome, earlier_rounds: Sequence[Sequence[f
 
 
 def with_speedups(rows: Sequence[Row]) -> Iterator[Row]:
-    """A model that is wrong in any row of a case gets no speed-up there, and as a baseline gives none."""
+    """Fills in `speedup`, except where the model or its baseline is wrong in any row of the case."""
     wrong = {(row.model, case_of(row)) for row in rows if row.status == "wrong"}
     times = {
         (row.model, case_of(row), row.launch, row.phase): row.median_ms

@@ -1,4 +1,4 @@
-"""What a profiler's trace says about one iteration."""
+"""Summarises a profiler's trace of one iteration."""
 
 import json
 import math
@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-MARK = "## {} ##"  # as fastrnns names its range
+MARK = "## {} ##"  # the format of fastrnns's profiler ranges
 
 Event = dict[str, Any]  # its `ts` and `dur` are in microseconds
 
@@ -22,7 +22,7 @@ class Kernel(NamedTuple):
 @dataclass(frozen=True)
 class Summary:
     launches: int
-    busy_ms: float  # in which at least one kernel ran
+    busy_ms: float  # the time during which at least one kernel ran
     idle_ms: float  # the rest, from the start of forward to the end of the last kernel
     kernels: list[Kernel]  # the costliest first
 

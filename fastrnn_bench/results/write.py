@@ -1,4 +1,4 @@
-"""Records as the text of a CSV file."""
+"""Formats records, rows and frames as CSV text."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from fastrnn_bench.results.csv_values import format_cell
+from fastrnn_bench.results.csv_values import format_field
 from fastrnn_bench.results.schema import ROW_TYPES, Row
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def csv_text(records: Iterable[Iterable[Any]]) -> str:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(format_cell, record) for record in records)
+    csv.writer(text, lineterminator="\n").writerows(map(format_field, record) for record in records)
     return text.getvalue()
 
 

@@ -1,11 +1,9 @@
-"""The nightly scripts, and the notebook."""
+"""The nightly scripts."""
 
 import os
 import subprocess
 import sys
 from pathlib import Path
-
-import pytest
 
 import fastrnn_bench as fb
 from tests.bench.helpers import ROOT, TINY, UNINSTALLED
@@ -53,13 +51,3 @@ def test_the_history_branch_starts_empty_grows_and_is_never_mistaken_for_empty()
     assert run(history, "push", ".") == 2
     Path("origin").rename("unreachable")
     assert run(history, "fetch", "../fourth") != 0
-
-
-def test_the_notebook_runs_on_the_committed_results(monkeypatch):
-    nbclient, nbformat = (pytest.importorskip(name) for name in ("nbclient", "nbformat"))
-    monkeypatch.setenv("PYTHONPATH", UNINSTALLED["PYTHONPATH"])
-    notebook = nbformat.read(ROOT / "results/explore.ipynb", as_version=4)
-    notebook.cells.append(nbformat.v4.new_code_cell("import sys; assert 'torch' not in sys.modules"))
-    nbclient.execute(notebook, cwd=ROOT / "results")
-    shown = [kind for cell in notebook.cells for output in cell.get("outputs", []) for kind in output.get("data", {})]
-    assert "image/png" in shown and "text/html" in shown

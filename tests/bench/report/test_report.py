@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from rich.console import Console, Group
 
 import fastrnn_bench as fb
-from fastrnn_bench.report.colours import assign_colours
+from fastrnn_bench.report.figures.colours import assign_colours
 from fastrnn_bench.report.plots import save_plots
 from fastrnn_bench.report.table import render
 from fastrnn_bench.results.stats import Outcome

@@ -17,7 +17,7 @@ from tests.bench.results.helpers import row, write_run
 WRONG = Outcome(status="wrong", message="off")
 
 
-def duel(name, H, precision, ours, theirs=None, **changes):
+def baseline_pair(name, H, precision, ours, theirs=None, **changes):
     case = {"case_name": name, "hidden_size": H, "precision": precision, **changes}
     return [(row("cudnn", **case), theirs or timed(8.0)), (row("triton", **case), ours)]
 
@@ -28,13 +28,13 @@ def fused(time_ms, **changes):
 
 def results(*more):
     outcomes = [
-        *duel("narrow", 64, "fp16", fused(1.0, peak_mem_mb=301.0)),
-        *duel("narrow", 64, "bf16", fused(4.0, rel_error=9e-4)),
-        *duel("middle", 512, "fp16", fused(0.01, rel_error=1.0), theirs=WRONG),
-        *duel("middle", 512, "bf16", fused(0.5)),
-        *duel("wide", 2048, "fp16", timed(8.0)),
-        *duel("wide", 2048, "bf16", fused(64.0)),
-        *duel("strict", 512, "fp32", fused(0.001)),
+        *baseline_pair("narrow", 64, "fp16", fused(1.0, peak_mem_mb=301.0)),
+        *baseline_pair("narrow", 64, "bf16", fused(4.0, rel_error=9e-4)),
+        *baseline_pair("middle", 512, "fp16", fused(0.01, rel_error=1.0), theirs=WRONG),
+        *baseline_pair("middle", 512, "bf16", fused(0.5)),
+        *baseline_pair("wide", 2048, "fp16", timed(8.0)),
+        *baseline_pair("wide", 2048, "bf16", fused(64.0)),
+        *baseline_pair("strict", 512, "fp32", fused(0.001)),
         *more,
     ]
     return fb.load_results(write_run("run", outcomes))
@@ -46,30 +46,30 @@ def printed(frame, capsys):
     return [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
 
 
-def test_the_mean_counts_hand_overs_and_owns_up_to_what_is_missing(capsys):
+def test_the_mean_counts_fallbacks_and_says_what_is_missing(capsys):
     lines = printed(results(), capsys)
     first = lines.index("narrow 8.00× 2.00×")
     assert lines[first + 1 : first + 3] == ["middle baseline wrong 16.0×", "wide 1.00×† 0.12×"]
-    assert lines[first + 3].startswith("† Handed over to cudnn")
+    assert lines[first + 3].startswith("† Fell back to cudnn")
     assert lines[-1] == "train eager 5 of 6 2.00× 0.12× wide bf16 2.00× 3.00×"  # 8 * 2 * 16 * 1 / 8 is 2 ** 5
 
 
 def test_a_contender_that_is_wrong_in_one_launch_mode_has_no_ratio_in_the_other(capsys):
-    lines = printed(results(*duel("narrow", 64, "fp16", WRONG, launch="graph")), capsys)
+    lines = printed(results(*baseline_pair("narrow", 64, "fp16", WRONG, launch="graph")), capsys)
     assert "narrow wrong elsewhere 2.00× wrong" in lines
     assert lines[-2].startswith("train eager 4 of 6 1.41×") and lines[-1] == "train graph 0 of 6"
 
 
 def test_what_an_interrupted_run_lacks_is_named(capsys):
-    frame = results(*duel("half", 128, "fp16", fused(80.0)))
+    frame = results(*baseline_pair("half", 128, "fp16", fused(80.0)))
     frame.loc[frame["case_name"] == "narrow", "speedup"] = None
     lines = printed(frame[(frame["case_name"] != "narrow") | (frame["model"] != "cudnn")], capsys)
     assert "narrow baseline missing baseline missing" in lines and lines[-1].startswith("train eager 3 of 6")
-    assert "Not on this board, for other precisions, phases or rivals: strict, half" in lines
+    assert "Left out, for having other precisions, phases or models: strict, half" in lines
 
 
 def test_a_phase_that_few_cases_have_stays_off_the_board(capsys):
-    more = [pair for p in ("fp16", "bf16") for pair in duel("narrow", 64, p, fused(1.0), phase="step")]
+    more = [pair for p in ("fp16", "bf16") for pair in baseline_pair("narrow", 64, p, fused(1.0), phase="step")]
     lines = printed(results(*more), capsys)
     assert "forward + backward" in lines and not any("step" in line for line in lines)
 
@@ -80,23 +80,25 @@ def test_a_later_run_of_one_case_leaves_the_board_whole_and_a_report_has_every_b
     later = later.assign(run_id="later", case_name="", timestamp=later["timestamp"] + pd.Timedelta(days=1))
     with pytest.warns(UserWarning, match="4 more rows"):
         assert fb.plot(pd.concat([first, later])).axes[0].get_xlabel().endswith("worst 0.12×\n(5 of 6 ratios)")
-    other = [duel(name, H, "tf32", fused(2.0), run_id="other") for name, H in zip("abc", (8, 16, 32), strict=True)]
+    other = [
+        baseline_pair(name, H, "tf32", fused(2.0), run_id="other") for name, H in zip("abc", (8, 16, 32), strict=True)
+    ]
     write_run("other", [pair for pairs in other for pair in pairs])
     assert bench("report", "run", "other").status == 0
     assert Path("report.html").read_text().count('alt="Speed-up of triton over cudnn') == 2
 
 
 def test_lines_of_one_case_are_told_apart(capsys):
-    more = [pair for precision in ("fp16", "bf16") for pair in duel("wide", 4096, precision, fused(2.0))]
+    more = [pair for precision in ("fp16", "bf16") for pair in baseline_pair("wide", 4096, precision, fused(2.0))]
     lines = printed(results(*more), capsys)
     assert "wide H 2048 1.00×† 0.12×" in lines and "wide H 4096 4.00× 4.00×" in lines
     assert "wide H 2048 bf16" in lines[-1]
 
 
-@pytest.mark.parametrize("change", ["unnamed", "two cases", "a third rival"])
+@pytest.mark.parametrize("change", ["unnamed", "two cases", "a third model"])
 def test_other_runs_have_no_scoreboard(change):
     third = [(row("jit", case_name="wide", hidden_size=2048, precision=p), timed(9.0)) for p in ("fp16", "bf16")]
-    frame = results(*third * (change == "a third rival"))
+    frame = results(*third * (change == "a third model"))
     if change == "unnamed":
         frame["case_name"] = ""
     elif change == "two cases":
@@ -104,7 +106,7 @@ def test_other_runs_have_no_scoreboard(change):
     assert not list(boards(frame))
 
 
-def test_the_heat_map_replaces_the_bars_and_marks_hand_overs():
+def test_the_heat_map_replaces_the_bars_and_marks_fallbacks():
     frame = results()
     names = [path.name for path in save_plots(frame, Path())]
     assert names == ["scoreboard-train.png", "lstm-train-T100-B64-I512-H512-L1-fp32.png"]
@@ -115,10 +117,11 @@ def test_the_heat_map_replaces_the_bars_and_marks_hand_overs():
     assert axes.get_xlabel() == "geometric mean 2.00×, worst 0.12×\n(5 of 6 ratios)"
 
 
+@pytest.mark.slow
 def test_a_real_run_ends_with_its_scoreboard(bench):
     cases = "".join(f'[[case]]\nname = "seed-{n}"\nlayers = {n}\n' for n in (1, 2, 3))
-    Path("duels.toml").write_text(f'models = ["cudnn", "aten"]\nphase = "train"\nrounds = 1\nnloops = 2\n{cases}')
-    finished = bench("--config", "duels.toml", "--device", "cpu", "--out", "run", *TINY)
+    Path("pairs.toml").write_text(f'models = ["cudnn", "aten"]\nphase = "train"\nrounds = 1\nnloops = 2\n{cases}')
+    finished = bench("--config", "pairs.toml", "--device", "cpu", "--out", "run", *TINY)
     assert finished.status == 0
     worst = fb.load_results("run").query("model == 'aten'").sort_values("speedup").iloc[0]
     assert finished.stdout.splitlines()[-3].split()[4:6] == [f"{worst['speedup']:.2f}×", worst["case_name"]]

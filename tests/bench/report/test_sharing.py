@@ -78,6 +78,16 @@ def test_samples_load_with_their_rounds_also_from_a_killed_run():
         assert len(fb.load_samples(run)) == 3
 
 
+def test_a_run_without_its_samples_is_loaded_plotted_and_reported(bench):
+    write_run("runs/light", [(row("cudnn"), timed(3.0))]).joinpath("samples.csv").unlink()
+    write_run("runs/whole", [(row("triton", run_id="whole", batch=1), timed(1.0))])
+    assert list(fb.load_results("runs")["median_ms"]) == [3, 1]
+    assert list(fb.load_samples("runs")["model"]) == ["triton"]
+    assert bench("plot", "runs/light").status == bench("report", "runs").status == 0
+    with pytest.raises(ValueError, match=r"no samples\.csv in or under runs/light"):
+        fb.load_samples("runs/light")
+
+
 def test_plot_draws_the_newest_run_and_says_what_it_leaves_out():
     write_history([1.0, 2.0])
     assert [bar.get_width() for bar in fb.plot(fb.load_results("history")).axes[0].patches] == [2, 3]

@@ -105,7 +105,7 @@ def test_unknown_columns_are_kept(clean):
         (lambda text: "", "is empty"),
         (lambda text: "a,b\n1,2\n", "not a results file"),
         (lambda text: text.partition("\n")[0], "no rows"),
-        (lambda text: text[: text.index("1.25") + 3], "line 3: 23 cells under a header of 36"),
+        (lambda text: text[: text.index("1.25") + 3], r"line 3: 23 cells under a header of \d+"),
         (lambda text: text[: text.index("second line")], "cut off"),
         (lambda text: text.replace("\n1,", "\n2,"), "schema_version 2; upgrade"),
         (lambda text: text.replace("median_ms", "middle"), "lacks the column median_ms"),

@@ -9,12 +9,13 @@ import jinja2
 import pandas as pd
 from matplotlib.colors import to_hex
 
-from fastrnn_bench.report import labels, trends, wording
-from fastrnn_bench.report.colours import assign_colours
-from fastrnn_bench.report.page import Sheet
+from fastrnn_bench.report import labels, wording
+from fastrnn_bench.report.figures.colours import assign_colours
+from fastrnn_bench.report.html import trends
+from fastrnn_bench.report.html.archive import Archive
+from fastrnn_bench.report.page import TextTable
 from fastrnn_bench.report.plots import encode, newest, overview_figures
 from fastrnn_bench.report.verdict import verdict_page
-from fastrnn_bench.results.archive import Archive
 from fastrnn_bench.results.folder import MACHINE_COLUMNS
 from fastrnn_bench.results.load import SERIES
 from fastrnn_bench.results.regression.gate import CannotJudge, Judgement, judge
@@ -22,13 +23,13 @@ from fastrnn_bench.results.regression.timeline import timeline, with_confirmatio
 
 
 @dataclass(frozen=True)
-class _Race:
+class _Case:
     title: str
     date: str
     rankings: dict[str, dict[str, list[dict[str, Any]]]]  # by phase, the most work first, and by launch mode
     baselines: str
-    memory: Sheet
-    errors: Sheet
+    memory: TextTable
+    errors: TextTable
     notes: list[str]
 
 
@@ -48,7 +49,7 @@ def html_report(archive: Archive, threshold: float) -> str:
         dates=list(dict.fromkeys(f"{moment:%Y-%m-%d}" for moment in results["timestamp"].agg(["min", "max"]))),
         devices=results["device_name"].unique(),
         verdict=list(verdict_page(judgement)) if judgement else [],
-        races=[_race(rows) for rows in labels.split(current, labels.RACE)],
+        cases=[_case(rows) for rows in labels.split(current, labels.COMPARISON_GROUP)],
         colours={model: to_hex(colour) for model, colour in assign_colours(current["model"]).items()},
         sweeps=[
             (figure.get_suptitle(), base64.b64encode(encode(figure, "svg")).decode())
@@ -73,7 +74,7 @@ def _last_verdict(archive: Archive, threshold: float) -> Judgement | None:
     return judgement.confirmed_by(archive.repeats[archive.repeats["run_id"].isin(run["run_id"])])
 
 
-def _race(rows: pd.DataFrame) -> _Race:
+def _case(rows: pd.DataFrame) -> _Case:
     timed = labels.rankable(rows)
     rankings = {
         phase: {launch: _bars(own[own["launch"] == launch]) for launch in reversed(labels.launches_in(own))}
@@ -82,12 +83,12 @@ def _race(rows: pd.DataFrame) -> _Race:
     }
     remarks = rows[(rows["status"] != "ok") | (rows["message"] != "")]
     problems = (f"{row['model']}: {wording.status(row)}" for _, row in remarks.iterrows())
-    return _Race(
-        title=wording.race(rows.iloc[0]),
+    return _Case(
+        title=wording.case_title(rows.iloc[0]),
         date=f"{rows['timestamp'].iloc[0]:%Y-%m-%d %H:%M} UTC",
         rankings=rankings,
         baselines=labels.baselines(rows),
-        memory=_by_phase(rows, "peak_mem_mb", labels.figure),
+        memory=_by_phase(rows, "peak_mem_mb", labels.format_number),
         errors=_by_phase(rows, "rel_error", "{:.1e}".format),
         notes=[*wording.footnotes(rows), *dict.fromkeys(problems)],
     )
@@ -101,7 +102,7 @@ def _bars(rows: pd.DataFrame) -> list[dict[str, Any]]:
     ]
 
 
-def _by_phase(rows: pd.DataFrame, column: str, spell: Callable[[float], str]) -> Sheet:
+def _by_phase(rows: pd.DataFrame, column: str, spell: Callable[[float], str]) -> TextTable:
     """Each model's worst over the launch modes."""
     rows = rows[rows[column].notna()]
     phases = labels.phases_in(rows)
@@ -111,11 +112,13 @@ def _by_phase(rows: pd.DataFrame, column: str, spell: Callable[[float], str]) ->
         cells.append(
             [labels.model_label(own.iloc[0]), *(spell(worst[name]) if name in worst else "" for name in phases)]
         )
-    return Sheet(wording.race(rows.iloc[0]) if cells else "", ["model", *phases], cells, range(1, len(phases) + 1))
+    return TextTable(
+        wording.case_title(rows.iloc[0]) if cells else "", ["model", *phases], cells, range(1, len(phases) + 1)
+    )
 
 
-def _machines(current: pd.DataFrame, archive: Archive) -> Iterator[Sheet]:
+def _machines(current: pd.DataFrame, archive: Archive) -> Iterator[TextTable]:
     for _, row in current.drop_duplicates(["run_id", "device_name"]).iterrows():
         facts = archive.machines.get(row["run_id"], {}) | {name: row[name] for name in (*MACHINE_COLUMNS, "commit")}
         cells = [[name.replace("_", " "), str(value)] for name, value in facts.items() if value]
-        yield Sheet(f"Run {row['run_id']}", [], cells, numbers=range(0))
+        yield TextTable(f"Run {row['run_id']}", [], cells, numbers=range(0))

@@ -38,7 +38,7 @@ def trends(judged: pd.DataFrame) -> dict[str, list[Trend]]:
     for nights in labels.split(judged.groupby("series").tail(MAX_NIGHTS), ["series"]):
         described = nights[nights["group"] != ""]  # a night that is known only from its acceptance has no group
         if len(nights) > 1 and len(described) and nights["time_ms"].notna().any():
-            cases.setdefault(wording.race(described.iloc[-1]), []).append(_trend(nights, described.iloc[-1]))
+            cases.setdefault(wording.case_title(described.iloc[-1]), []).append(_trend(nights, described.iloc[-1]))
     return {case: sorted(own, key=lambda trend: not trend.failing) for case, own in cases.items()}
 
 
@@ -56,7 +56,7 @@ def _trend(nights: pd.DataFrame, about: pd.Series) -> Trend:
         times=_points(x, y),
         limits=_points(x, limit),
         marks=[Mark(row["x"], row["y"], row["verdict"], _about(row)) for _, row in marked.iterrows()],
-        y_labels=(labels.figure(top), labels.figure(bottom)),
+        y_labels=(labels.format_number(top), labels.format_number(bottom)),
         x_labels=(f"{nights['timestamp'].iloc[0]:%Y-%m-%d}", f"{last['timestamp']:%Y-%m-%d}"),
     )
 

@@ -8,12 +8,12 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from fastrnn_bench.report import labels
-from fastrnn_bench.report.scoreboard import HAND_OVER, Board, geometric_mean, line_names
+from fastrnn_bench.report.scoreboard import FALLBACK_MARK, Scoreboard, geometric_mean, line_names
 
 FULL_COLOUR = 8  # the ratio, either way, at which the scale ends. It is fixed, so that two maps can be compared
 
 
-def heat_map(board: Board) -> Figure:
+def heat_map(board: Scoreboard) -> Figure:
     launches, lines, precisions = board.launches(), board.lines(), board.precisions
     width = 4.2 + max(2.9, 1.05 * len(precisions)) * len(launches)
     figure = Figure(figsize=(width, 1.9 + 0.38 * len(lines)), layout="constrained")
@@ -27,9 +27,11 @@ def heat_map(board: Board) -> Figure:
                 dark = abs(math.log(ratios[line][column], FULL_COLOUR)) > 0.6
                 ink = "white" if dark else "black"
                 axes.text(column + 0.5, line + 0.5, text.replace(" ", "\n"), ha="center", va="center", size=9, c=ink)
-                if text.endswith(HAND_OVER):
+                if text.endswith(FALLBACK_MARK):
                     axes.add_patch(Rectangle((column, line), 1, 1, hatch="////", fill=False, lw=0, color="0.75"))
-        mean, worst = (labels.times(ratio) or "none" for ratio in (geometric_mean(rows), rows["speedup"].min()))
+        mean, worst = (
+            labels.format_speedup(ratio) or "none" for ratio in (geometric_mean(rows), rows["speedup"].min())
+        )
         axes.set_title(labels.LAUNCH_TITLES[launch], size=10, weight="bold")
         axes.set_xlabel(f"geometric mean {mean}, worst {worst}\n({board.counted(launch)} ratios)", size=9)
         axes.set_xticks([column + 0.5 for column in range(len(precisions))], precisions)

@@ -1,4 +1,4 @@
-"""All that some runs and histories hold, for a report on them."""
+"""Loads everything that the report needs from the given runs and histories."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

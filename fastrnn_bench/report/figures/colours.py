@@ -23,11 +23,11 @@ _FIXED = {
     "resnet18": "#343a40",
     "resnet50": "#343a40",
 }
-# What a built-in model's name says about its function, rather than about how it computes that.
-_FUNCTION = re.compile(r"^(vl|gru|rnn_tanh|rnn_relu|indrnn|resnet\d+)_|_(layernorm(_output|_gates)?|dropout|zoneout)$")
+# The part of a built-in model's name that names its workload. The rest names the implementation.
+_WORKLOAD = re.compile(r"^(vl|gru|rnn_tanh|rnn_relu|indrnn|resnet\d+)_|_(layernorm(_output|_gates)?|dropout|zoneout)$")
 
 
 def assign_colours(models: Iterable[str]) -> dict[str, ColorType]:
     spare = colormaps["tab20b"]
     shades = itertools.cycle(spare(4 * hue + shade) for shade in (2, 0, 3, 1) for hue in (4, 2, 1, 3, 0))
-    return {model: _FIXED.get(_FUNCTION.sub("", model)) or next(shades) for model in sorted(set(models))}
+    return {model: _FIXED.get(_WORKLOAD.sub("", model)) or next(shades) for model in sorted(set(models))}

@@ -23,7 +23,7 @@ _AXIS_TITLES = {
 
 
 def ranked_bars(rows: pd.DataFrame, left_out: list[str], colours: Colours) -> Figure:
-    """The rivals of one case, fastest first, with the range of their rounds and their speed-up."""
+    """The models of one case, fastest first, with the range of their rounds and their speed-up."""
     most = rows.groupby("launch").size().max()
     figure, panels = _panels(rows, height=1.9 + 0.32 * most)
     for launch, axes in panels.items():
@@ -37,8 +37,8 @@ def ranked_bars(rows: pd.DataFrame, left_out: list[str], colours: Colours) -> Fi
             error_kw={"elinewidth": 0.9, "capsize": 2.5, "capthick": 0.9},
         )
         for place, (bar, (_, row)) in enumerate(zip(bars, ranked.iterrows(), strict=True)):
-            speedup = labels.times(row["speedup"])
-            text = labels.figure(row["median_ms"]) + (f"  ({speedup})" if speedup else "")
+            speedup = labels.format_speedup(row["speedup"])
+            text = labels.format_number(row["median_ms"]) + (f"  ({speedup})" if speedup else "")
             end = max(row["median_ms"], row["high_ms"])
             weight = "bold" if place == 0 and not row["caveat"] else "normal"
             axes.annotate(text, (end, place), (5, 0), textcoords="offset points", va="center", size=9, weight=weight)
@@ -60,7 +60,7 @@ def sweep_lines(rows: pd.DataFrame, swept: str, left_out: list[str], colours: Co
     """Each model's time against one size, with the range of its rounds as a band."""
     figure, panels = _panels(rows, height=4.6, legend_width=1.6)
     sizes = sorted(rows[swept].unique())
-    # A colour tells the implementation, and a marker the function that it computes.
+    # The colour shows the implementation, and the marker shows its baseline.
     markers = dict(zip(rows["baseline"].unique(), itertools.cycle("os^Dv<>")))
     lines = {}
     for launch, axes in panels.items():
@@ -98,16 +98,16 @@ def _caption(figure: Figure, rows: pd.DataFrame, swept: str | None, notes: list[
     if rows["case_name"].nunique() > 1:
         first["case_name"] = ""
     case = ", ".join(labels.case_parts(first, without=[swept] if swept else []))
-    figure.suptitle(f"{labels.race_title(first)}\n{labels.PHASE_TITLES[first['phase']]}: {case}", size=11)
+    figure.suptitle(f"{labels.group_title(first)}\n{labels.PHASE_TITLES[first['phase']]}: {case}", size=11)
     if unchecked := labels.unchecked(rows):
         notes = [*notes, f"Unchecked: {', '.join(unchecked)}"]
     figure.supxlabel("\n".join([*notes, *labels.caveats(rows)]), x=0.01, ha="left", size=8, color="0.35", wrap=True)
 
 
 def _name(row: pd.Series) -> str:
-    return labels.model_label(row) + (f" ({row['backend']})" if labels.ran_elsewhere(row) else "")
+    return labels.model_label(row) + (f" ({row['backend']})" if labels.used_fallback(row) else "")
 
 
 def _spread(rows: pd.DataFrame) -> list[pd.Series]:
     below, above = rows["median_ms"] - rows["low_ms"], rows["high_ms"] - rows["median_ms"]
-    return [side.fillna(0).clip(lower=0) for side in (below, above)]
+    return [distance.fillna(0).clip(lower=0) for distance in (below, above)]
