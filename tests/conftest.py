@@ -6,7 +6,7 @@ import torch
 
 def pytest_addoption(parser):
     engines = "hopper", "persistent", "streamed", "stepwise"
-    parser.addoption("--engine", choices=engines, help="on a GPU, run the kernels' tests on this engine where it fits")
+    parser.addoption("--engine", choices=engines, help="on a GPU, run the kernels' tests on this engine or skip them")
 
 
 def pytest_runtest_setup(item):

@@ -1,10 +1,12 @@
+import functools
 import math
 
 import pytest
 import torch
 
-from fastrnn_kernels import planner, replay, tilings
-from fastrnn_kernels._triton import INTERPRETED
+from fastrnn_kernels._compat import INTERPRETED
+from fastrnn_kernels.planning import planner
+from fastrnn_kernels.runtime import replay
 
 
 @pytest.fixture
@@ -19,7 +21,7 @@ def device():
 
 @pytest.fixture(autouse=True)
 def quicker_interpreter(monkeypatch):
-    """It spends 40% of its time patching Triton's language at each call of a jit function. Once a launch will do."""
+    """The interpreter spends 40% of its time patching Triton's language at each call. Once a launch is enough."""
     if not INTERPRETED:
         return
     from triton.runtime import interpreter
@@ -56,36 +58,42 @@ def strict_and_seeded():
 
 @pytest.fixture(autouse=True)
 def without_recordings():
-    """One would repeat what an earlier test had patched."""
+    """A recording would repeat what an earlier test had patched."""
     replay._history.cache_clear()
 
 
 @pytest.fixture
 def force_engine(monkeypatch):
-    """The named engine then serves whatever fits it, however slowly."""
+    """The named engine then runs every layer, however slowly. The test fails if the planner has to pick another."""
+    engines, plan_for = planner.ONE_LAUNCH_ENGINES, planner.plan_for.__wrapped__
 
-    def force(name):
-        ranked = sorted(planner.ONE_LAUNCH, key=lambda entry: entry[0].__name__ != f"{name}_tilings")
-        monkeypatch.setattr(planner, "ONE_LAUNCH", [] if name == "stepwise" else ranked)
-        monkeypatch.setattr(tilings, "stepwise_time", lambda *args: math.inf)
-        planner.plan_for.cache_clear()
+    def force(*names, otherwise=pytest.fail):
+        @functools.cache
+        def forced(*args):
+            plan = plan_for(*args)._replace(loses_to_cudnn=False)
+            if plan.engine.name not in names:
+                otherwise(f"{' or '.join(names)} cannot run this layer: {plan.reason}")
+            return plan
 
-    yield force
-    planner.plan_for.cache_clear()
+        monkeypatch.setattr(planner, "ONE_LAUNCH_ENGINES", [engine for engine in engines if engine.name in names])
+        monkeypatch.setattr(planner, "ONE_LAUNCH_ALLOWANCE", math.inf)
+        monkeypatch.setattr(planner, "plan_for", forced)
+
+    return force
 
 
 @pytest.fixture
 def one_launch(force_engine):
     """For tests that watch cuBLAS or replays. The stepwise engine calls cuBLAS at each step, and is never replayed."""
-    force_engine("persistent")
+    force_engine("diagonal", "persistent", "streamed")
 
 
 @pytest.fixture(autouse=True)
 def engine_of_the_run(request):
-    """`pytest --engine NAME` forces it on every test that launches kernels, but for those that force their own."""
+    """`pytest --engine NAME` forces it on every test that launches kernels, except those that force their own."""
     launches = "device" in request.fixturenames or request.node.get_closest_marker("gpu")
     if (name := request.config.getoption("engine")) and launches and "force_engine" not in request.fixturenames:
-        request.getfixturevalue("force_engine")(name)
+        request.getfixturevalue("force_engine")(name, otherwise=pytest.skip)
 
 
 @pytest.fixture

@@ -1,6 +1,9 @@
 """Builds modules, runs them forward and backward, and holds the results against fp64."""
 
 import copy
+import os
+import subprocess
+import sys
 from functools import partial
 from unittest import mock
 
@@ -8,6 +11,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import fastrnn_kernels as fk
+from fastrnn_kernels.ops import layer
 
 MODULES = {
     "lstm": fk.LSTM,
@@ -39,6 +43,18 @@ def build(name, I, H, device, precision="fp32", recurrent_gain=0.1, **options):
             if key.startswith("gain_hh"):
                 parameter *= recurrent_gain
     return module
+
+
+def recurrence_of(name, H, precision, directions=1):
+    module = MODULES[name](1, H, bidirectional=directions == 2, device="meta")
+    return layer.describe(module._layer_config(), module._weights("_l0"), precision)
+
+
+def run_python(program, *args, **environment):
+    """Runs a program in a new process that can import what this one can."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | environment
+    command = [sys.executable, "-c", program, *args]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=environment)
 
 
 def inputs_for(module, T, B):
@@ -101,7 +117,7 @@ def assert_right(module, *args, tolerance=2e-5, **kwargs):
 
 
 def assert_as_accurate_as_torch(module, precision, *args, loop_dtype=None, **kwargs):
-    """Within twice the error of the plain loop, and one rounding, since the loop can be exact by luck."""
+    """Within twice the error of the reference loop, and one rounding, since the loop can be exact by luck."""
     with mock.patch("torch.nn.functional.dropout", _dropout_for_any_dtype):
         runs = module, twin(module, dtype=loop_dtype), twin(module, dtype=torch.float64)
         ours, plain, exact = (run(each, *args, **kwargs) for each in runs)

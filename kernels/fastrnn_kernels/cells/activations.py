@@ -1,6 +1,6 @@
 """Activations that are accurate to fp32's rounding, and finite for every finite input."""
 
-from .._triton import jit, tl
+from .._compat import jit, tl
 
 
 @jit

@@ -9,12 +9,12 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Cell:
-    """The pointwise mathematics of one step. Engines add the products, biases, norms, masks and the loop.
+    """The pointwise mathematics of one step. Engines add the matmuls, biases, norms, masks and the loop.
 
-    `p` and `q` hold one fp32 tile per gate: the input's share of the pre-activation, and the state's.
+    `wx` and `rh` hold one fp32 tile for each gate: the results of the input's matmul and of the recurrent one.
 
-        step(p, q, old) -> new, gates
-        step_grad(gates, old, d_new, d_gate) -> dp, dq, d_old
+        step_fwd(wx, rh, old) -> new, gates
+        step_bwd(gates, old, d_new, d_gate) -> d_wx, d_rh, d_old
 
     `old` and `new` are h, unless the cell has a memory c. Then they are c, and a second half makes h from it,
     so that an engine can normalise c in between:
@@ -28,15 +28,15 @@ class Cell:
 
     name: str
     gates: int  # at most 4
-    additive: bool = True  # the cell reads only p + q, so one saved tensor and one gradient serve for both
+    additive: bool = True  # the cell reads only wx + rh, so one saved tensor and one gradient serve for both
     diagonal: bool = False  # the recurrent weight is a vector, so units never read each other
-    step: Any
-    step_grad: Any
+    step_fwd: Any
+    step_bwd: Any
     output: Any = None
     output_slopes: Any = None
     plain_step: Callable[[Sequence[Tensor], Sequence[Tensor], Tensor], tuple[Tensor, Any]]
     plain_output: Callable[[Any, Tensor], Tensor] | None = None
 
     @property
-    def has_memory(self) -> bool:
+    def has_c(self) -> bool:
         return self.plain_output is not None

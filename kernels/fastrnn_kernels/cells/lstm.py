@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .._triton import jit, tl  # noqa: F401 (the interpreter looks for tl beside every jit function)
+from .._compat import jit, tl  # noqa: F401 (the interpreter looks for tl beside every jit function)
 from .activations import sigmoid, tanh
 from .cell import Cell
 
 
 @jit
-def step(p, q, c):
-    i, f, g, o = sigmoid(p[0] + q[0]), sigmoid(p[1] + q[1]), tanh(p[2] + q[2]), sigmoid(p[3] + q[3])
+def step_fwd(wx, rh, c):
+    i, f, g, o = sigmoid(wx[0] + rh[0]), sigmoid(wx[1] + rh[1]), tanh(wx[2] + rh[2]), sigmoid(wx[3] + rh[3])
     return f * c + i * g, (i, f, g, o)
 
 
@@ -27,14 +27,14 @@ def output_slopes(gates, c):
 
 
 @jit
-def step_grad(gates, c, dc, do):
+def step_bwd(gates, c, dc, do):
     i, f, g, _ = gates
     d = (dc * g * i * (1 - i), dc * c * f * (1 - f), dc * i * (1 - g * g), do)
     return d, d, dc * f
 
 
-def plain_step(p: Sequence[Tensor], q: Sequence[Tensor], c: Tensor) -> tuple[Tensor, Tensor]:
-    i, f, g, o = (a + b for a, b in zip(p, q, strict=True))
+def plain_step(wx: Sequence[Tensor], rh: Sequence[Tensor], c: Tensor) -> tuple[Tensor, Tensor]:
+    i, f, g, o = (a + b for a, b in zip(wx, rh, strict=True))
     return f.sigmoid() * c + i.sigmoid() * g.tanh(), o.sigmoid()
 
 
@@ -45,8 +45,8 @@ def plain_output(o: Tensor, c: Tensor) -> Tensor:
 LSTM = Cell(
     name="lstm",
     gates=4,
-    step=step,
-    step_grad=step_grad,
+    step_fwd=step_fwd,
+    step_bwd=step_bwd,
     output=output,
     output_slopes=output_slopes,
     plain_step=plain_step,

@@ -1,1 +1,1 @@
-"""The loops over time, and the engines that get the recurrent product into them."""
+"""The engines. Each is one way to compute the recurrent matmul inside the shared loops over time."""

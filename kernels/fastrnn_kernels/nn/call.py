@@ -1,4 +1,4 @@
-"""A module call's arguments: checked, brought into one form, and the results given back in the caller's form."""
+"""Checks the arguments of a call and normalises their layout, and returns the results in the caller's layout."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -63,7 +63,7 @@ def read_call(module: nn.RNNBase, weight: Tensor, input: Any, hx: Any, lengths: 
     return Call(x, packed, batched, batch, states, lengths, resets, dtype, autocast)
 
 
-def answer(module: nn.RNNBase, call: Call, y: Tensor, states: list[Tensor]) -> tuple[Any, Any]:
+def format_results(module: nn.RNNBase, call: Call, y: Tensor, states: list[Tensor]) -> tuple[Any, Any]:
     """The output and the last states, laid out like the input and the first ones."""
     output: Any = y
     if call.packed is not None:
@@ -78,9 +78,9 @@ def answer(module: nn.RNNBase, call: Call, y: Tensor, states: list[Tensor]) -> t
 
 
 def unpack(packed: PackedSequence, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """-> the rows as [T, B, I] with zero padding, the lengths, and each row's place among the T * B.
+    """Returns the rows as [T, B, I] with zero padding, the lengths, and each row's place among the T * B.
 
-    One scatter, where pad_packed_sequence would make a copy for each distinct length.
+    This is one scatter, where pad_packed_sequence would make a copy for each distinct length.
     """
     T, B = len(packed.batch_sizes), int(packed.batch_sizes[0])
     present = torch.arange(B, device="cpu") < packed.batch_sizes[:, None]
@@ -128,8 +128,9 @@ def _read_lengths(given: Any, x: Tensor, batched: bool) -> Tensor:
         lengths = lengths[None]
     if lengths.shape != (B,):
         raise ValueError(f"lengths must have one entry for each of the {B} sequences, got shape {list(lengths.shape)}")
-    if lengths.is_cpu and B > 0 and not torch.compiler.is_compiling():
-        shortest, longest = int(lengths.min()), int(lengths.max())
+    if lengths.is_cpu and B > 0 and not torch.compiler.is_compiling() and type(lengths) is Tensor:  # not a fake one
+        values = lengths.tolist()
+        shortest, longest = min(values), max(values)
         if shortest < 0 or longest > T:
             raise ValueError(f"lengths must lie between 0 and the input's {T} steps, got {shortest} to {longest}")
     return _moved(lengths.long(), x)
@@ -146,7 +147,7 @@ def _read_resets(module: nn.RNNBase, resets: Any, x: Tensor) -> Tensor:
 
 
 def _moved(tensor: Tensor, x: Tensor) -> Tensor:
-    """Without waiting for the GPU. Pinned memory is read later, when the caller may have changed it: hence a clone."""
+    """Copies without waiting for the GPU. Pinned memory is cloned, since the caller may change it before it is read."""
     if tensor.is_cpu and not x.is_cpu and not torch.compiler.is_compiling():
         return (tensor.clone() if tensor.is_pinned() else tensor).to(x.device, non_blocking=True)
     return tensor.to(x.device)

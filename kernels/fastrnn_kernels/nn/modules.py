@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..layer import Weights
+from .. import _compat
+from ..arguments import Weights
 from .recurrent import Recurrent
 
 CELL_NORMS = ("carried", "output", None)
@@ -19,7 +20,7 @@ class LSTM(Recurrent):
 
     zoneout: the chance that a unit keeps its old h at a step. In eval, the share of it that every unit keeps.
     dropconnect: dropout on the recurrent weights, with one mask for a whole call.
-    engine: "auto", "torch" for a plain loop, or "triton" for our kernels or an error.
+    engine: "auto", "torch" for the reference loop, or "triton" for our kernels or an error.
     forget_bias: for LSTMs, the initial sum of the forget gate's two biases.
     """
 
@@ -125,13 +126,13 @@ class _OwnCell(Recurrent):
         self._set_extras(num_layers, zoneout, dropconnect, engine)
         stack = num_layers, bias, batch_first, dropout, bidirectional
         super().__init__(self._torch_mode, input_size, hidden_size, *stack, 0, "meta", dtype)
-        self._all_weights = []
+        names = []
         for index, suffix in enumerate(self._suffixes()):
             shapes = dict(zip(Weights._fields, self._shapes(index), strict=True))
             for kind in self._parameter_kinds():
                 setattr(self, kind + suffix, nn.Parameter(torch.empty(shapes[kind], device=device, dtype=dtype)))
-            self._all_weights.append([kind + suffix for kind in self._parameter_kinds()])
-        self._init_flat_weights()
+            names.append([kind + suffix for kind in self._parameter_kinds()])
+        _compat.register_weights(self, names)
         self.reset_parameters()
 
     def _parameter_kinds(self) -> list[str]:
@@ -168,7 +169,7 @@ class _LayerNormCell(_OwnCell):
 
 
 class LayerNormLSTM(_LayerNormCell):
-    """An LSTM whose two products are each normalised across all gates. It takes `LSTM`'s arguments, but no proj_size.
+    """An LSTM whose two matmuls are each normalised across all gates. It takes `LSTM`'s arguments, but no proj_size.
 
     cell_norm: "carried" normalises c and carries that on (fastrnns); "output" normalises it only on its way to h
         (Haste, and the layer normalisation paper); None leaves it alone (DI-engine).
@@ -206,7 +207,7 @@ class LayerNormLSTM(_LayerNormCell):
 
 
 class LayerNormGRU(_LayerNormCell):
-    """A GRU whose two products are each normalised across all gates. It takes `GRU`'s arguments, and `eps`."""
+    """A GRU whose two matmuls are each normalised across all gates. It takes `GRU`'s arguments, and `eps`."""
 
     _torch_mode = "GRU"
 
@@ -221,7 +222,7 @@ class IndRNN(_OwnCell):
 
 
 class LayerNormIndRNN(_LayerNormCell):
-    """An IndRNN whose input product is normalised. It takes `GRU`'s arguments, and `eps`."""
+    """An IndRNN whose input matmul is normalised. It takes `GRU`'s arguments, and `eps`."""
 
     _torch_mode = "RNN_TANH"
     _gains = ("gain_ih",)

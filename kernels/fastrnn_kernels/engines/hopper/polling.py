@@ -1,34 +1,48 @@
-"""Waiting without a counter: each thread reads the very words that it needs until they are fresh. For Gluon only.
+"""Synchronisation without a counter: each thread polls the words that it needs until they are ready.
 
-That is one trip to the L2 cache, where a counter takes three. There are two ways to tell that a word is fresh:
+That takes one trip to the L2 cache, where a counter takes three. A word shows that it is ready in one of two ways:
 
-- Marks. The host fills the buffer with ones, a NaN that `unmarked` keeps out of the data. Each word is written once.
-- Tags. The lowest bit of an fp32 word says which turn wrote it. Two buffers take turns, so the bit flips every
-  second turn. It starts at 1, and the host zeroes the buffers.
+- A sentinel. The host fills the buffer with ones, a NaN that `avoid_sentinel` keeps out of the data. Each word is
+  written only once.
+- A phase bit. The lowest bit of an fp32 word says which step wrote it. Two buffers alternate, so the bit flips at every
+  second step. It starts at 1, and the host zeroes the buffers.
 
-Every word vouches for itself, so no fence is needed. A wait traps after `S.patience` polls.
+Each 32-bit word carries its own ready flag, so no memory fence is needed. Both the stores and the polls are relaxed
+atomics, because with plain accesses this would be a data race in PTX. A wait traps after `max_spins` polls.
 """
 
 from __future__ import annotations
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
+from ..._compat import constexpr_function, gl, gluon_jit
 
 
-@gluon.jit
-def unmarked(x):
+@gluon_jit
+def avoid_sentinel(x):
     bits = x.to(gl.int16 if x.dtype.primitive_bitwidth == 16 else gl.int32, bitcast=True)
     return gl.where(bits == -1, -2, bits).to(bits.dtype).to(x.dtype, bitcast=True)  # another NaN
 
 
-@gluon.jit
-def tagged(x, turn):
-    return (x.to(gl.int32, bitcast=True) & -2 | _tag(turn)).to(gl.float32, bitcast=True)
+@gluon_jit
+def with_phase(x, sync_step):
+    return (x.to(gl.int32, bitcast=True) & -2 | _phase(sync_step)).to(gl.float32, bitcast=True)
 
 
-@gluon.jit
-def await_marked(pointers, S: gl.constexpr):
-    """[R, C] pointers to 16 bytes each -> the elements there, row by row, once all are written."""
+@gluon_jit
+def store_relaxed(pointers, values, mask, RUN: gl.constexpr, DUPLICATES: gl.constexpr):
+    """Stores values that other programs poll for. Each thread stores RUN neighbouring values at once.
+
+    Where several threads hold the same value, only the one whose index has none of the bits in DUPLICATES stores it.
+    """
+    BITS: gl.constexpr = values.dtype.primitive_bitwidth
+    words = values.to(gl.int16 if BITS == 16 else gl.int32, bitcast=True).to(gl.int32)
+    operands = [pointers, words, (0 * words + mask).to(gl.int32)]
+    PTX: gl.constexpr = _store_ptx(RUN, BITS, DUPLICATES)
+    gl.inline_asm_elementwise(PTX, _store_constraints(RUN), operands, gl.int32, False, RUN)
+
+
+@gluon_jit
+def await_written(pointers, S: gl.constexpr):
+    """Takes [R, C] pointers to 16 bytes each, and returns the elements there once none is the sentinel."""
     dtype: gl.constexpr = pointers.dtype.element_ty
     a, b, c, d = _poll(pointers, 0, 4, 0, dtype.primitive_bitwidth, S)
     words = gl.reshape(gl.join(gl.join(a, c), gl.join(b, d)), (a.shape[0], 4 * a.shape[1]))
@@ -39,41 +53,44 @@ def await_marked(pointers, S: gl.constexpr):
         return words.to(dtype, bitcast=True)
 
 
-@gluon.jit
-def await_tagged_pairs(pointers, turn, S: gl.constexpr):
-    """[R, C] pointers to 8 bytes each -> two [R, C] fp32, once all are of this turn."""
-    a, b = _poll(pointers, _tag(turn), 2, 0, 0, S)
+@gluon_jit
+def await_pairs(pointers, sync_step, S: gl.constexpr):
+    """Takes [R, C] pointers to 8 bytes each, and returns two fp32 [R, C] once all have this step's phase."""
+    a, b = _poll(pointers, _phase(sync_step), 2, 0, 0, S)
     return a.to(gl.float32, bitcast=True), b.to(gl.float32, bitcast=True)
 
 
-@gluon.jit
-def await_tagged_sum(pointers, TERMS: gl.constexpr, STRIDE: gl.constexpr, turn, S: gl.constexpr):
-    """For each pointer, the sum of TERMS fp32 words that lie STRIDE apart, once all are of this turn."""
-    terms = [word.to(gl.float32, bitcast=True) for word in _poll(pointers, _tag(turn), TERMS, STRIDE, 0, S)]
+@gluon_jit
+def await_sum(pointers, TERMS: gl.constexpr, STRIDE: gl.constexpr, sync_step, S: gl.constexpr):
+    """For each pointer, the sum of TERMS fp32 words that lie STRIDE apart, once all have this step's phase."""
+    terms = [word.to(gl.float32, bitcast=True) for word in _poll(pointers, _phase(sync_step), TERMS, STRIDE, 0, S)]
     for _ in gl.static_range(TERMS - 1):  # in pairs, so that few additions wait for each other
         pair = [terms[0] + terms[1]]
         terms = terms[2:] + pair
     return terms[0]
 
 
-@gluon.jit
-def _tag(turn):
-    return (turn >> 1) + 1 & 1
+@gluon_jit
+def _phase(sync_step):
+    return (sync_step >> 1) + 1 & 1
 
 
-@gluon.jit
-def _poll(pointers, tag, WORDS: gl.constexpr, STRIDE: gl.constexpr, MARK_BITS: gl.constexpr, S: gl.constexpr):
-    """WORDS words from each pointer: STRIDE apart, or side by side if that is 0. Tagged, if MARK_BITS is 0.
+@gluon_jit
+def _poll(pointers, phase, WORDS: gl.constexpr, STRIDE: gl.constexpr, SENTINEL_BITS: gl.constexpr, S: gl.constexpr):
+    """Polls WORDS words at each pointer. They lie STRIDE apart, or side by side if that is 0.
 
-    It is one loop over all of a thread's pointers, so that their loads are in flight together.
+    They have a phase bit if SENTINEL_BITS is 0. It is one loop over all of a thread's pointers, so that their
+    loads are in flight together.
     """
     COUNT: gl.constexpr = _per_thread(pointers.type)
-    PTX: gl.constexpr = _poll_ptx(COUNT, WORDS, STRIDE, MARK_BITS, S.patience)
-    tags = gl.full(pointers.shape, 0, gl.int32, pointers.type.layout) + tag
-    return gl.inline_asm_elementwise(PTX, _constraints(COUNT, WORDS), [pointers, tags], _ints(WORDS), False, COUNT)
+    PTX: gl.constexpr = _poll_ptx(COUNT, WORDS, STRIDE, SENTINEL_BITS, S.config.max_spins)
+    phases = gl.full(pointers.shape, 0, gl.int32, pointers.type.layout) + phase
+    return gl.inline_asm_elementwise(
+        PTX, _poll_constraints(COUNT, WORDS), [pointers, phases], _ints(WORDS), False, COUNT
+    )
 
 
-@gluon.constexpr_function
+@constexpr_function
 def _per_thread(tensor_type):
     layout, count = tensor_type.layout, 1
     for size, threads, warps in zip(tensor_type.shape, layout.threads_per_warp, layout.warps_per_cta, strict=True):
@@ -81,36 +98,52 @@ def _per_thread(tensor_type):
     return count
 
 
-@gluon.constexpr_function
+@constexpr_function
 def _ints(words):
     return (gl.int32,) * words
 
 
-@gluon.constexpr_function
-def _constraints(pointers, words):
+@constexpr_function
+def _poll_constraints(pointers, words):
     return ",".join(["=&r"] * words * pointers + ["l"] * pointers + ["r"] * pointers)
 
 
-@gluon.constexpr_function
-def _poll_ptx(pointers, words, stride, mark_bits, patience):
-    """The operands are word 0 of every pointer, then word 1, and so on; then the pointers; then the tags."""
+@constexpr_function
+def _store_constraints(run):
+    return ",".join(["=r"] * run + ["l"] * run + ["r"] * 2 * run)
+
+
+@constexpr_function
+def _store_ptx(run, bits, duplicates):
+    """The operands are `run` each of unused results, pointers, values and masks."""
+    values = ", ".join(f"${2 * run + index}" for index in range(run))
+    kind, values = (f"v{run}.b{bits}", f"{{{values}}}") if run > 1 else (f"b{bits}", values)
+    return (
+        f"{{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; and.b32 t, t, {duplicates}; setp.eq.u32 p, t, 0;\n"
+        f"setp.ne.and.u32 p, ${3 * run}, 0, p; @p st.relaxed.gpu.global.{kind} [${run}], {values}; }}"
+    )
+
+
+@constexpr_function
+def _poll_ptx(pointers, words, stride, sentinel_bits, max_spins):
+    """The operands are word 0 of every pointer, then word 1, and so on; then the pointers; then the phases."""
     results = words * pointers
     lines = ["{ .reg .pred p; .reg .b32 m, n; .reg .b16 low, high; mov.b32 n, 0;"]
-    lines += [f"AGAIN: mov.b32 m, 0; add.u32 n, n, 1; setp.gt.u32 p, n, {patience}; @p trap;"]
+    lines += [f"AGAIN: mov.b32 m, 0; add.u32 n, n, 1; setp.gt.u32 p, n, {max_spins}; @p trap;"]
     for index in range(pointers):
         targets, address = [f"${word * pointers + index}" for word in range(words)], f"${results + index}"
         if stride:
             lines += [f"ld.relaxed.gpu.global.b32 {to}, [{address}+{4 * stride * n}];" for n, to in enumerate(targets)]
         else:
             lines += [f"ld.relaxed.gpu.global.v{words}.b32 {{{', '.join(targets)}}}, [{address}];"]
-    if mark_bits == 16:
+    if sentinel_bits == 16:
         lines += [f"max.u16x2 m, m, ${word};" for word in range(results)]
         lines += ["mov.b32 {low, high}, m; max.u16 low, low, high; setp.eq.u16 p, low, 0xFFFF;"]
-    elif mark_bits == 32:
+    elif sentinel_bits == 32:
         lines += [f"max.u32 m, m, ${word};" for word in range(results)]
         lines += ["setp.eq.u32 p, m, 0xFFFFFFFF;"]
-    else:  # This also clears a right tag, so a value does not depend on its turn, and an infinity is not a NaN.
-        tag = f"${results + pointers}"
-        lines += [f"xor.b32 ${word}, ${word}, {tag}; or.b32 m, m, ${word};" for word in range(results)]
+    else:  # The xor also clears a matching bit, so a value does not depend on its step, and infinity stays infinite.
+        phase = f"${results + pointers}"
+        lines += [f"xor.b32 ${word}, ${word}, {phase}; or.b32 m, m, ${word};" for word in range(results)]
         lines += ["and.b32 m, m, 1; setp.ne.u32 p, m, 0;"]
     return "\n".join([*lines, "@p bra AGAIN; }"])

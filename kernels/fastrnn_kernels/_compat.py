@@ -1,0 +1,183 @@
+"""Every private or version-dependent name of torch and Triton that this package uses.
+
+Each name has a fallback, so its removal upstream costs speed or memory, but never breaks an import or a call. Call the
+functions as `_compat.name()`, because the tests reload this module with one name after another taken away.
+"""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def _find(root: Any, path: str, fallback: Any = None) -> Any:
+    try:
+        return functools.reduce(getattr, path.split("."), root)
+    except AttributeError:
+        return fallback
+
+
+def _undecorated(function: Any = None, **options: Any) -> Any:
+    """Stands in for a jit decorator that is missing. The kernels then stay plain functions that nobody calls."""
+    return function or _undecorated
+
+
+# Triton
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError as error:
+    TRITON_MISSING, INTERPRETED, jit, tl = f"Triton cannot be imported ({error})", False, _undecorated, None
+else:
+    TRITON_MISSING, jit = "", triton.jit
+    INTERPRETED = bool(_find(triton, "knobs.runtime.interpret", os.environ.get("TRITON_INTERPRET") == "1"))
+
+
+def can_relaunch(kernel: Any) -> bool:
+    """Whether a launch's result can be launched again as `kernel[grid](...)`, which skips Triton's cache lookup."""
+    return hasattr(type(kernel), "__getitem__")
+
+
+# Gluon is experimental. If any of these names is missing, the Hopper engine is not offered.
+
+GLUON_NAMES = (
+    "BlockedLayout DistributedLinearLayout DotOperandLayout NVMMADistributedLayout NVMMASharedLayout SliceLayout "
+    "SwizzledSharedLayout allocate_shared_memory arange constexpr convert_layout expand_dims float16 float32 full "
+    "inline_asm_elementwise int16 int32 int64 join max maximum minimum permute program_id reshape static_range store "
+    "where zeros"
+)
+
+try:
+    from triton.experimental import gluon
+    from triton.experimental.gluon import language as gl
+    from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+    from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+
+    gluon_jit, constexpr_function = gluon.jit, gluon.constexpr_function
+    for _name in GLUON_NAMES.split():
+        getattr(gl, _name)
+except (ImportError, AttributeError) as error:
+    GLUON_MISSING = f"the faster Hopper engine needs Gluon, which this Triton lacks ({error})"
+    gluon_jit = constexpr_function = _undecorated
+    gl = mma_v2 = fence_async_shared = warpgroup_mma = warpgroup_mma_wait = None
+else:
+    GLUON_MISSING = ""
+    # Triton 3.9 holds Gluon's layout classes from C++ for good, and through them its bindings, which nanobind then
+    # reports as leaks at exit. Python empties a module at exit only if it is still alive, so this keeps them alive.
+    gl.BlockedLayout.modules_to_empty_at_exit = [
+        module for name, module in list(sys.modules.items()) if name.startswith(gluon.__name__)
+    ]
+
+
+# CUDA
+
+# Up to 2.14, torch binds a workspace to the cuBLAS handle that it gives out.
+BLAS_HANDLE_HAS_WORKSPACE = torch.__version__ < "2.15.0.dev0"
+
+current_stream: Callable[[int], int] = _find(
+    torch, "_C._cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
+)
+
+
+def allocator(device_type: str) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+    """`torch.empty_strided` on the current device. Inductor's version skips the dispatcher, two thirds of the cost."""
+
+    def empty_strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device_type)
+
+    return _find(torch, f"_C._dynamo.guards._empty_strided_{device_type}", empty_strided)
+
+
+# Autograd
+
+graph_is_retained: Callable[[], bool] = _find(torch, "_C._autograd._get_current_graph_task_keep_graph", lambda: True)
+
+_saved_tensor_hooks = _find(torch, "_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
+_forward_ad = torch.autograd.forward_ad
+if not hasattr(_forward_ad, "_current_level"):
+    _forward_ad = SimpleNamespace(_current_level=0)  # type: ignore[assignment]
+
+
+def may_hook_saved_tensors() -> bool:
+    return bool(_saved_tensor_hooks(False))
+
+
+def may_carry_tangents() -> bool:
+    """False only if forward-mode differentiation is certainly off."""
+    return _forward_ad._current_level >= 0
+
+
+def release_saved_tensors(ctx: Any) -> None:
+    """Drops autograd's references to the saved tensors, unless the graph is retained."""
+    if hasattr(ctx, "maybe_clear_saved_tensors"):
+        ctx.maybe_clear_saved_tensors()
+
+
+# Tracing and transforms
+
+
+class _RefusedByTransforms(torch.autograd.Function):
+    """torch.func refuses a Function that has no `setup_context`."""
+
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        return None
+
+
+def _probe_transforms() -> bool:
+    try:
+        _RefusedByTransforms.apply()
+    except RuntimeError:
+        return True
+    return False
+
+
+func_transforms_are_active: Callable[[], bool] = _find(torch, "_C._are_functorch_transforms_active", _probe_transforms)
+is_jit_tracing: Callable[[], bool] = _find(torch, "jit.is_tracing", lambda: False)
+
+_dispatch_modes = _find(torch, "_C._len_torch_dispatch_stack")
+_key_is_included = _find(torch, "_C._dispatch_tls_is_dispatch_key_included")
+_PRE_DISPATCH = _find(torch, "_C.DispatchKey.PreDispatch")
+_CAN_SEE_MODES = None not in (_dispatch_modes, _key_is_included, _PRE_DISPATCH)
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+
+
+def may_be_in_dispatch_mode() -> bool:
+    """False only if no `TorchDispatchMode`, such as FakeTensorMode or make_fx's tracer, is active on this thread."""
+    return not _CAN_SEE_MODES or _dispatch_modes() > 0 or _key_is_included(_PRE_DISPATCH)
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, the public function is also true under torch.compile."""
+    if _HAS_EXPORT_FLAG:
+        return torch.compiler._is_exporting_flag  # type: ignore[attr-defined]
+    return torch.compiler.is_exporting()
+
+
+# Modules
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """Those parameters that can be found faster than by getattr. Parametrized weights are not among them."""
+    return module.__dict__.get("_parameters", {})
+
+
+def flattened_weights(module: nn.RNNBase) -> list[Any] | None:
+    """The weights, as views of the one buffer that cuDNN reads. Without them, cuDNN copies the weights at each call."""
+    if not hasattr(module, "_update_flat_weights"):
+        return None
+    module._update_flat_weights()
+    return module._flat_weights
+
+
+def register_weights(module: nn.RNNBase, names: list[list[str]]) -> None:
+    """Tells nn.RNNBase that the parameters of each layer and direction have been replaced by these."""
+    module._all_weights = names
+    if hasattr(module, "_init_flat_weights"):
+        module._init_flat_weights()

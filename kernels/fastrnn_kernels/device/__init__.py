@@ -1,0 +1,1 @@
+"""The Triton code that all engines share. It runs on the GPU."""

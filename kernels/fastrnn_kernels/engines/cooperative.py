@@ -1,0 +1,94 @@
+"""What the engines have in common whose programs exchange h, and so must all be resident at once.
+
+Times are microseconds for one step of one pass. Each engine's formulas are fitted to an H100, and serve to rank its
+specs on any GPU. A pair in a comment is forward + backward, for an LSTM in fp16 unless it says otherwise.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..device.spec import Recurrence, Spec
+from ..device.sync import COUNTER_STRIDE, NORMS, Workspace
+from ..planning.gpu import Gpu
+from ..sizes import MB, cdiv
+from .engine import Engine, Launch, Plan
+
+Candidates = Iterator[tuple[Spec, float]]  # each spec with the time of its step
+
+
+class CooperativeEngine(Engine):
+    weights_location: str  # ends the sentence "The recurrent weights ..."
+    max_directions = 2  # in one launch, where each direction gets half of the GPU
+
+    def candidates(self, recurrence: Recurrence, gpu: Gpu, backward: bool) -> Candidates:
+        raise NotImplementedError
+
+    def shared_bytes(self, S: Spec, backward: bool) -> int:
+        """An upper bound on the compiled kernel's shared memory. The tests hold it against the compiler's figure."""
+        raise NotImplementedError
+
+    def plan(self, recurrence: Recurrence, B: int, gpu: Gpu | None) -> Plan | None:
+        if gpu is None or recurrence.cell.diagonal:
+            return None
+        forward, forward_time = self._fastest(recurrence, B, gpu, backward=False)
+        backward, backward_time = self._fastest(recurrence, B, gpu, backward=True)
+        if forward is None or backward is None:
+            return None
+        shape = forward.spec.shape
+        reason = (
+            f"{recurrence.weight_bytes / MB:.3g} MiB of recurrent weights {self.weights_location}, forward in "
+            f"{shape.tiles} x {forward.grid_rows} programs of {shape.BH} units and {shape.BB} batch rows"
+        )
+        reason += ", for both directions at once" * forward.bidirectional
+        return Plan(forward, backward, recurrence, forward_time + backward_time, reason)
+
+    def _fastest(self, recurrence: Recurrence, B: int, gpu: Gpu, backward: bool) -> tuple[Launch | None, float]:
+        """The best launch for one pass, and its time. Groups of batch rows that do not fit at once run in waves.
+
+        It counts on one program for each multiprocessor, which every kernel that compiles can have.
+        """
+        best, least = None, math.inf
+        for S, step_time in self.candidates(recurrence, gpu, backward):
+            if self.shared_bytes(S, backward) > gpu.shared_bytes:
+                continue
+            for directions in range(1, min(recurrence.directions, self.max_directions) + 1):
+                groups, room = cdiv(B, S.shape.BB), gpu.multiprocessors // (S.shape.tiles * directions)
+                if room and (time := step_time * (cdiv(groups, room) / directions)) < least:
+                    best, least = Launch(S, min(groups, room), directions == 2), time
+        return best, least
+
+
+def would_exhaust_tensor_memory(recurrence: Recurrence, gpu: Gpu) -> bool:
+    """On sm_100, strict fp32 would put the weights into tensor memory, and take up to all 512 of its columns.
+
+    A second program on the same multiprocessor would then wait for that memory, while the first waits for it.
+    """
+    return recurrence.precision == "fp32" and 100 <= gpu.capability < 120
+
+
+def stats_size(planned: Launch) -> int:
+    """The number of floats in `Workspace.stats`."""
+    S = planned.spec
+    gathers = S.config.needs_sync and (S.cell.norm_rh or S.cell.norm_c)
+    return planned.grid_rows * NORMS * 2 * S.shape.BB * S.shape.tiles_padded * 2 if gathers else 0
+
+
+def partials_size(planned: Launch) -> int:
+    """The number of floats in `Workspace.partials` in the backward pass: two buffers for each program."""
+    shape = planned.spec.shape
+    return planned.grid_rows * 2 * shape.tiles * shape.BB * max(planned.spec.config.K_padded, shape.tiles * shape.BH)
+
+
+def barrier_workspace(planned: Launch, like: Tensor, backward: bool, packs_weights: bool) -> Workspace:
+    """The workspace of an engine that uses the barriers of device/sync.py."""
+    shape, config = planned.spec.shape, planned.spec.config
+    counters, stats = planned.grid_rows * (1 + NORMS) * COUNTER_STRIDE, stats_size(planned)
+    return Workspace(
+        like.new_zeros(counters, dtype=torch.int32) if config.needs_sync else None,
+        like.new_empty(stats, dtype=torch.float32) if stats else None,
+        like.new_empty(partials_size(planned), dtype=torch.float32) if backward else None,
+        like.new_empty(shape.tiles * shape.weight_rows * config.K_padded) if packs_weights else None,
+    )

@@ -1,0 +1,1 @@
+"""The description of a GPU, and the choice among the engines' configurations."""

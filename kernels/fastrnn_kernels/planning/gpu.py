@@ -1,0 +1,63 @@
+"""What the planner knows of the GPU that a call runs on."""
+
+import ctypes
+import functools
+import os
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import _compat
+
+RESERVED_SMS = "FASTRNN_RESERVED_SMS"
+_SM_RESOURCE = 1  # CU_DEV_RESOURCE_TYPE_SM
+
+
+class Gpu(NamedTuple):
+    capability: int  # 90 for sm_90
+    multiprocessors: int  # those that a launch may occupy
+    shared_bytes: int  # the most that one program can have
+    l2_bytes: int
+
+
+class _DeviceResource(ctypes.Structure):
+    """CUdevResource, from cuda.h."""
+
+    _fields_ = (("header", ctypes.c_byte * 96), ("sm_count", ctypes.c_uint), ("rest", ctypes.c_byte * 156))
+
+
+def available(device: torch.device) -> Gpu:
+    """The part of the GPU that a launch on the current stream may use."""
+    whole = describe(device)
+    count = min(whole.multiprocessors, _context_multiprocessors(device.index) or whole.multiprocessors)
+    if reserved := os.environ.get(RESERVED_SMS):
+        if not reserved.strip().isdecimal() or int(reserved) >= count:
+            raise ValueError(f"{RESERVED_SMS} must be a whole number from 0 to {count - 1}, got {reserved!r}")
+        count -= int(reserved)
+    return whole if count == whole.multiprocessors else whole._replace(multiprocessors=count)
+
+
+@functools.cache
+def describe(device: torch.device) -> Gpu:
+    """The whole GPU. Under MPS, the driver already reports only the multiprocessors that this client may use."""
+    found: Any = torch.cuda.get_device_properties(device)
+    capability = 10 * found.major + found.minor
+    return Gpu(capability, found.multi_processor_count, found.shared_memory_per_block_optin, found.L2_cache_size)
+
+
+def _context_multiprocessors(device: int) -> int:
+    """How many the current stream's context has, which in a green context is only a part of the GPU.
+
+    It is 0 where there can be no green context: before CUDA 12.4, and on a thread that has no context yet.
+    """
+    driver, context, resource = _driver(), ctypes.c_void_p(), _DeviceResource()
+    stream = ctypes.c_void_p(_compat.current_stream(device))
+    if not hasattr(driver, "cuCtxGetDevResource") or driver.cuStreamGetCtx(stream, ctypes.byref(context)):
+        return 0
+    driver.cuCtxGetDevResource(context, ctypes.byref(resource), _SM_RESOURCE)
+    return int(resource.sm_count)
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")

@@ -1,0 +1,1 @@
+"""Calls from the host into CUDA: cuBLAS and kernel launches."""

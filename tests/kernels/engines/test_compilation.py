@@ -1,0 +1,115 @@
+"""What the planner picks for real GPUs compiles for them, and fits their shared and tensor memory. No GPU is needed."""
+
+import pytest
+import torch
+
+import fastrnn_kernels as fk
+from fastrnn_kernels.planning import planner
+from fastrnn_kernels.runtime import launch
+from fastrnn_kernels.sizes import KB
+from tests.kernels.helpers import as_state, build, inputs_for, run, run_python
+from tests.kernels.stub_driver import GPUS, pretend
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.usefixtures("uninterpreted")
+
+slow = pytest.mark.slow
+TENSOR_MEMORY_COLUMNS = 512
+
+
+def compile_for(gpu, name, precision, B, H, monkeypatch, bidirectional=False, **call):
+    """Makes a real call. Returns its plan, and the compiled kernels of the forward and the backward loop."""
+    pretend(gpu, precision, monkeypatch)
+    plans, plan = [], planner.plan
+    monkeypatch.setattr(planner, "plan", lambda *args: plans.append(plan(*args)) or plans[-1])
+    module = build(name, 16, H, "cpu", precision, zoneout=0.1 * bool(call), bidirectional=bidirectional)
+    run(module, *inputs_for(module, 1, B), **call)
+    kernels = {kernel.name: kernel for kernel in launch._kernels.values()}
+    return plans[0], [kernels["forward_loop"], kernels["backward_loop"]]
+
+
+def assert_fits(plan, kernels, gpu):
+    for backward, (kernel, planned) in enumerate(zip(kernels, (plan.forward, plan.backward), strict=True)):
+        assert kernel.metadata.shared <= gpu.shared_bytes
+        if planned.spec.config.needs_sync:
+            assert "trap" in kernel.asm["ptx"] and kernel.metadata.launch_cooperative_grid
+            assert kernel.metadata.shared <= plan.engine.shared_bytes(planned.spec, bool(backward))
+            # A program that waited for its neighbour's tensor memory would never reach the barrier.
+            programs_per_sm = (gpu.shared_bytes + KB) // (kernel.metadata.shared + KB)
+            assert programs_per_sm * (kernel.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS
+
+
+@pytest.mark.parametrize(
+    ("gpu", "name", "precision", "B", "H", "engine"),
+    [
+        ("A100", "lstm", "tf32", 32, 512, "persistent"),
+        pytest.param("A100", "ln_gru", "bf16", 64, 200, "persistent", marks=slow),
+        pytest.param("RTX 4090", "lstm", "fp16", 64, 512, "persistent", marks=slow),
+        ("RTX 4090", "gru", "tf32", 32, 650, "streamed"),
+        ("H100", "lstm", "fp16", 64, 512, "hopper"),
+        pytest.param("H100", "lstm", "tf32", 16, 768, "hopper", marks=slow),
+        pytest.param("H100", "ln_lstm", "bf16", 100, 650, "hopper", marks=slow),
+        pytest.param("H100", "relu", "fp16", 128, 256, "hopper", marks=slow),
+        ("H100", "ln_gru", "tf32", 3, 37, "hopper"),
+        pytest.param("H100", "lstm", "tf32", 48, 1200, "hopper", marks=slow),
+        pytest.param("H100", "gru", "fp32", 16, 256, "persistent", marks=slow),
+        pytest.param("H100", "lstm", "fp32", 64, 512, "streamed", marks=slow),
+        ("H100", "ln_lstm_output", "fp16", 8, 2300, "stepwise"),
+        ("H100", "ln_indrnn", "bf16", 8, 650, "diagonal"),
+        pytest.param("B200", "lstm", "bf16", 128, 512, "persistent", marks=slow),
+        pytest.param("B200", "tanh", "tf32", 16, 2000, "streamed", marks=slow),
+        ("B200", "lstm", "fp32", 16, 256, "persistent"),
+        pytest.param("B200", "gru", "fp32", 64, 350, "persistent", marks=slow),
+    ],
+)
+def test_the_planned_kernels_compile_and_fit(gpu, name, precision, B, H, engine, monkeypatch):
+    masks = {"lengths": torch.ones(B, dtype=torch.int64), "resets": torch.ones(1, B, dtype=torch.bool)}
+    plan, kernels = compile_for(GPUS[gpu], name, precision, B, H, monkeypatch, **(masks if "ln" in name else {}))
+    assert plan.backend == f"triton-{engine}"
+    assert_fits(plan, kernels, GPUS[gpu])
+
+
+@pytest.mark.parametrize(
+    ("gpu", "name", "precision", "B", "H"),
+    [("H100", "ln_lstm", "bf16", 9, 200), pytest.param("A100", "gru", "tf32", 16, 256, marks=slow)],
+)
+def test_the_kernels_for_two_directions_at_once_compile_and_fit(gpu, name, precision, B, H, monkeypatch):
+    lengths = torch.ones(B, dtype=torch.int64)
+    plan, kernels = compile_for(GPUS[gpu], name, precision, B, H, monkeypatch, bidirectional=True, lengths=lengths)
+    assert all("%ctaid.z" in kernel.asm["ptx"] for kernel in kernels)
+    assert_fits(plan, kernels, GPUS[gpu])
+
+
+def test_polled_words_are_written_by_relaxed_stores(monkeypatch):
+    for kernel in compile_for(GPUS["H100"], "lstm", "fp16", 64, 512, monkeypatch)[1]:
+        ptx = kernel.asm["ptx"]
+        assert "ld.relaxed.gpu" in ptx and "st.relaxed.gpu" in ptx and "st.global.cg" not in ptx
+
+
+@pytest.mark.parametrize(
+    ("gpu", "name", "precision"), [("H100", "lstm", "tf32"), pytest.param("RTX 4090", "gru", "fp32", marks=slow)]
+)
+def test_the_single_step_compiles_and_fits(gpu, name, precision, monkeypatch):
+    driver = pretend(GPUS[gpu], precision, monkeypatch)
+    module = build(name, 512, 512, "cpu", precision)
+    x, states = inputs_for(module, 1, 8)
+    with torch.no_grad():
+        assert fk.explain(module, x).backend == "triton-single"
+        module(x, as_state(states))
+    (only,) = driver.launches
+    assert only.metadata.name == "single_step" and only.metadata.shared <= GPUS[gpu].shared_bytes
+
+
+COMPILE_ONE = """
+import pytest, torch, fastrnn_kernels as fk
+from tests.kernels.stub_driver import GPUS, pretend
+with pytest.MonkeyPatch.context() as patch:
+    driver = pretend(GPUS["H100"], "fp16", patch)
+    fk.RNN(8, 16).half()(torch.ones(2, 1, 8).half())
+print(len(driver.launches))
+"""
+
+
+def test_a_process_that_compiles_a_gluon_kernel_is_quiet(tmp_path):
+    finished = run_python(COMPILE_ONE, TRITON_CACHE_DIR=str(tmp_path))
+    assert (finished.stdout.strip(), finished.stderr) == ("1", "")

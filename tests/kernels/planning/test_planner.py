@@ -1,0 +1,92 @@
+"""The planner's rules, for GPUs that need not be present."""
+
+import itertools
+
+import pytest
+import torch
+
+from fastrnn_kernels import _compat
+from fastrnn_kernels.planning import gpu as gpus
+from fastrnn_kernels.planning import planner
+from fastrnn_kernels.planning.gpu import Gpu
+from fastrnn_kernels.sizes import KB, MB
+from tests.kernels.helpers import assert_right, build, inputs_for, recurrence_of, run_python
+from tests.kernels.stub_driver import GPUS
+
+pytestmark = pytest.mark.usefixtures("uninterpreted")
+CUDA = torch.device("cuda", 0)
+
+
+@pytest.mark.parametrize("gpu", [*GPUS.values(), Gpu(90, 14, 227 * KB, 5 * MB), Gpu(86, 20, 99 * KB, 2 * MB)])
+def test_programs_that_wait_are_all_resident_and_few_kernels_cover_every_batch(gpu):
+    for H, directions in itertools.product([1, 17, 72, 256, 650, 1150, 4096], [1, 2]):
+        recurrence = recurrence_of("lstm", H, "bf16", directions)
+        plans = [planner.plan_for(recurrence, B, gpu) for B in [*range(1, 300), 1000, 10**6]]
+        for spec, rows, bidirectional in (launch for plan in plans for launch in (plan.forward, plan.backward)):
+            assert 1 <= rows <= 65535
+            assert not spec.config.needs_sync or spec.shape.tiles * rows * (1 + bidirectional) <= gpu.multiprocessors
+        assert len({plan.forward.spec for plan in plans}) <= 12
+
+
+def test_without_gluon_the_portable_engine_runs_and_says_why(monkeypatch):
+    monkeypatch.setattr(_compat, "GLUON_MISSING", "there is no Gluon")
+    plan = planner.plan_for.__wrapped__(recurrence_of("lstm", 512, "fp16"), 64, GPUS["H100"])
+    assert plan.backend == "triton-persistent" and "there is no Gluon" in plan.reason
+
+
+def test_nvidia_s_override_turns_tf32_off(monkeypatch):
+    torch.backends.cudnn.rnn.fp32_precision = "tf32"
+    assert planner.precision(torch.float32, True) == "tf32"
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    assert planner.precision(torch.float32, True) == "fp32"
+
+
+@pytest.fixture
+def h100(monkeypatch):
+    monkeypatch.setattr(gpus, "describe", lambda device: GPUS["H100"])
+    monkeypatch.setattr(gpus, "_context_multiprocessors", lambda device: 0)
+
+
+@pytest.mark.parametrize(
+    ("in_context", "reserved", "left"), [(0, "", 132), (32, "", 32), (0, "16", 116), (32, "8", 24)]
+)
+def test_a_plan_uses_only_the_multiprocessors_that_it_may(in_context, reserved, left, h100, monkeypatch):
+    monkeypatch.setattr(gpus, "_context_multiprocessors", lambda device: in_context)
+    monkeypatch.setenv("FASTRNN_RESERVED_SMS", reserved)
+    forward = planner.plan(recurrence_of("lstm", 256, "fp16"), 128, CUDA).forward
+    assert left - forward.spec.shape.tiles < forward.spec.shape.tiles * forward.grid_rows <= left
+
+
+@pytest.mark.parametrize("reserved", ["-1", "many", "1.5", "132"])
+def test_a_bad_number_of_reserved_multiprocessors_is_named(reserved, h100, monkeypatch):
+    monkeypatch.setenv("FASTRNN_RESERVED_SMS", reserved)
+    with pytest.raises(ValueError, match="FASTRNN_RESERVED_SMS must be a whole number from 0 to 131"):
+        gpus.available(CUDA)
+
+
+@pytest.mark.gpu
+def test_a_green_context_gets_a_plan_that_fits_it():
+    module = build("lstm", 16, 512, "cuda")
+    x, states = inputs_for(module, 4, 64)
+    context = torch.cuda.GreenContext.create(num_sms=32, device_id=0)
+    stream = context.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        assert gpus.available(CUDA).multiprocessors == 32
+        assert_right(module, x, states)
+    torch.cuda.synchronize()
+    assert gpus.available(CUDA) == gpus.describe(CUDA)
+
+
+STRICT = """
+import torch, fastrnn_kernels as fk
+module, x = fk.LSTM(256, 256, engine="triton").cuda(), torch.randn(8, 32, 256, device="cuda")
+y, module.engine = module(x)[0], "torch"
+exact = module.double()(x.double())[0]
+print(((y - exact).norm() / exact.norm()).item())
+"""
+
+
+@pytest.mark.gpu
+def test_results_are_strict_under_nvidia_s_override():
+    assert float(run_python(STRICT, NVIDIA_TF32_OVERRIDE="0").stdout) < 2e-6

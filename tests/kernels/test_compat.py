@@ -1,0 +1,107 @@
+"""Each private name of torch and Triton can disappear without changing a result."""
+
+import functools
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import fastrnn_kernels as fk
+from fastrnn_kernels import _compat
+from fastrnn_kernels.runtime import replay
+from tests.kernels.helpers import assert_close, assert_right, build, inputs_for, run, run_python, twin
+
+PACKAGE = Path(fk.__file__).parent
+PRIVATE_NAMES = [
+    "torch._C._cuda_getCurrentRawStream",
+    "torch._C._autograd._get_current_graph_task_keep_graph",
+    "torch._C._autograd._top_saved_tensors_default_hooks",
+    "torch._C._are_functorch_transforms_active",
+    "torch._C._len_torch_dispatch_stack",
+    "torch._C._dispatch_tls_is_dispatch_key_included",
+    "torch._C.DispatchKey",
+    "torch.autograd.forward_ad._current_level",
+    "torch.compiler._is_exporting_flag",
+    "torch.jit.is_tracing",
+    "triton.knobs",
+]
+
+
+@pytest.fixture
+def without():
+    """Reloads the compatibility module while a name is missing. torch itself needs it, so it then comes back."""
+    before = dict(vars(_compat))
+
+    def reload(path):
+        root, *middle, name = path.split(".")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delattr(functools.reduce(getattr, middle, importlib.import_module(root)), name, raising=False)
+            importlib.reload(_compat)
+
+    yield reload
+    vars(_compat).update(before)
+
+
+@pytest.mark.parametrize("path", PRIVATE_NAMES)
+def test_the_kernels_are_right_without_a_private_name(path, without, device):
+    without(path)
+    module = build("tanh", 3, 16, device, num_layers=2, engine="auto")
+    x, states = inputs_for(module, 2, 2)
+    assert fk.explain(module, x).backend.startswith("triton")
+    assert_right(module, x, states)
+    gradient = torch.func.grad(lambda x, module: module(x)[0].sum())
+    torch.testing.assert_close(gradient(x, module), gradient(x, twin(module)))
+
+
+def test_a_replay_is_right_without_inductor_s_allocator(device, monkeypatch):
+    monkeypatch.delattr(torch._C._dynamo.guards, f"_empty_strided_{device}")
+    monkeypatch.setattr(replay, "RECORDED_RUN", 1)
+    module = build("tanh", 3, 16, device)
+    args = inputs_for(module, 2, 2)
+    assert_close(run(module, *args), run(module, *args), 0)
+
+
+def test_the_helpers_for_modules_and_contexts_need_no_private_name():
+    class Bare:
+        pass
+
+    _compat.release_saved_tensors(Bare())
+    _compat.register_weights(Bare(), [])
+    assert _compat.own_parameters(Bare()) == {} and _compat.flattened_weights(Bare()) is None
+    assert not _compat.can_relaunch(Bare())
+    assert _compat.own_parameters(nn.Linear(1, 1)).keys() == {"weight", "bias"}
+
+
+@pytest.mark.parametrize("path", ["triton.experimental.gluon.jit", "triton.experimental.gluon.language.SliceLayout"])
+def test_a_gluon_that_lacks_a_name_is_reported_as_missing(path, without):
+    importlib.import_module("triton.experimental.gluon.language")
+    without(path)
+    assert path.rpartition(".")[2] in _compat.GLUON_MISSING
+
+
+@pytest.mark.parametrize("missing", ["triton", "triton.experimental.gluon"])
+def test_the_package_works_without(missing, uninterpreted):
+    program = (
+        f"import sys, torch; sys.modules[{missing!r}] = None\n"
+        "import fastrnn_kernels as fk\n"
+        "print(fk.LayerNormGRU(4, 6)(torch.zeros(5, 3, 4))[0].shape)"
+    )
+    finished = run_python(program)
+    assert finished.stdout.strip() == "torch.Size([5, 3, 6])", finished.stderr
+
+
+def test_no_other_file_uses_a_private_or_experimental_name():
+    private = re.compile(r"\b(?:torch|triton)(?:\.\w+)*\.(?:_[a-zA-Z]\w*|experimental|knobs)\b")
+    sources = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
+    assert {str(path) for path, source in sources.items() if private.search(source)} == {"_compat.py"}
+    used = {name for source in sources.values() for name in re.findall(r"\bgl\.(\w+)", source)}
+    assert used == set(_compat.GLUON_NAMES.split())
+
+
+def test_both_packages_have_the_same_version():
+    import fastrnn_bench
+
+    assert fk.__version__ == fastrnn_bench.__version__
