@@ -1,7 +1,8 @@
 """Which RNN implementation is fastest here, is it right, and did it get slower?
 
-The names in `__all__` are the whole Python interface; every submodule is private. They are imported on first use, so
-that reading results never imports torch and `bench --help` imports neither torch nor pandas.
+The Python interface is the names in `__all__` and those of `fastrnn_bench.factory`. Every other submodule is private.
+The names are imported on first use, so that reading results never imports torch, and `bench --help` imports neither
+torch nor pandas.
 """
 
 from importlib import import_module
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["ModelDef", "Problem", "compare", "load_results", "load_samples", "plot", "register", "run"]
 
-_HOMES = {
+_MODULES = {
     "ModelDef": "models.definition",
     "Problem": "models.problem",
     "compare": "results.compare",
@@ -32,9 +33,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

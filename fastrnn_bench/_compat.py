@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 # torch 2.16 removed these functions from torch.jit, but still has them in the private modules that define them.
-TORCHSCRIPT_HOMES = {"script": "torch.jit._script", "trace": "torch.jit._trace", "load": "torch.jit._serialization"}
+TORCHSCRIPT_MODULES = {"script": "torch.jit._script", "trace": "torch.jit._trace", "load": "torch.jit._serialization"}
 
 # The getter and setter in torch._C of each TorchScript switch. A setter that has no getter returns the old value.
 JIT_SWITCHES = {
@@ -128,7 +128,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def _torchscript_function(name: str) -> Any:
-    return _find("torch.jit", name) or _find(TORCHSCRIPT_HOMES[name], name)
+    return _find("torch.jit", name) or _find(TORCHSCRIPT_MODULES[name], name)
 
 
 def _find(module: str, name: str) -> Any:

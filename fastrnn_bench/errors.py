@@ -17,7 +17,7 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
 
 
 def one_line(error: BaseException) -> str:
-    """An exception in few enough words for a table cell."""
+    """An exception's type and the first line of its message, short enough for a table cell."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     # TorchScript puts the cause after a traceback of its own.
     if lines and "TorchScript" in lines[0]:

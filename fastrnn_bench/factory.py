@@ -1,7 +1,7 @@
 """fastrnns's creators and their helpers, under its names and with its arguments and layouts.
 
-Each creator takes fastrnns's seven keywords and makes its own fp32 tensors. With one `seed`, the plain LSTMs all get
-the same ones. They run the same loops as the built-in models of `bench list`.
+Each creator takes fastrnns's seven keywords and makes its own fp32 tensors. Given the same `seed`, the plain LSTMs
+all get the same tensors. The creators run the same loops as the built-in models of `bench list`.
 """
 
 import warnings
@@ -15,8 +15,8 @@ from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence, pad_sequence
 from fastrnn_bench import _compat
 from fastrnn_bench.models import building
 from fastrnn_bench.models.definition import ModelDef
-from fastrnn_bench.models.functions import cells, recurrence, resnets
 from fastrnn_bench.models.loops import layernorm, lstm, stack
+from fastrnn_bench.models.workloads import cells, recurrence, resnets
 
 __all__ = [
     "ModelDef",
@@ -51,7 +51,7 @@ def flatten_list(lst: Iterable[Iterable[_Item]]) -> list[_Item]:
 
 
 def stack_weights(weights: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-    """From a list of weights for each layer to one tensor for each kind of weight."""
+    """Turns a list of weights for each layer into one stacked tensor for each kind of weight."""
     return [torch.stack(kind) for kind in zip(*weights, strict=True)]
 
 
@@ -83,7 +83,7 @@ def lstm_inputs(
     device: Any = "cuda",
     seed: int | None = None,
 ) -> tuple[Tensor, _State, Any, Any]:
-    """x, (h0, c0), the weights of a new nn.LSTM by layer, and on request that module."""
+    """Returns x, (h0, c0), the weights of a new nn.LSTM by layer, and that module or None."""
     _seed(seed)
     x = torch.randn(seqLength, miniBatch, inputSize, device=device)
     h0, c0 = (torch.randn(numLayers, miniBatch, hiddenSize, device=device) for _ in range(2))
@@ -114,7 +114,7 @@ def pytorch_lstm_creator(**kwargs: Any) -> ModelDef:
 
 
 def layernorm_pytorch_lstm_creator(**kwargs: Any) -> ModelDef:
-    """A floor for the cost of a layer-norm LSTM, not such an LSTM. It has no backward pass."""
+    """A plain LSTM plus the norms' work: a lower bound for a layer-norm LSTM's cost. It has no backward pass."""
     plain = pytorch_lstm_creator(**kwargs)
     norms = layernorm.NormCost(plain.inputs[1][1])
 
@@ -150,7 +150,7 @@ def lstm_simple_creator(script: bool = True, **kwargs: Any) -> ModelDef:
 
 
 def lstm_multilayer_creator(script: bool = True, **kwargs: Any) -> ModelDef:
-    """Only the top layer's states come back."""
+    """Returns the output and only the top layer's final states."""
     x, state, weights, _ = lstm_inputs(**kwargs)
     loop = _maybe_scripted(lstm.all_layers, script)
 
@@ -166,14 +166,14 @@ def lnlstm_creator(script: bool = True, decompose_layernorm: bool = False, **kwa
     x, state, plain_weights, _ = lstm_inputs(**kwargs)
     weights = []
     for w_ih, w_hh, b_ih, b_hh in plain_weights:
-        own = {"weight_ih": w_ih, "weight_hh": w_hh, "bias_ih": b_ih, "bias_hh": b_hh}
+        named = {"weight_ih": w_ih, "weight_hh": w_hh, "bias_ih": b_ih, "bias_hh": b_hh}
         gate, cell = torch.ones_like(b_ih), torch.ones_like(w_hh[0])
         norms = {"gain_ih": gate, "gain_hh": gate * recurrence.RECURRENT_GAIN, "gain_c": cell, "bias_c": cell * 0}
-        weights.append(own | {kind: tensor.requires_grad_() for kind, tensor in norms.items()})
+        weights.append(named | {kind: tensor.requires_grad_() for kind, tensor in norms.items()})
     norm = layernorm.decomposed_norm if decompose_layernorm else layernorm.norm
     layer = layernorm.lstm_layer(layernorm.lstm_cell("carried", norm))
-    forward = _with_listed_states(_stack(layer, script, len(weights)), [[own] for own in weights])
-    return _lstm_model([x, list(zip(*state, strict=True))], [own.values() for own in weights], forward)
+    forward = _with_listed_states(_stack(layer, script, len(weights)), [[named] for named in weights])
+    return _lstm_model([x, list(zip(*state, strict=True))], [named.values() for named in weights], forward)
 
 
 def dropoutlstm_creator(script: bool = True, **kwargs: Any) -> ModelDef:
@@ -208,7 +208,7 @@ def varlen_lstm_creator(script: bool = False, **kwargs: Any) -> ModelDef:
 
 
 def imagenet_cnn_creator(arch: Callable[[], nn.Module], jit: bool = True) -> Callable[..., ModelDef]:
-    """The creator of a model such as `torchvision.models.resnet18`, on 32 images whatever the sizes."""
+    """The creator of a model such as `torchvision.models.resnet18`, which runs on 32 images and ignores the sizes."""
 
     def creator(device: Any = "cuda", seed: int | None = None, **sizes: Any) -> ModelDef:
         _seed(seed)

@@ -1,4 +1,4 @@
-"""Prints a config of random shapes, on which to check the planner where nobody tuned it.
+"""Prints a config of random shapes, to check the planner on shapes that it was not tuned for.
 
 python scripts/random_shapes.py --seed 1 > shapes.toml && bench --config shapes.toml
 """
@@ -21,7 +21,7 @@ batch = {B}
 input_size = {I}
 hidden_size = {H}
 layers = {L}
-bidirectional = {both}"""
+bidirectional = {bidirectional}"""
 PREFIXES = {"lstm": "", "gru": "gru_", "elman": "rnn_tanh_"}
 RANGES = {"T": (20, 500), "B": (1, 128), "I": (32, 1200), "H": (32, 1200), "L": (1, 3)}
 
@@ -35,8 +35,8 @@ def main(seed: int, count: int) -> None:
     for number in range(count):
         cell, prefix = list(PREFIXES.items())[number % len(PREFIXES)]
         sizes = {letter: generator.randint(*bounds) for letter, bounds in RANGES.items()}
-        both = generator.choice(["true", "false"])
-        click.echo(CASE.format(cell=cell, number=number + 1, prefix=prefix, both=both, **sizes))
+        bidirectional = generator.choice(["true", "false"])
+        click.echo(CASE.format(cell=cell, number=number + 1, prefix=prefix, bidirectional=bidirectional, **sizes))
 
 
 if __name__ == "__main__":

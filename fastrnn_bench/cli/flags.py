@@ -1,4 +1,4 @@
-"""The flags that choose what to measure. They reach `measure.options` as text, to be checked as a config's are."""
+"""The flags that choose what to measure. Each takes its type and its default from the field of `Options`."""
 
 import shlex
 from collections.abc import Callable
@@ -6,64 +6,75 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from fastrnn_bench.measure.planning.options import DEFAULTS, EXECUTORS, FUSERS, Options, parse_options
+from fastrnn_bench.measure.planning.option_types import Text
+from fastrnn_bench.measure.planning.options import EXECUTORS, FUSERS, OPTION_TYPES, Options
 from fastrnn_bench.results.schema import PHASES, PRECISIONS
 
 Command = Callable[..., Any]
 
-plugin_flag = click.option("--plugin", metavar="FILE", multiple=True, help="A Python file that registers more models.")
-device_flag = click.option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N.  [default: a GPU if there is one]")
-timeout_flag = click.option(
-    "--timeout", metavar="SECONDS", help=f"For one model at one case.  [default: {DEFAULTS['timeout']:g}]"
+
+def option_flag(name: str, metavar: str, description: str, default: str = "") -> Callable[[Command], Command]:
+    """`default` is what --help says in place of the field's default."""
+    value = getattr(Options, name)
+    if not default and value not in (None, ()):
+        default = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+    return click.option(
+        f"--{name.replace('_', '-')}",
+        type=OPTION_TYPES[name],
+        metavar=metavar,
+        help=f"{description}  [default: {default}]" if default else description,
+    )
+
+
+plugin_flag = click.option(
+    "--plugin", type=Text(), metavar="FILE", multiple=True, help="A Python file that registers more models."
 )
+device_flag = option_flag("device", "DEVICE", "cpu, cuda or cuda:N.", "a GPU if there is one")
+timeout_flag = option_flag("timeout", "SECONDS", "The limit for one model at one case.")
 
 
-def _size_flag(key: str, meaning: str) -> Callable[[Command], Command]:
-    return click.option(_flag_name(key), metavar="N,...", help=f"{meaning}  [default: {DEFAULTS[key][0]}]")
-
-
-def selection_flags(command: Command) -> Command:
+def selection_flags(default_phase: str = "", default_launch: str = "both on a GPU") -> Callable[[Command], Command]:
+    """The flags that `run`, `verify` and `profile` share. The arguments are the command's defaults, for --help."""
     flags = [
-        click.option("--group", metavar="NAME,...", help="Groups from `bench list`, or all.  [default: lstm]"),
-        click.option("--models", metavar="NAME,...", help="Only these models from `bench list`."),
-        _size_flag("seq_len", "Steps, T."),
-        _size_flag("batch", "Sequences, B."),
-        _size_flag("input_size", "Input width, I."),
-        _size_flag("hidden_size", "Hidden width, H."),
-        _size_flag("layers", "Layers, L."),
-        click.option("--bidirectional/--no-bidirectional", default=None, help="Run both directions."),
-        click.option(
-            "--precision",
-            metavar="NAME,...",
-            help=f"{', '.join(PRECISIONS)}.  [default: tf32 on a GPU, fp32 on a CPU]",
-        ),
-        click.option("--launch", metavar="MODE,...", help="eager, graph.  [default: both on a GPU]"),
-        click.option("--phase", metavar="NAME,...", help=f"{', '.join(PHASES)}.  [default: all but step]"),
-        click.option("--fuser", metavar="NAME", help=f"TorchScript's: {', '.join(FUSERS)}."),
-        click.option("--executor", metavar="NAME", help=f"TorchScript's: {', '.join(EXECUTORS)}."),
+        option_flag("group", "NAME,...", "Groups from `bench list`, or all."),
+        option_flag("models", "NAME,...", "Only these models from `bench list`."),
+        option_flag("seq_len", "N,...", "The number of time steps, T."),
+        option_flag("batch", "N,...", "The number of sequences, B."),
+        option_flag("input_size", "N,...", "The input size, I."),
+        option_flag("hidden_size", "N,...", "The hidden size, H."),
+        option_flag("layers", "N,...", "The number of layers, L."),
+        click.option("--bidirectional/--no-bidirectional", help="Run both directions."),
+        option_flag("precision", "NAME,...", f"{', '.join(PRECISIONS)}.", "tf32 on a GPU, fp32 on a CPU"),
+        option_flag("launch", "MODE,...", "eager, graph.", default_launch),
+        option_flag("phase", "NAME,...", f"{', '.join(PHASES)}.", default_phase),
+        option_flag("fuser", "NAME", f"TorchScript's fuser: {', '.join(FUSERS)}."),
+        option_flag("executor", "NAME", f"TorchScript's executor: {', '.join(EXECUTORS)}."),
         device_flag,
-        click.option("--seed", metavar="N", help=f"For weights and inputs.  [default: {DEFAULTS['seed']}]"),
+        option_flag("seed", "N", "The seed of the weights and inputs."),
         click.option("--config", metavar="NAME_OR_FILE", help="A preset or a TOML file. Flags override it."),
         plugin_flag,
     ]
-    for flag in reversed(flags):
-        command = flag(command)
-    return command
+
+    def add_flags(command: Command) -> Command:
+        for flag in reversed(flags):
+            command = flag(command)
+        return command
+
+    return add_flags
 
 
-def parse_flags(values: dict[str, Any]) -> Options:
-    return parse_options({key: value for key, value in values.items() if value != ()}, _flag_name)
+def given_flags(values: dict[str, Any]) -> Options:
+    """The flags that the user typed. The others must not override a config file."""
+    source = click.get_current_context().get_parameter_source
+    return Options.of(**{name: value for name, value in values.items() if source(name) is ParameterSource.COMMANDLINE})
 
 
 def command_line() -> str:
-    """The command as it was typed, but with an absolute path cut to its last part, as run folders get shared."""
+    """The command as it was typed. Run folders get shared, so an absolute path is cut to its last part."""
     words = []
     for word in click.get_current_context().meta["arguments"]:
         flag, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
         words.append(flag + equals + (Path(value).name if Path(value).is_absolute() else value))
     return shlex.join(["bench", *words])
-
-
-def _flag_name(key: str) -> str:
-    return f"--{key.replace('_', '-')}"

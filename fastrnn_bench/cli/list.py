@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from fastrnn_bench.cli.flags import device_flag, parse_flags, plugin_flag
+from fastrnn_bench.cli.flags import device_flag, given_flags, plugin_flag
 from fastrnn_bench.measure.planning.config import preset_summary, presets
 
 
@@ -13,7 +13,7 @@ from fastrnn_bench.measure.planning.config import preset_summary, presets
 @plugin_flag
 def list_command(**values: Any) -> None:
     """Show groups, models and presets, and what cannot run here."""
-    flags = parse_flags(values)
+    flags = given_flags(values)
 
     from rich.console import Console
     from rich.table import Table
@@ -23,8 +23,8 @@ def list_command(**values: Any) -> None:
     from fastrnn_bench.models import registry
     from fastrnn_bench.models.plugins import load_plugins
 
-    device = find_device(flags.get("device"))
-    load_plugins(flags.get("plugin", []))
+    device = find_device(flags.device)
+    load_plugins(flags.plugin)
     table = Table.grid(padding=(0, 2))
     table.add_column(no_wrap=True)
     for group in registry.groups():
@@ -36,10 +36,10 @@ def list_command(**values: Any) -> None:
                     about.append("\nRuns only with --models or --group all.", style="dim")
                 if model.replaces:
                     about.append(f"\nRuns with --models, or for {model.replaces} if TorchScript is gone.", style="dim")
-                if model.function.reference is None:
+                if model.workload.reference is None:
                     about.append("\nUnchecked: it only has to be finite.", style="dim")
-                if model.function.caveat:
-                    about.append(f"\nDoes less work: it {model.function.caveat}.", style="dim")
+                if model.workload.caveat:
+                    about.append(f"\nDoes less work: it {model.workload.caveat}.", style="dim")
                 if reason := model.unavailable(device):
                     about.append(f"\nCannot run here: {reason}.", style="yellow")
                 table.add_row(Text(f"  {model.name}"), about)

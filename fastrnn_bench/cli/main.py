@@ -14,7 +14,7 @@ from fastrnn_bench.errors import InputError, unknown
 
 
 def _commands() -> list[click.Command]:
-    """A file of this package, NAME.py, is a command if it defines NAME_command."""
+    """A module NAME.py of this package is a command if it defines NAME_command."""
     names = [module.name for module in pkgutil.iter_modules(cli.__path__) if module.name != "main"]
     found = (getattr(import_module(f"{cli.__name__}.{name}"), f"{name}_command", None) for name in names)
     return [command for command in found if command]
@@ -39,17 +39,17 @@ class _RunByDefault(click.Group):
 def bench() -> None:
     """Which RNN implementation is fastest here, is it right, and did it get slower?
 
-    With no command, `run` is meant: try `bench --group lstm`, and see `bench run --help`.
+    The default command is `run`: try `bench --group lstm`, and see `bench run --help`.
     """
 
 
 def main(args: list[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a terminal without × should not cost a run its report
+        sys.stdout.reconfigure(errors="replace")  # so that a terminal that cannot show × still gets the report
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            warnings.filterwarnings("ignore", r".*torch\.jit\.\w+.* deprecated")
+            warnings.filterwarnings("ignore", r".*torch\.jit\.\w+.* deprecated")  # from a plugin's TorchScript
             status = bench.main(args, prog_name="bench", standalone_mode=False)
     except click.UsageError as error:
         _fail(error.format_message(), 2)

@@ -8,26 +8,34 @@ from typing import Any
 import click
 
 from fastrnn_bench.cli.flags import selection_flags, timeout_flag
-from fastrnn_bench.cli.single_pass import claim, conclude, describe, open_single_pass, out_flag, show_traceback
+from fastrnn_bench.cli.single_pass import (
+    open_single_pass,
+    out_flag,
+    prepare_folder,
+    print_summary,
+    row_key,
+    show_traceback,
+)
+from fastrnn_bench.measure.planning.options import Options
 from fastrnn_bench.results.trace import summarise
 
 
 @click.command("profile")
-@selection_flags
+@selection_flags(default_phase="train", default_launch="eager")
 @timeout_flag
 @out_flag
 def profile_command(config: str | None, **values: Any) -> int:
     """Trace one iteration of each model, and show where its time goes.
 
-    The traces open in Perfetto. Here --phase defaults to train, and --launch to eager.
+    The traces open in Perfetto.
     """
-    plan, folder = open_single_pass(config, values, {"phase": ["train"], "launch": ["eager"]})
-    # The number keeps apart what the rest of a name does not: the cases of a sweep, and odd names of models.
+    plan, folder = open_single_pass(config, values, Options.of(phase=("train",), launch=("eager",)))
+    # The number keeps the names unique across the cases of a sweep, and after special characters are replaced.
     names = {
         task: re.sub(r"[^\w-]", "_", f"{number}-{task.model[:100]}-{task.phase}-{task.launch}") + ".json"
         for number, task in enumerate(plan.tasks, start=1)
     }
-    claim(folder, list(names.values()))
+    prepare_folder(folder, list(names.values()))
 
     from rich.console import Console
 
@@ -44,7 +52,7 @@ def profile_command(config: str | None, **values: Any) -> int:
                 if (summary := summarise(trace, on_gpu)) is None:
                     cause = "; the driver may not allow profiling" * on_gpu
                     outcome = replace(outcome, status="failed", message=f"its trace holds no work{cause}")
-            profiles.append(Profiled(describe(task), outcome, summary))
+            profiles.append(Profiled(row_key(task), outcome, summary))
             console.print(costliest_kernels(profiles[-1], folder / names[task], on_gpu))
     console.print(profile_overview(profiles, on_gpu))
-    return conclude([profile.outcome.status for profile in profiles], f"the traces to {folder}", "profiled")
+    return print_summary([profile.outcome.status for profile in profiles], f"the traces to {folder}", "profiled")

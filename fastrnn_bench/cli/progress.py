@@ -1,4 +1,4 @@
-"""A run's progress on stderr: a bar on a terminal, and a line for each round in a log."""
+"""Shows a run's progress on stderr: a bar on a terminal, and otherwise a line for each round."""
 
 from __future__ import annotations
 
@@ -35,18 +35,18 @@ class ProgressBar:
     def __exit__(self, *error: object) -> None:
         self._progress.stop()
 
-    def compiling(self) -> None:
+    def precompiling(self) -> None:
         self._progress.update(self._bar, description="compiling")
         if not self._console.is_terminal:
             self._console.print("Compiling")
 
-    def starting(self, task: Task, round_number: int) -> None:
+    def row_started(self, task: Task, round_number: int) -> None:
         self._progress.update(self._bar, advance=1, description=f"round {round_number}: {task.model}, {task.phase}")
         if round_number != self._round_number and not self._console.is_terminal:
             self._console.print(f"Round {round_number}")
         self._round_number = round_number
 
-    def raised(self, task: Task, traceback: str) -> None:
+    def model_raised(self, task: Task, traceback: str) -> None:
         if task.model not in self._reported:
             self._reported.add(task.model)
             self._console.print(f"{task.model} failed:\n{traceback}")

@@ -9,19 +9,18 @@ from typing import Any
 
 import click
 
-from fastrnn_bench.cli.flags import command_line, parse_flags, selection_flags
+from fastrnn_bench.cli.flags import command_line, given_flags, option_flag, selection_flags
 from fastrnn_bench.measure.planning.config import load_config
-from fastrnn_bench.measure.planning.options import DEFAULTS
 from fastrnn_bench.results.schema import FAULTS
 
 
 @click.command("run")
-@selection_flags
-@click.option("--rounds", metavar="N", help=f"Fresh processes that measure each row.  [default: {DEFAULTS['rounds']}]")
-@click.option("--warmup", metavar="N", help="Discarded iterations in a round.  [default: by a time budget]")
-@click.option("--nloops", metavar="N", help="Recorded iterations in a round.  [default: by a time budget]")
-@click.option("--timeout", metavar="SECONDS", help=f"For one row in one round.  [default: {DEFAULTS['timeout']:g}]")
-@click.option("--out", metavar="DIR", help="The run folder.  [default: results/<run_id>]")
+@selection_flags()
+@option_flag("rounds", "N", "How many fresh processes measure each row.")
+@option_flag("warmup", "N", "Discarded iterations in each round.", "by a time budget")
+@option_flag("nloops", "N", "Timed iterations in each round.", "by a time budget")
+@option_flag("timeout", "SECONDS", "The limit for one row in one round.")
+@option_flag("out", "DIR", "The run folder.", "results/<run_id>")
 @click.option("--resume", is_flag=True, help="Finish the interrupted run in --out.")
 @click.option("--slurm", "partition", metavar="PARTITION", help="Send each case to Slurm as a job, and wait for them.")
 def run_command(config: str | None, resume: bool, partition: str | None, **values: Any) -> int:
@@ -30,30 +29,33 @@ def run_command(config: str | None, resume: bool, partition: str | None, **value
     A list of sizes or precisions sweeps them. The exit status is 1 if a row is wrong, failed or timed out, or if
     nothing could be measured.
     """
-    flags, loaded = parse_flags(values), None if config is None else load_config(config)
+    flags, loaded = given_flags(values), None if config is None else load_config(config)
 
     from fastrnn_bench.cli.progress import ProgressBar
     from fastrnn_bench.measure.manager.runner import execute
     from fastrnn_bench.measure.manager.session import new_run, resumed_run
-    from fastrnn_bench.measure.planning.plan import SHRUNK_NOTICE
+    from fastrnn_bench.measure.planning.plan import SMALL_PRESET_NOTICE
     from fastrnn_bench.measure.slurm.session import is_slurm_run, open_slurm_run
 
     if partition is not None or (resume and is_slurm_run(flags, loaded)):
         with open_slurm_run(flags, loaded, partition, resume, command_line()) as run:
-            with _resumable(run.folder.path):
-                run.execute(ProgressBar, say=partial(click.echo, err=True))
+            with _resume_hint_on_interruption(run.folder.path):
+                run.execute(ProgressBar, notify=partial(click.echo, err=True))
             return _report(run.folder.path)
 
     with resumed_run(flags, loaded) if resume else new_run(flags, loaded, command_line()) as (plan, folder):
-        if plan.shrunk:
-            click.echo(SHRUNK_NOTICE, err=True)
-        with _resumable(folder.path), ProgressBar(steps=sum(task.rounds for task in plan.tasks)) as bar:
+        if plan.uses_small_preset:
+            click.echo(SMALL_PRESET_NOTICE, err=True)
+        with (
+            _resume_hint_on_interruption(folder.path),
+            ProgressBar(steps=sum(task.rounds for task in plan.tasks)) as bar,
+        ):
             execute(plan, folder, bar)
         return _report(folder.path)
 
 
 @contextmanager
-def _resumable(path: Path) -> Iterator[None]:
+def _resume_hint_on_interruption(path: Path) -> Iterator[None]:
     try:
         yield
     except (KeyboardInterrupt, OSError):

@@ -1,4 +1,4 @@
-"""`fastrnn_bench.run`."""
+"""`fastrnn_bench.run`, the Python equivalent of `bench run`."""
 
 import os
 import warnings
@@ -10,7 +10,7 @@ from fastrnn_bench.measure.manager.runner import execute
 from fastrnn_bench.measure.manager.session import new_run, resumed_run
 from fastrnn_bench.measure.planning.config import load_config
 from fastrnn_bench.measure.planning.options import parse_options
-from fastrnn_bench.measure.planning.plan import SHRUNK_NOTICE
+from fastrnn_bench.measure.planning.plan import SMALL_PRESET_NOTICE
 from fastrnn_bench.measure.planning.task import Task
 from fastrnn_bench.results.load import load_results
 
@@ -18,26 +18,26 @@ from fastrnn_bench.results.load import load_results
 def run(*, config: str | os.PathLike[str] | None = None, resume: bool = False, **options: Any) -> pd.DataFrame:
     """Measures as `bench run` does, and returns the rows as `load_results` would.
 
-    The keywords are that command's options, such as `group="lstm"` or `hidden_size=[256, 512]`. Models that this
-    process has registered take part. The run folder is written too, without plots. A bad option raises ValueError; a
-    model that fails or is wrong only gets that status.
+    The keywords are that command's options, such as `group="lstm"` or `hidden_size=[256, 512]`, and may name models
+    that this process has registered. The run folder is written too, without plots. A bad option raises ValueError. A
+    model that fails or is wrong raises nothing, and gets that status in its rows.
     """
     flags, loaded = parse_options(options), None if config is None else load_config(os.fspath(config))
     with resumed_run(flags, loaded) if resume else new_run(flags, loaded, "fastrnn_bench.run") as (plan, folder):
-        if plan.shrunk:
-            warnings.warn(SHRUNK_NOTICE, stacklevel=2)
+        if plan.uses_small_preset:
+            warnings.warn(SMALL_PRESET_NOTICE, stacklevel=2)
         execute(plan, folder, _Quiet())
     return load_results(folder.path)
 
 
 class _Quiet:
-    """Shows no progress, but passes a failed model's traceback on."""
+    """An observer that shows no progress, but turns a failed model's traceback into a warning."""
 
-    def compiling(self) -> None:
+    def precompiling(self) -> None:
         pass
 
-    def starting(self, task: Task, round_number: int) -> None:
+    def row_started(self, task: Task, round_number: int) -> None:
         pass
 
-    def raised(self, task: Task, traceback: str) -> None:
+    def model_raised(self, task: Task, traceback: str) -> None:
         warnings.warn(f"{task.model} failed:\n{traceback}", stacklevel=4)

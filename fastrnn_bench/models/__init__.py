@@ -1,1 +1,1 @@
-"""What gets measured. This package builds models; it never times or prints."""
+"""The models to measure, and the workloads that they compute. This package never times or prints."""

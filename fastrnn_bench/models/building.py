@@ -1,4 +1,4 @@
-"""Parts that creators of any family are made from."""
+"""Helpers for the creators in families/, which turn a module or a loop into a `ModelDef`."""
 
 import itertools
 import types
@@ -16,7 +16,7 @@ from fastrnn_bench.models.problem import Problem, sequence_model, weights_by_lay
 
 
 def module_model(problem: Problem, module_class: Callable[..., nn.Module], **options: Any) -> ModelDef:
-    """A module with torch.nn's arguments and state_dict, holding the problem's weights. It is the `forward`."""
+    """Builds a module that has torch.nn's arguments and state_dict, and loads the problem's weights into it."""
     module = module_class(
         problem.input_size,
         problem.hidden_size,
@@ -39,8 +39,8 @@ def fused_model(problem: Problem, class_name: str, **options: Any) -> ModelDef:
 
 
 def loop_model(problem: Problem, make_layer: Callable[[], Layer], named: bool = False) -> ModelDef:
-    """A loop for every layer and direction. Each takes its weights one by one, or if `named` as a dict."""
-    weights: list[Any] = [[own] if named else own.values() for own in weights_by_layer(problem)]
+    """Stacks a loop for each layer and direction. A loop takes its weights as arguments, or with `named` as a dict."""
+    weights: list[Any] = [[layer] if named else layer.values() for layer in weights_by_layer(problem)]
     stack = Stack([make_layer() for _ in weights], problem.bidirectional, problem.dropout)
     return sequence_model(problem, lambda x, state: stack(x, state, weights), problem.weights.values())
 
@@ -81,7 +81,7 @@ def script(function: Any) -> Callable[..., Any]:
     """`function` in TorchScript, with an executor of its own.
 
     torch caches a scripted function, and its executor stays specialised to the shapes and the grad mode that it saw
-    first. Scripting a copy gives every case the same fresh start.
+    first. Scripting a copy gives every case a fresh executor.
     """
     copy = types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
     copy.__annotations__ = function.__annotations__

@@ -1,4 +1,4 @@
-"""What a set of rivals is asked to compute."""
+"""A case: the sizes and settings at which models are compared with each other."""
 
 from dataclasses import dataclass
 
@@ -14,8 +14,8 @@ class Case:
     precision: str
     seed: int
     input_grad: bool = True
-    state_grad: bool = False  # only `verify` asks for it
-    jit: tuple[tuple[str, str | int], ...] = ()  # TorchScript's options that are not at their defaults, by name
+    state_grad: bool = False  # whether the initial states get gradients, which only `verify` asks for
+    jit: tuple[tuple[str, str | int], ...] = ()  # (name, value) of each TorchScript option that is not the default
 
     @property
     def variant(self) -> str:

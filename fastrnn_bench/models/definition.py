@@ -1,4 +1,4 @@
-"""A built model, in the form that the runner drives."""
+"""`ModelDef`, which is what a creator returns."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -24,4 +24,4 @@ class ModelDef(NamedTuple):
 
 
 class Unsupported(Exception):
-    """Raised by a creator that has no form for the problem it was given. Its rows are skipped, with the message."""
+    """Raised by a creator that does not support the problem it was given. Its rows are skipped, with the message."""

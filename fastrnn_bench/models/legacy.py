@@ -1,4 +1,4 @@
-"""Calls creators that were written for fastrnns: they take sizes as keywords, and make their own tensors."""
+"""Calls creators that were written for fastrnns: they take the sizes as keywords, and make their own tensors."""
 
 import inspect
 from collections.abc import Callable
@@ -39,7 +39,7 @@ def call(create: Callable[..., Any], problem: Problem, seed: int) -> Any:
     # Such creators compare the device with "cuda". A worker has made its GPU the current one.
     values = dict(zip(_KEYWORDS, (*sizes, problem.device.type, seed), strict=True))
     definition = create(**{keyword: values[keyword] for keyword in accepted})
-    # It may be fastrnns's own named tuple.
+    # The creator may return fastrnns's own ModelDef, which has the same fields.
     return ModelDef(*definition) if getattr(definition, "_fields", None) == ModelDef._fields else definition
 
 

@@ -1,4 +1,4 @@
-"""Loads the user's files of models."""
+"""Loads plugins: the user's Python files that register models."""
 
 import importlib.util
 import sys

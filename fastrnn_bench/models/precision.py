@@ -13,10 +13,11 @@ from fastrnn_bench import _compat
 @dataclass(frozen=True)
 class Precision:
     dtype: torch.dtype  # of weights and inputs
-    # No tolerance is tighter than this: the plain loop can be lucky, or too small a product to use TF32 at all. For
-    # the short mantissas it is two units in the last place; fp32's is well below the 3e-4 that TF32 would give.
-    floor: float
-    blur: float  # a pre-activation this close to zero, relative to the others, may be rounded to either side of it
+    # The reference loop's error sets the tolerance, but it can be small by luck, or because its matmuls are too small
+    # to use TF32. So no tolerance is below this. For the short mantissas it is two units in the last place. For fp32
+    # it is well below the 3e-4 that TF32 would give.
+    min_tolerance: float
+    kink_margin: float  # a pre-activation this close to zero, relative to the others, may be rounded to either sign
     tf32: bool = False
     autocast: torch.dtype | None = None
 
@@ -42,7 +43,7 @@ class Precision:
         return under_autocast
 
     def unavailable(self, device: torch.device) -> str | None:
-        """Why the device cannot compute like this, if it cannot."""
+        """The reason why the device does not support this precision, or None."""
         before_ampere = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
         if self.tf32 and (device.type != "cuda" or before_ampere):
             return "TF32 needs an NVIDIA GPU of compute capability 8.0 or more"
@@ -52,10 +53,10 @@ class Precision:
 
 
 PRECISIONS = {
-    "fp32": Precision(torch.float32, floor=3e-5, blur=2**-18),
-    "tf32": Precision(torch.float32, floor=2**-9, blur=2**-9, tf32=True),
-    "fp16": Precision(torch.float16, floor=2**-9, blur=2**-9),
-    "bf16": Precision(torch.bfloat16, floor=2**-6, blur=2**-6),
-    "amp-fp16": Precision(torch.float32, floor=2**-9, blur=2**-9, autocast=torch.float16),
-    "amp-bf16": Precision(torch.float32, floor=2**-6, blur=2**-6, autocast=torch.bfloat16),
+    "fp32": Precision(torch.float32, min_tolerance=3e-5, kink_margin=2**-18),
+    "tf32": Precision(torch.float32, min_tolerance=2**-9, kink_margin=2**-9, tf32=True),
+    "fp16": Precision(torch.float16, min_tolerance=2**-9, kink_margin=2**-9),
+    "bf16": Precision(torch.bfloat16, min_tolerance=2**-6, kink_margin=2**-6),
+    "amp-fp16": Precision(torch.float32, min_tolerance=2**-9, kink_margin=2**-9, autocast=torch.float16),
+    "amp-bf16": Precision(torch.float32, min_tolerance=2**-6, kink_margin=2**-6, autocast=torch.bfloat16),
 }

@@ -1,4 +1,4 @@
-"""What a creator is given."""
+"""`Problem`, which is what a creator is given."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from fastrnn_bench.models.definition import ModelDef
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Problem:
-    """The sizes, and a model's own copy of the tensors that all its rivals get too."""
+    """The sizes and the seeded tensors. Every model of a workload gets the same values, in a copy of its own."""
 
     seq_len: int
     batch: int
@@ -31,6 +31,7 @@ class Problem:
 
 
 def is_random(problem: Problem) -> bool:
+    """Whether a model of this problem draws random masks."""
     return problem.dropout > 0 or problem.zoneout > 0
 
 
@@ -42,13 +43,13 @@ def weights_by_layer(problem: Problem) -> list[dict[str, Tensor]]:
     """The weights of each layer and direction, indexed as the states are, and named without their suffix."""
     layers: dict[str, dict[str, Tensor]] = {}
     for name, weight in problem.weights.items():
-        kind, _, place = name.rpartition("_l")
-        layers.setdefault(place, {})[kind] = weight
+        kind, _, suffix = name.rpartition("_l")
+        layers.setdefault(suffix, {})[kind] = weight
     return list(layers.values())
 
 
 def copy_of(problem: Problem, dtype: torch.dtype, device: torch.device) -> Problem:
-    """The same problem in fresh tensors, so that whatever one model does to them reaches no other."""
+    """The same problem in fresh tensors, so that a model that modifies them cannot affect another."""
 
     def copy(value: Any) -> Any:
         if isinstance(value, Tensor):

@@ -1,4 +1,4 @@
-"""Every model by name: the built-in ones, and those that users register."""
+"""The registry of models by name: the built-in ones, and those that users register."""
 
 import importlib
 import inspect
@@ -12,14 +12,14 @@ import torch
 
 from fastrnn_bench import _compat
 from fastrnn_bench.errors import InputError, unknown
-from fastrnn_bench.models import legacy, needs
+from fastrnn_bench.models import legacy, requirements
 from fastrnn_bench.models.definition import ModelDef, Unsupported
-from fastrnn_bench.models.functions.function import Function
 from fastrnn_bench.models.problem import Problem
+from fastrnn_bench.models.workloads.workload import Workload
 
 Creator = Callable[..., ModelDef]
-Need = Callable[[torch.device], str | None]
-Origin = Literal["built-in", "plugin", "caller"]  # the caller is a script or a notebook, which no worker can import
+Requirement = Callable[[torch.device], str | None]
+Origin = Literal["built-in", "plugin", "caller"]  # "caller" is a script or a notebook, which no worker can import
 
 # The modules of families/, in the order of `bench list`.
 _FAMILIES = ("lstm", "regularised", "varlen", "layernorm", "gru", "rnn", "indrnn", "cnn", "compiled")
@@ -29,14 +29,14 @@ _FAMILIES = ("lstm", "regularised", "varlen", "layernorm", "gru", "rnn", "indrnn
 class Model:
     name: str
     group: str
-    function: Function
+    workload: Workload
     create: Creator
-    unavailable: Need
+    unavailable: Requirement  # returns the reason why the model cannot run on a device, or None
     origin: Origin = "built-in"
-    on_request: bool = False  # measured when it is named and in the group `all`, but not when its own group is
-    replaces: str = ""  # the baseline that it replaces on a torch without TorchScript; elsewhere it must be named
-    uncapturable: str = ""  # why no CUDA graph of it is attempted
-    seeded_zoneout: bool = False  # it honours any `Problem.zoneout`, and draws its masks as the reference does
+    on_request: bool = False  # selected by its name or by the group `all`, but not by its own group
+    replaces: str = ""  # on a torch without TorchScript, it is selected with this baseline and takes its place
+    uncapturable: str = ""  # the reason why it cannot be captured in a CUDA graph, if that is known
+    seeded_zoneout: bool = False  # it supports any `Problem.zoneout`, and draws its masks as the reference does
     layouts: tuple[str, ...] = ()  # other projects' layouts that its module's weights can be mapped to
 
     @property
@@ -66,47 +66,48 @@ def available_baseline(name: str) -> str:
 
 
 def contender(
-    name: str, group: str, function: Function, need: Need = needs.nothing, **traits: Any
+    name: str, group: str, workload: Workload, requirement: Requirement = requirements.nothing, **traits: Any
 ) -> Callable[[Creator], Creator]:
     """Adds the decorated creator to the registry. `traits` are further fields of `Model`."""
 
     def add(create: Creator) -> Creator:
-        model = Model(name=name, group=group, function=function, create=create, unavailable=need, **traits)
-        # A notebook's cell may run again.
+        model = Model(name=name, group=group, workload=workload, create=create, unavailable=requirement, **traits)
+        # A script or notebook may replace its own model, because a notebook's cell can run again.
         if name in _models and not _models[name].origin == model.origin == "caller":
             raise InputError(f"there is already a model named {name!r}")
         if not legacy.takes_problem(create):
             legacy.check_signature(name, create)
-            model = replace(model, function=replace(function, reference=None))
+            model = replace(model, workload=replace(workload, reference=None))
         _models[name] = model
         return create
 
     return add
 
 
-def fused_contender(name: str, group: str, function: Function, **traits: Any) -> Callable[[Creator], Creator]:
+def fused_contender(name: str, group: str, workload: Workload, **traits: Any) -> Callable[[Creator], Creator]:
     """`contender` for a module of fastrnn_kernels."""
-    return contender(name, group, function, needs.triton, seeded_zoneout=True, **traits)
+    return contender(name, group, workload, requirements.triton, seeded_zoneout=True, **traits)
 
 
 def register(name: str, *, group: str, computes: str | None = None) -> Callable[[Creator], Creator]:
-    """Enters the decorated creator, which returns a `ModelDef`, into a group's race.
+    """Adds the decorated creator, which returns a `ModelDef`, to a group of models.
 
-    A creator that takes `problem: Problem` is checked against the function that `computes` names; by default, the
-    group's first. Any other is taken to be written for fastrnns: it gets fastrnns's keywords, and is not checked.
+    A creator that takes `problem: Problem` is checked against the workload that `computes` names; by default, the
+    group's first. Any other creator is taken to be written for fastrnns: it gets fastrnns's keywords, and its
+    results only have to be finite.
     """
     if not name or name != name.strip() or "," in name:
         raise InputError(f"{name!r} cannot name a model: a name has no commas, and no spaces at its ends")
-    functions: dict[str, Function] = {}
+    workloads: dict[str, Workload] = {}
     for model in models().values():
         if model.group == group:
-            functions.setdefault(model.function.name, model.function)
-    if not functions:
+            workloads.setdefault(model.workload.name, model.workload)
+    if not workloads:
         raise unknown("group", group, groups())
-    computes = computes or next(iter(functions))
-    if computes not in functions:
-        raise unknown("function", computes, functions)
-    return contender(name, group, functions[computes], origin=_origin.get())
+    computes = computes or next(iter(workloads))
+    if computes not in workloads:
+        raise unknown("workload", computes, workloads)
+    return contender(name, group, workloads[computes], origin=_origin.get())
 
 
 @contextmanager
@@ -122,10 +123,10 @@ def build(model: Model, problem: Problem, seed: int) -> ModelDef:
     create = model.create
     try:
         definition = create(problem=problem) if legacy.takes_problem(create) else legacy.call(create, problem, seed)
-    except NotImplementedError as error:  # how a user's creator says that it has no form for a case
+    except NotImplementedError as error:  # how a user's creator says that it does not support a case
         if model.origin == "built-in":
             raise
-        raise Unsupported(str(error) or "has no form for this case") from error
+        raise Unsupported(str(error) or "does not support this case") from error
     if not isinstance(definition, ModelDef):
         raise TypeError(f"the creator returned a {type(definition).__name__}, not a ModelDef")
     return definition

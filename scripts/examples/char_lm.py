@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 import fastrnn_kernels as fk
 
-SMOOTHING = 20  # steps that a plotted point averages over
+SMOOTHING = 20  # each plotted point is the mean loss of this many steps
 COLOURS = {"nn.LSTM": "#d55e00", "fastrnn_kernels.LSTM": "#0072b2"}
 
 
@@ -30,7 +30,7 @@ class CharModel(nn.Module):
         self.head = nn.Linear(hidden_size, characters)
 
     def forward(self, window: Tensor) -> Tensor:
-        """[T + 1, B] characters -> the mean loss of predicting each from those before it."""
+        """The mean loss of predicting each character of a [T + 1, B] window from the characters before it."""
         logits = self.head(self.lstm(self.embedding(window[:-1]))[0])
         return nn.functional.cross_entropy(logits.flatten(0, 1), window[1:].flatten())
 
@@ -44,17 +44,17 @@ class Curve(NamedTuple):
 def train(model: nn.Module, windows: Tensor) -> Curve:
     optimiser = torch.optim.Adam(model.parameters(), 2e-3, fused=True)
     curve, start = Curve([], [], []), time.perf_counter()
-    for stretch in windows.split(SMOOTHING):
+    for chunk in windows.split(SMOOTHING):
         losses = []
-        for window in stretch:
+        for window in chunk:
             optimiser.zero_grad()
             loss = model(window)
             loss.backward()
             optimiser.step()
             losses.append(loss.detach())
-        curve.losses.append(torch.stack(losses).mean().item())  # waits for the GPU, so the clock is right
+        curve.losses.append(torch.stack(losses).mean().item())  # this waits for the GPU before the clock is read
         curve.seconds.append(time.perf_counter() - start)
-        curve.steps.append(len(stretch) + (curve.steps or [0])[-1])
+        curve.steps.append(len(chunk) + (curve.steps or [0])[-1])
     return curve
 
 

@@ -6,12 +6,16 @@ import pytest
 import torch
 
 from fastrnn_bench.cli.main import main
+from fastrnn_bench.measure.manager.process import Worker
+from fastrnn_bench.measure.messages import Reply
+from fastrnn_bench.measure.worker.__main__ import reply_for_error
+from fastrnn_bench.measure.worker.jobs import JobRunner
 from fastrnn_bench.models import registry
 
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
-    """A folder of its own, and whatever a test registers or switches is undone."""
+    """Runs each test in a folder of its own, and undoes the models that it registers and the switches that it sets."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "80")
     monkeypatch.setattr(registry, "_models", dict(registry.models()))
@@ -29,6 +33,20 @@ def no_gpu(monkeypatch):
 
 
 @pytest.fixture
+def in_process(monkeypatch):
+    """Runs the workers' jobs in this process, on the CPU. A real worker takes several seconds to import torch."""
+    runner = JobRunner(torch.device("cpu"))
+
+    def run(worker, job, task):
+        try:
+            return Reply(getattr(runner, job)(task))
+        except Exception as error:
+            return reply_for_error(error, torch.device("cpu"))
+
+    monkeypatch.setattr(Worker, "run", run)
+
+
+@pytest.fixture
 def cheap_compile(monkeypatch):
     """torch.compile still captures the graph, but skips Inductor, whose C++ build takes about a minute."""
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
@@ -43,7 +61,7 @@ class Finished:
 
 @pytest.fixture
 def bench(capfd):
-    """Runs the command in this process, which saves importing torch again. Its workers are real."""
+    """Runs the command in this process, which saves importing torch again. The workers are real processes."""
 
     def run(*args):
         with pytest.raises(SystemExit) as stop:

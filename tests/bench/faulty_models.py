@@ -1,4 +1,4 @@
-"""A plugin of LSTMs, each with one planted fault."""
+"""A plugin of LSTMs. `sound` is correct, and each of the others has one planted fault."""
 
 import itertools
 import os
@@ -104,15 +104,15 @@ def stale_weights(problem):
     return model._replace(forward=forward)
 
 
-@fb.register("deaf_to_state", group="lstm")
-def deaf_to_state(problem):
+@fb.register("detached_state", group="lstm")
+def detached_state(problem):
     model = sound(problem)
     return model._replace(forward=lambda x, state: model.forward(x, (state[0], state[1].detach())))
 
 
 @fb.register("remembers", group="lstm")
 def remembers(problem):
-    """Right in every eager call, but a graph of it computes nothing."""
+    """Returns a cached result, which is right in every eager call. A CUDA graph of it computes nothing."""
     model = sound(problem)
     with torch.no_grad():
         result = model.forward(*problem.inputs)

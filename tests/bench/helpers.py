@@ -8,7 +8,7 @@ import torch
 from fastrnn_bench import _compat
 from fastrnn_bench.measure.planning.task import Task
 from fastrnn_bench.measure.worker.jobs import JobRunner
-from fastrnn_bench.models import needs, registry
+from fastrnn_bench.models import registry, requirements
 from fastrnn_bench.models.case import Case
 from fastrnn_bench.results.stats import Outcome
 
@@ -24,7 +24,7 @@ needs_torchscript = pytest.mark.skipif(not _compat.has_torchscript(), reason="ne
 
 def task(model, phase="train", launch="eager", **changes):
     """A tiny task. It skips the test if the model needs TorchScript and this torch has none."""
-    scripted = model in registry.models() and registry.models()[model].unavailable in needs.TORCHSCRIPT
+    scripted = model in registry.models() and registry.models()[model].unavailable in requirements.TORCHSCRIPT
     if scripted and not _compat.has_torchscript():
         pytest.skip("needs TorchScript")
     case = Case(

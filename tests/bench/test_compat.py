@@ -9,8 +9,9 @@ import torch
 
 import fastrnn_bench as fb
 from fastrnn_bench import _compat, factory
-from fastrnn_bench.measure.manager.process import Reply, Worker
-from fastrnn_bench.models import registry, shipping
+from fastrnn_bench.measure.manager.process import Worker
+from fastrnn_bench.measure.messages import Reply
+from fastrnn_bench.models import registry, serialization
 from fastrnn_bench.models.precision import PRECISIONS
 from tests.bench.helpers import CPU, ROOT, TINY, measure, needs_torchscript, timed
 
@@ -21,7 +22,7 @@ SIZES = {"seqLength": 3, "inputSize": 2, "hiddenSize": 2, "miniBatch": 2, "devic
 
 def remove_torchscript_function(monkeypatch, name):
     monkeypatch.delattr(torch.jit, name, raising=False)
-    monkeypatch.setitem(sys.modules, _compat.TORCHSCRIPT_HOMES[name], None)
+    monkeypatch.setitem(sys.modules, _compat.TORCHSCRIPT_MODULES[name], None)
 
 
 @pytest.fixture(params=["removed", "switched off"])
@@ -29,7 +30,7 @@ def no_torchscript(request, monkeypatch):
     if request.param == "switched off":
         monkeypatch.setenv("PYTORCH_JIT", "0")
     else:
-        for name in _compat.TORCHSCRIPT_HOMES:
+        for name in _compat.TORCHSCRIPT_MODULES:
             remove_torchscript_function(monkeypatch, name)
 
 
@@ -46,7 +47,7 @@ def test_no_other_module_uses_a_private_or_removed_name():
 
 @needs_torchscript
 def test_torchscript_works_without_its_public_names(monkeypatch):
-    for name in _compat.TORCHSCRIPT_HOMES:
+    for name in _compat.TORCHSCRIPT_MODULES:
         monkeypatch.delattr(torch.jit, name, raising=False)
     outcome = measure("jit")
     assert (outcome.status, outcome.backend) == ("ok", "torchscript")
@@ -73,7 +74,7 @@ def test_a_scripted_global_that_cannot_reach_a_worker_is_refused_clearly(name, m
     else:
         monkeypatch.delattr(torch.jit, name)
     with pytest.raises(ValueError, match="cannot be sent to a worker"):
-        shipping.pack(registry.models()["mine"])
+        serialization.serialize(registry.models()["mine"])
 
 
 @pytest.mark.parametrize("group", ["lstm", "varlen", "layernorm", "gru", "rnn", "indrnn", "all"])

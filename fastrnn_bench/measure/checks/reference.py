@@ -1,4 +1,4 @@
-"""The correctness check: each tensor's error against fp64, beside the error that it is allowed."""
+"""The correctness check: measures each tensor's error against fp64, and compares it with a measured tolerance."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,14 +12,14 @@ from torch import Tensor
 from fastrnn_bench.measure.worker.harness import Gradients, ModelHarness, tensors_in
 from fastrnn_bench.models.case import Case
 from fastrnn_bench.models.definition import ModelDef
-from fastrnn_bench.models.functions.function import Function
 from fastrnn_bench.models.precision import PRECISIONS, Precision
 from fastrnn_bench.models.problem import Problem, copy_of, without_randomness
+from fastrnn_bench.models.workloads.workload import Workload
 from fastrnn_bench.results.schema import Finding
 from fastrnn_bench.results.stats import Outcome
 
-SLACK = 4  # times the plain loop's error
-KINK_SLACK = 1.5  # times what a gradient moves when every unit near a kink falls on its other side
+ERROR_FACTOR = 4  # a model may have this many times the error of the reference loop at the same precision
+KINK_FACTOR = 1.5  # it may also be off by this many times the effect of flipping every ReLU that is close to zero
 
 UNCHECKED = "unchecked: there is no reference for it, so it only has to be finite"
 
@@ -27,25 +27,25 @@ Tensors = dict[str, Tensor]
 Experiment = Callable[[ModelHarness], Tensors]
 
 
-class Truth:
-    """What an experiment gives on a function's reference in fp64, and how far from that a model may be."""
+class GroundTruth:
+    """The tensors that an experiment gives on a workload's reference loop in fp64, and a tolerance for each."""
 
     def __init__(
-        self, function: Function, problem: Problem, precision: Precision, experiment: Experiment, floor: float
+        self, workload: Workload, problem: Problem, precision: Precision, experiment: Experiment, min_tolerance: float
     ) -> None:
         def run(reference: Callable[[Problem], ModelDef], at: Precision | None = None) -> Tensors:
-            own = copy_of(problem, at.dtype if at else torch.float64, problem.device)
-            tensors = experiment(ModelHarness(reference(own), own, at, autograd=True))
+            copy = copy_of(problem, at.dtype if at else torch.float64, problem.device)
+            tensors = experiment(ModelHarness(reference(copy), copy, at, autograd=True))
             return {name: tensor.detach() for name, tensor in tensors.items()}
 
-        assert function.reference is not None, "callers ask whether there is one"
-        self._exact, plain = run(function.reference), run(function.reference, precision)
-        across = run(function.across_kinks(precision.blur)) if function.across_kinks else None
+        assert workload.reference is not None, "callers check that there is one"
+        self._exact, rounded = run(workload.reference), run(workload.reference, precision)
+        flipped = run(workload.across_kinks(precision.kink_margin)) if workload.across_kinks else None
         self._tolerances = {}
         for name, exact in self._exact.items():
-            least = floor + (KINK_SLACK * _relative_error(across[name], exact) if across else 0)
-            error = _relative_error(plain[name], exact)
-            self._tolerances[name] = max(SLACK * error, least) if math.isfinite(error) else least
+            minimum = min_tolerance + (KINK_FACTOR * _relative_error(flipped[name], exact) if flipped else 0)
+            error = _relative_error(rounded[name], exact)
+            self._tolerances[name] = max(ERROR_FACTOR * error, minimum) if math.isfinite(error) else minimum
 
     def finding(self, name: str, tensor: Tensor | None) -> Finding:
         exact, finding = self._exact[name], Finding(tensor=name, tolerance=self._tolerances[name])
@@ -58,62 +58,66 @@ class Truth:
 
 
 class Reference:
-    """A function at one case: its tensors, and the check of one iteration. Activate the precision first.
+    """The tensors of a workload at one case, and the check of one iteration. Activate the precision first.
 
-    The check is of a model whose rates are 0. With `zoneout` it is of one with that rate, under the case's seed.
+    The check expects a model whose dropout and zoneout rates are 0. With `zoneout` it expects that rate instead, and
+    masks that are drawn from the case's seed.
     """
 
-    def __init__(self, function: Function, case: Case, device: torch.device, zoneout: float = 0.0) -> None:
-        self.function, self.precision = function, PRECISIONS[case.precision]
+    def __init__(self, workload: Workload, case: Case, device: torch.device, zoneout: float = 0.0) -> None:
+        self.workload, self.precision = workload, PRECISIONS[case.precision]
         self._seed, self._zoneout = case.seed, zoneout
         # Rounded to the case's dtype once, so that fp64 starts from the very values that the models get.
-        self._problem = copy_of(function.draw(case), self.precision.dtype, device)
-        names = ["x", *(f"{state}0" for state in function.outputs if state != "y")]
+        self._problem = copy_of(workload.make_problem(case), self.precision.dtype, device)
+        names = ["x", *(f"{state}0" for state in workload.outputs if state != "y")]
         inputs = zip(names, tensors_in(self._problem.inputs), strict=False)
         self._input_gradients = [f"gradient of {name}" for name, tensor in inputs if tensor.requires_grad]
         self._weight_gradients = [f"gradient of {name}" for name in self._problem.weights]
 
     def problem(self) -> Problem:
-        """A fresh copy, with the function's own rates."""
+        """A fresh copy of the problem, with the workload's dropout and zoneout rates."""
         return copy_of(self._problem, self._problem.dtype, self._problem.device)
 
     def checked_problem(self) -> Problem:
-        """A fresh copy, with the rates that `check` is for."""
+        """A fresh copy of the problem, with the rates that `check` expects."""
         return replace(without_randomness(self.problem()), zoneout=self._zoneout)
 
-    def iterate(self, subject: ModelHarness, backward: bool) -> Any:
-        """An iteration that draws the same masks as any other."""
-        if self._zoneout:  # seeding also makes cuDNN set up its dropout again, which a capture would not survive
+    def iterate(self, harness: ModelHarness, backward: bool) -> Any:
+        """Runs an iteration that draws the same zoneout masks as the reference."""
+        # Seed only when necessary: it makes cuDNN rebuild its dropout state, which would break a captured graph.
+        if self._zoneout:
             torch.manual_seed(self._seed)
-        return subject.iterate(backward)
+        return harness.iterate(backward)
 
     def check(self, result: Any, gradients: Gradients | None) -> list[Finding]:
         """A finding for each tensor of a forward's result, and for each gradient if they are given."""
-        if self.function.reference is None:
-            return finite(result, gradients)
-        findings = self._compare("the result", self.function.outputs, list(tensors_in(result)))
+        if self.workload.reference is None:
+            return check_finite(result, gradients)
+        findings = self._compare("the result", self.workload.outputs, list(tensors_in(result)))
         if gradients is not None:
             findings += self._compare("params", self._weight_gradients, gradients.params)
             findings += self._compare("the inputs", self._input_gradients, gradients.inputs)
         return findings
 
     @cached_property
-    def _truth(self) -> Truth:
-        def one_iteration(subject: ModelHarness) -> Tensors:
-            tensors = tensors_in([self.iterate(subject, backward=True), subject.gradients()])
-            names = [*self.function.outputs, *self._input_gradients, *self._weight_gradients]
+    def _ground_truth(self) -> GroundTruth:
+        def one_iteration(harness: ModelHarness) -> Tensors:
+            tensors = tensors_in([self.iterate(harness, backward=True), harness.gradients()])
+            names = [*self.workload.outputs, *self._input_gradients, *self._weight_gradients]
             return dict(zip(names, tensors, strict=True))
 
-        return Truth(self.function, self.checked_problem(), self.precision, one_iteration, self.precision.floor)
+        return GroundTruth(
+            self.workload, self.checked_problem(), self.precision, one_iteration, self.precision.min_tolerance
+        )
 
     def _compare(self, whole: str, names: Sequence[str], tensors: Sequence[Tensor | None]) -> list[Finding]:
         if len(tensors) != len(names):
             return [Finding(tensor=whole, defect=f"should hold {len(names)} tensors, not {len(tensors)}")]
-        return [self._truth.finding(name, tensor) for name, tensor in zip(names, tensors, strict=True)]
+        return [self._ground_truth.finding(name, tensor) for name, tensor in zip(names, tensors, strict=True)]
 
 
-def finite(result: Any, gradients: Gradients | None) -> list[Finding]:
-    """All that can be asked without a reference: a finite result, and a finite gradient for every parameter."""
+def check_finite(result: Any, gradients: Gradients | None) -> list[Finding]:
+    """The check for a model without a reference: its result and every parameter's gradient must be finite."""
 
     def finding(name: str, tensors: Sequence[Tensor | None]) -> Finding:
         if any(tensor is None for tensor in tensors):
@@ -124,12 +128,12 @@ def finite(result: Any, gradients: Gradients | None) -> list[Finding]:
     return findings if gradients is None else [*findings, finding("a gradient of params", gradients.params)]
 
 
-def verdict(findings: Sequence[Finding], backend: str) -> Outcome:
-    """`ok` or `wrong`, with the largest error, unless one could not be measured."""
+def to_outcome(findings: Sequence[Finding], backend: str) -> Outcome:
+    """The status `ok` or `wrong`, and the largest error. There is no largest error if any could not be measured."""
     errors = [finding.error for finding in findings if finding.error is not None]
     rel_error = None if any(finding.defect for finding in findings) else max(errors, default=None)
-    if faults := [finding for finding in findings if not finding.passed]:
-        message = str(faults[0]) + (f", and {len(faults) - 1} more" if len(faults) > 1 else "")
+    if failures := [finding for finding in findings if not finding.passed]:
+        message = str(failures[0]) + (f", and {len(failures) - 1} more" if len(failures) > 1 else "")
         return Outcome(status="wrong", message=message, backend=backend, rel_error=rel_error)
     return Outcome(status="ok", message="" if errors else UNCHECKED, backend=backend, rel_error=rel_error)
 

@@ -1,4 +1,4 @@
-"""Training parity: a model must learn what the fp64 reference learns, and so what its baseline does."""
+"""Training parity: a few steps of SGD must change a model in the same way as they change the fp64 reference."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrnn_bench.measure.checks.reference import Reference, Tensors, Truth
-from fastrnn_bench.measure.worker.built import Built
+from fastrnn_bench.measure.checks.reference import GroundTruth, Reference, Tensors
+from fastrnn_bench.measure.worker.built import BuiltModel
 from fastrnn_bench.measure.worker.harness import ModelHarness, tensors_in
 from fastrnn_bench.measure.worker.optimiser import MOMENTUM
 from fastrnn_bench.models.case import Case
@@ -16,51 +16,55 @@ from fastrnn_bench.models.problem import Problem, copy_of
 from fastrnn_bench.models.registry import Model
 from fastrnn_bench.results.schema import Finding
 
-STAGES = ((3, 0.0), (10, MOMENTUM))  # steps and momentum: Caffe2's check, and then Jittor's
-MOST_STEPS = 12  # of a sequence. The other checks cover long ones, and this one takes 13 iterations of three models.
-FIRST_DROP = 0.003  # of the loss, in the first step. All steps then lower it by about a tenth, whatever the sizes.
+STAGES = ((3, 0.0), (10, MOMENTUM))  # (SGD steps, momentum), as in Caffe2's test and then in Jittor's
+MAX_SEQ_LEN = 12  # this check runs 13 iterations of three models, and the other checks cover long sequences
+# The learning rate is chosen so that the first step lowers the loss by this fraction. All steps together then lower it
+# by about a tenth, whatever the sizes.
+FIRST_LOSS_DROP = 0.003
 
 
 def check_training(model: Model, case: Case, device: torch.device) -> list[Finding]:
-    """The losses, and how far each weight has moved: in the weights themselves, an error would drown."""
-    case = replace(case, seq_len=min(case.seq_len, MOST_STEPS), input_grad=False, state_grad=False)
-    reference = Reference(model.function, case, device)
+    """Compares the losses and the change of each weight. An error would be too small to see in the weight itself."""
+    case = replace(case, seq_len=min(case.seq_len, MAX_SEQ_LEN), input_grad=False, state_grad=False)
+    reference = Reference(model.workload, case, device)
     problem = reference.checked_problem()
-    subject = Built(model, reference.checked_problem(), case).subject
-    if not _loss(subject.forward(), case.batch).requires_grad:
-        return []  # its `backward` is its own, and takes no other loss
+    harness = BuiltModel(model, reference.checked_problem(), case).harness
+    if not _loss(harness.forward(), case.batch).requires_grad:
+        return []  # the model has a backward pass of its own, so autograd cannot train it on this loss
 
     train = partial(_train, problem=problem, learning_rate=_learning_rate(reference))
-    # A square doubles a relative error.
-    truth = Truth(model.function, problem, reference.precision, train, floor=2 * reference.precision.floor)
-    return [truth.finding(name, tensor) for name, tensor in train(subject).items()]
+    # The loss is a sum of squares, and squaring doubles a relative error.
+    ground_truth = GroundTruth(
+        model.workload, problem, reference.precision, train, min_tolerance=2 * reference.precision.min_tolerance
+    )
+    return [ground_truth.finding(name, tensor) for name, tensor in train(harness).items()]
 
 
 def _loss(result: Any, batch: int) -> Tensor:
-    """It takes in the final states too, so gradients flow back through them."""
+    """The loss includes the final states, so that gradients flow back through them too."""
     return torch.stack([tensor.double().square().sum() for tensor in tensors_in(result)]).sum() / batch
 
 
 def _learning_rate(reference: Reference) -> float:
-    assert reference.function.reference is not None, "callers ask whether there is one"
+    assert reference.workload.reference is not None, "callers check that there is one"
     problem = reference.checked_problem()
     problem = copy_of(problem, torch.float64, problem.device)
-    loss = _loss(reference.function.reference(problem).forward(*problem.inputs), problem.batch)
+    loss = _loss(reference.workload.reference(problem).forward(*problem.inputs), problem.batch)
     slope = sum(gradient.square().sum().item() for gradient in torch.autograd.grad(loss, [*problem.weights.values()]))
-    return FIRST_DROP * loss.item() / slope if slope else 0.0
+    return FIRST_LOSS_DROP * loss.item() / slope if slope else 0.0
 
 
-def _train(subject: ModelHarness, problem: Problem, learning_rate: float) -> Tensors:
-    initial = [param.detach().to(torch.float64, copy=True) for param in subject.params]
+def _train(harness: ModelHarness, problem: Problem, learning_rate: float) -> Tensors:
+    initial = [param.detach().to(torch.float64, copy=True) for param in harness.params]
     losses = []
     for steps, momentum in STAGES:
-        optimiser = torch.optim.SGD(subject.params, lr=learning_rate, momentum=momentum)
+        optimiser = torch.optim.SGD(harness.params, lr=learning_rate, momentum=momentum)
         for _ in range(steps):
-            subject.clear_gradients()
-            loss = _loss(subject.forward(), problem.batch)
+            harness.clear_gradients()
+            loss = _loss(harness.forward(), problem.batch)
             loss.backward()
             optimiser.step()
             losses.append(loss.detach())
-    weights = zip(problem.weights, subject.params, initial, strict=True)
+    weights = zip(problem.weights, harness.params, initial, strict=True)
     changes = {f"change of {name}": param.detach() - before for name, param, before in weights}
     return {"losses": torch.stack(losses), **changes}

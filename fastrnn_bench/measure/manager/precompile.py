@@ -1,7 +1,7 @@
-"""Work that is not timed, done side by side: above all, compiling a run's models before any timing.
+"""Compiles a run's models in parallel workers, before any timing starts.
 
-Triton and Inductor keep what they compile on disk, where the rounds find it. TorchScript takes its 5 to 10 seconds a
-model again in every process, so the rounds' own workers build their models now too, all at once, and keep them.
+Triton and Inductor cache what they compile on disk, where the rounds find it. TorchScript has no such cache, and takes
+5 to 10 seconds for a model in every process. So the rounds' own workers build their models now too, and keep them.
 """
 
 import os
@@ -12,73 +12,74 @@ from queue import SimpleQueue
 
 import torch
 
-from fastrnn_bench.measure.manager.process import Job, Reply, Worker
-from fastrnn_bench.measure.planning.task import Build, Task
+from fastrnn_bench.measure.manager.process import Worker
+from fastrnn_bench.measure.messages import Job, Reply
+from fastrnn_bench.measure.planning.task import BuildKey, Task
 
-MOST_WORKERS = 12
-GPU_BYTES_EACH = 4 * 2**30
+MAX_WORKERS = 12
+GPU_BYTES_PER_WORKER = 4 * 2**30
 
 
 def worker_count(device: torch.device) -> int:
-    """How many workers the machine has room for. On a CPU there is little to compile, and no core to spare."""
+    """How many parallel workers the machine has room for. A CPU run has little to compile, and no core to spare."""
     if device.type != "cuda":
         return 0
-    room = torch.cuda.get_device_properties(device).total_memory // GPU_BYTES_EACH
-    return min(MOST_WORKERS, room, len(os.sched_getaffinity(0)) * 3 // 4)
+    memory_limit = torch.cuda.get_device_properties(device).total_memory // GPU_BYTES_PER_WORKER
+    return min(MAX_WORKERS, memory_limit, len(os.sched_getaffinity(0)) * 3 // 4)
 
 
 def precompile(
-    tasks: Sequence[Task], new_worker: Callable[[], Worker], count: int, keepers: Sequence[Worker] = ()
-) -> dict[Build, float]:
-    """Builds and calls each model, and returns the seconds that took.
+    tasks: Sequence[Task], new_worker: Callable[[], Worker], count: int, preloading: Sequence[Worker] = ()
+) -> dict[BuildKey, float]:
+    """Builds and calls each model in `count` workers, and returns the seconds that each model took.
 
-    Short-lived workers share the models among them. Meanwhile each of the `keepers` goes through all.
+    Short-lived workers divide the models among them. Meanwhile each of the `preloading` workers builds all of them.
 
-    A model that fails here is left out without a word: its rows meet the same failure, and report it. That may also
-    be a lack of memory that only came from sharing the GPU.
+    A failure is not reported here, because it may only be a lack of memory that comes from sharing the GPU. A real
+    failure happens again when the model's rows are measured, and they report it.
     """
-    # Of a build's tasks, one with a backward pass compiles the most. Those go first, too.
-    jobs = {task.build: task for task in sorted(tasks, key=lambda task: task.backward)}
-    ordered = sorted(jobs.values(), key=lambda task: not task.backward)
+    # Of the tasks that share a build, one with a backward pass compiles the most. The longest jobs go first.
+    by_build = {task.build_key: task for task in sorted(tasks, key=lambda task: task.backward)}
+    ordered = sorted(by_build.values(), key=lambda task: not task.backward)
 
-    def keep_all(worker: Worker) -> None:
+    def preload_all(worker: Worker) -> None:
         for task in ordered:
-            if worker.do("keep", task).outcome.status == "oom":
-                worker.stop()  # or it would sit on that memory while others are measured
+            if worker.run("preload", task).outcome.status == "oom":
+                worker.stop()  # otherwise it would hold that memory while other workers measure
                 return
 
-    pool = ThreadPoolExecutor(max(1, len(keepers)))
-    keeping = [pool.submit(keep_all, worker) for worker in keepers]
+    pool = ThreadPoolExecutor(max(1, len(preloading)))
+    preloads = [pool.submit(preload_all, worker) for worker in preloading]
     try:
-        replies = list(side_by_side("prepare", ordered, new_worker, count - len(keepers)))
-        for future in keeping:
+        replies = list(run_in_parallel("precompile", ordered, new_worker, count - len(preloading)))
+        for future in preloads:
             future.result()
-    except ChildProcessError:  # a GPU that is nearly full, or in exclusive mode, takes one process at a time
-        wait(keeping)
-        for worker in keepers:
+    except ChildProcessError:  # a GPU that is nearly full, or in exclusive mode, takes only one process at a time
+        wait(preloads)
+        for worker in preloading:
             worker.stop()
         return {}
     finally:
-        pool.shutdown(wait=False)  # after an interruption, a thread ends when the caller closes its worker
-    return {task.build: reply.outcome.setup_s for task, reply in replies if reply.outcome.setup_s is not None}
+        pool.shutdown(wait=False)  # after an interruption, each thread ends when the caller closes its worker
+    return {task.build_key: reply.outcome.setup_s for task, reply in replies if reply.outcome.setup_s is not None}
 
 
-def side_by_side(
+def run_in_parallel(
     job: Job, tasks: Sequence[Task], new_worker: Callable[[], Worker], count: int
 ) -> Generator[tuple[Task, Reply], None, None]:
-    """Each task with its reply, in the tasks' order, from up to `count` workers."""
+    """Runs the job for each task in up to `count` workers, and yields the replies in the order of the tasks."""
     idle: SimpleQueue[Worker] = SimpleQueue()
 
-    def do(task: Task) -> tuple[Task, Reply]:
+    def run(task: Task) -> tuple[Task, Reply]:
         worker = idle.get()
         try:
-            return task, worker.do(job, task)
+            return task, worker.run(job, task)
         finally:
             idle.put(worker)
 
     pool = ThreadPoolExecutor(count)
     with ExitStack() as stack:
-        stack.callback(pool.shutdown, cancel_futures=True)  # last, when no thread has a worker left to wait for
+        stack.callback(pool.shutdown, cancel_futures=True)  # runs last, once no thread is waiting for a worker's reply
         for _ in range(min(count, len(tasks))):
             idle.put(stack.enter_context(new_worker()))
-        yield from pool.map(do, tasks)
+        yield from pool.map(run, tasks)

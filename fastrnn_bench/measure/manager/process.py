@@ -1,45 +1,36 @@
-"""Starts, watches and ends worker processes. `worker.py` is what they run."""
+"""Starts, watches and ends worker processes. Their program is measure/worker/__main__.py."""
 
 import os
 import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
 
+from fastrnn_bench.measure.messages import Job, Reply, Request
 from fastrnn_bench.measure.planning.task import Task
-from fastrnn_bench.models import registry, shipping
+from fastrnn_bench.models import registry, serialization
 from fastrnn_bench.results.stats import Outcome
 
-Job = Literal["measure", "prepare", "keep", "verify", "profile"]
-
-START_LIMIT_S = 300  # starting is no part of any row's timeout
-
-
-@dataclass(frozen=True)
-class Reply:
-    outcome: Outcome
-    traceback: str = ""
-    uncapturable: bool = False
-    retire: bool = False  # the process cannot be trusted with another row
+START_TIMEOUT_S = 300  # starting a process does not count towards any row's timeout
 
 
 class Worker:
-    """Measures tasks in another process, which starts on first use, and again after a row has cost its life."""
+    """The manager's handle on a worker process. The process starts on first use, and again after a crash or timeout."""
 
-    def __init__(self, device: torch.device, plugins: list[str], interpret: bool = False) -> None:
-        """With `interpret`, TRITON_INTERPRET reaches the process. That is for checking only, never for timing."""
+    def __init__(self, device: torch.device, plugins: Sequence[str], interpret: bool = False) -> None:
+        """With `interpret`, the process inherits TRITON_INTERPRET. That is for checking only, never for timing."""
         self._setup, self._interpret = (device, plugins), interpret
-        self._shipped: set[str] = set()  # the models that this process has been sent
+        self._sent_models: set[str] = set()
         self._process: subprocess.Popen[bytes] | None = None
         self._ready = self._closed = False
-        self._lock = threading.Lock()  # one thread may close the worker while another waits for its answer
+        self._lock = threading.Lock()  # one thread may close the worker while another waits for its reply
 
     def __enter__(self) -> Self:
         return self
@@ -55,37 +46,49 @@ class Worker:
             self._stop()
 
     @property
-    def on_device(self) -> bool:
+    def is_running(self) -> bool:
+        """Whether the process has started, and so holds a CUDA context if the device is a GPU."""
         return self._ready
 
     def measure(self, task: Task) -> Reply:
-        return self.do("measure", task)
+        return self.run("measure", task)
 
-    def do(self, job: Job, task: Task) -> Reply:
+    def run(self, job: Job, task: Task) -> Reply:
         with self._lock:
-            return self._do(job, task)
+            return self._run(job, task)
 
-    def _do(self, job: Job, task: Task) -> Reply:
+    def _run(self, job: Job, task: Task) -> Reply:
         if not self._ready:
-            self._set_up()
-        parcel = None if task.model in self._shipped else shipping.pack(registry.models()[task.model])
+            self._start()
+        model = None if task.model in self._sent_models else serialization.serialize(registry.models()[task.model])
         try:
-            reply: Reply = self._ask((job, task, parcel), task.timeout)
+            reply: Reply = self._send_and_wait(Request(job, task, model), task.timeout)
         except TimeoutError:
             self._stop()
             return Reply(Outcome(status="timeout", message=f"no result within {task.timeout:g} s (--timeout)"))
         except (EOFError, ConnectionError):
-            return Reply(Outcome(status="failed", message=f"its process {self._ending()}"))
-        if reply.outcome.status != "failed":  # what failed may have been the unpacking
-            self._shipped.add(task.model)
-        if reply.retire:
+            return Reply(Outcome(status="failed", message=f"its process {self._describe_exit()}"))
+        if reply.outcome.status != "failed":  # a failure may have come from deserializing the model
+            self._sent_models.add(task.model)
+        if reply.restart_worker:
             self._stop()
         return reply
 
     def _start(self) -> None:
+        self._spawn()
+        try:
+            self._send_and_wait(self._setup, START_TIMEOUT_S)
+        except TimeoutError:
+            self._stop()
+            raise ChildProcessError(f"a worker process did not start within {START_TIMEOUT_S} s") from None
+        except (EOFError, ConnectionError):
+            raise ChildProcessError(f"a worker process {self._describe_exit()} while starting") from None
+        self._ready, self._sent_models = True, set()
+
+    def _spawn(self) -> None:
         if self._closed:
             raise ChildProcessError("the worker has been closed")
-        self._connection, theirs = Pipe()
+        self._connection, child_end = Pipe()
         environment = {
             "TORCHINDUCTOR_COMPILE_THREADS": "1",  # a pool of compilers would still be starting during the timing
             "KINETO_LOG_LEVEL": "6",  # or the profiler logs each start and stop, and a missing GPU as an error
@@ -94,35 +97,24 @@ class Worker:
         }
         if not self._interpret:
             environment.pop("TRITON_INTERPRET", None)
-        with theirs:
+        with child_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "fastrnn_bench.measure.worker", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.PIPE,  # see worker._die_with_parent
-                stdout=2,  # whatever a model prints is no result
+                [sys.executable, "-P", "-u", "-m", "fastrnn_bench.measure.worker", str(child_end.fileno())],
+                pass_fds=[child_end.fileno()],
+                stdin=subprocess.PIPE,  # the worker exits when this pipe closes, so it cannot outlive the manager
+                stdout=2,  # whatever a model prints goes to stderr, which keeps stdout for the results
                 env=environment,
-                start_new_session=True,  # so that it and its children can be ended as one, and Ctrl-C reaches only us
+                start_new_session=True,  # its own process group: it is killed with its children, and Ctrl-C misses it
             )
 
-    def _set_up(self) -> None:
-        self._start()
-        try:
-            self._ask(self._setup, START_LIMIT_S)
-        except TimeoutError:
-            self._stop()
-            raise ChildProcessError(f"a worker process did not start within {START_LIMIT_S} s") from None
-        except (EOFError, ConnectionError):
-            raise ChildProcessError(f"a worker process {self._ending()} while starting") from None
-        self._ready, self._shipped = True, set()
-
-    def _ask(self, question: Any, timeout: float) -> Any:
-        self._connection.send(question)
+    def _send_and_wait(self, message: Any, timeout: float) -> Any:
+        self._connection.send(message)
         if not self._connection.poll(timeout):
             raise TimeoutError
         return self._connection.recv()
 
-    def _ending(self) -> str:
-        """How the process came to close its end of the pipe."""
+    def _describe_exit(self) -> str:
+        """Cleans up after a process that closed its end of the pipe, and says how it ended."""
         process = self._process
         assert process is not None
         with suppress(subprocess.TimeoutExpired):
@@ -136,7 +128,7 @@ class Worker:
     def _stop(self) -> None:
         if self._process is None:
             return
-        with self._process, self._connection:  # leaving closes the pipes and waits
+        with self._process, self._connection:  # leaving the block closes the pipes and waits for the process
             self._kill()
             self._process, self._ready = None, False
 

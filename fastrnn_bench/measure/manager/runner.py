@@ -1,77 +1,76 @@
-"""Carries out a plan: each round in a fresh worker, and each finished row straight into the run folder."""
+"""Carries out a plan. Each round runs in a fresh worker, and each finished row goes straight into the run folder."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
-import torch
-
 from fastrnn_bench.measure.manager.precompile import precompile, worker_count
-from fastrnn_bench.measure.manager.process import Reply, Worker
+from fastrnn_bench.measure.manager.process import Worker
+from fastrnn_bench.measure.manager.skips import skip_reply
+from fastrnn_bench.measure.messages import Reply
 from fastrnn_bench.measure.planning.plan import Plan, shuffled
-from fastrnn_bench.measure.planning.task import Build, Task
-from fastrnn_bench.models import needs, registry
+from fastrnn_bench.measure.planning.task import BuildKey, Task
 from fastrnn_bench.models.case import Case
-from fastrnn_bench.models.precision import PRECISIONS
 from fastrnn_bench.results.folder import RunFolder
-from fastrnn_bench.results.stats import Outcome
+
+MAX_PRELOADING_WORKERS = 4
 
 
 class Observer(Protocol):
-    def compiling(self) -> None: ...
+    """Is told of a run's progress."""
 
-    def starting(self, task: Task, round_number: int) -> None:
-        """Called for each round of each row, also where it turns out to need no work."""
+    def precompiling(self) -> None: ...
 
-    def raised(self, task: Task, traceback: str) -> None: ...
+    def row_started(self, task: Task, round_number: int) -> None:
+        """Called for each round of each row, even if the row turns out to need no work."""
+
+    def model_raised(self, task: Task, traceback: str) -> None: ...
 
 
 def execute(plan: Plan, folder: RunFolder, observer: Observer) -> None:
-    """Measures whatever the folder still lacks."""
-    new_worker = partial(Worker, plan.device, plan.plugins)
-    workers = [new_worker() for _ in range(max(task.rounds for task in plan.tasks))]
+    """Measures every round of every row that the folder still lacks."""
     with ExitStack() as stack:
-        for worker in workers:
-            stack.enter_context(worker)
-        compile_s: dict[Build, float] = {}
-        due = [task for task in plan.tasks if folder.wants(task.key, task.rounds) and not skip(task, plan.device)]
-        if due and (count := worker_count(plan.device)) > 1:
-            observer.compiling()
-            rounds_due = [worker for n, worker in enumerate(workers, 1) if any(folder.wants(t.key, n) for t in due)]
-            compile_s = precompile(due, new_worker, count, keepers=rounds_due[: min(count // 2, 4)])
+        rounds = max(task.rounds for task in plan.tasks)
+        workers = [stack.enter_context(Worker(plan.device, plan.plugins)) for _ in range(rounds)]
+        compile_s = _precompile_pending(plan, folder, workers, observer)
 
         for round_number, worker in enumerate(workers, start=1):
-            # Phases run from the least to the most work, so once a model's capture has failed, the rest would too.
+            # A model's phases run from the least work to the most, so once one capture fails, the later ones would too.
             uncapturable: dict[tuple[str, Case], Reply] = {}
-            idle = sum(later.on_device for later in workers[round_number:])
+            idle_workers = sum(later.is_running for later in workers[round_number:])
             with worker:
                 for task in shuffled(plan.tasks, round_number):
-                    observer.starting(task, round_number)
+                    observer.row_started(task, round_number)
                     if not folder.wants(task.key, round_number):
                         continue
-                    known = uncapturable.get((task.model, task.case)) if task.launch == "graph" else None
-                    reply = known or skip(task, plan.device) or worker.measure(replace(task, idle_workers=idle))
-                    setup_s = max(reply.outcome.setup_s or 0, compile_s.get(task.build, 0))
+                    reply = (
+                        (uncapturable.get((task.model, task.case)) if task.launch == "graph" else None)
+                        or skip_reply(task, plan.device)
+                        or worker.measure(replace(task, idle_workers=idle_workers))
+                    )
+                    setup_s = max(reply.outcome.setup_s or 0, compile_s.get(task.build_key, 0))
                     folder.record(task.key, replace(reply.outcome, setup_s=setup_s))
                     if reply.uncapturable:
                         uncapturable[task.model, task.case] = reply
                     if reply.traceback:
-                        observer.raised(task, reply.traceback)
+                        observer.model_raised(task, reply.traceback)
     folder.finish()
 
 
-def skip(task: Task, device: torch.device, interpret: bool = False) -> Reply | None:
-    """The reply for a task that is known not to run here. `interpret` says that Triton's interpreter is on."""
-    model = registry.models()[task.model]
-    need = needs.triton_interpreter if interpret and model.unavailable is needs.triton else model.unavailable
-    reason = need(device) or PRECISIONS[task.case.precision].unavailable(device)
-    scripted_backward = model.unavailable in needs.TORCHSCRIPT and task.backward
-    if not reason and scripted_backward and device.type == "cuda" and task.case.precision == "amp-bf16":
-        reason = "TorchScript's backward pass mixes fp16 into bf16 autocast on a GPU, and raises"  # seen in torch 2.11
-    if not reason and task.launch == "graph":
-        if device.type != "cuda":
-            reason = "graph replay needs an NVIDIA GPU"
-        elif model.uncapturable:
-            reason = f"cannot be captured in a CUDA graph: {model.uncapturable}"
-    return Reply(Outcome(status="skipped", message=reason)) if reason else None
+def _precompile_pending(
+    plan: Plan, folder: RunFolder, workers: Sequence[Worker], observer: Observer
+) -> dict[BuildKey, float]:
+    """Compiles the models of the unfinished rows in parallel, if the machine has room. `workers` are the rounds'."""
+    pending = [task for task in plan.tasks if folder.wants(task.key, task.rounds) and not skip_reply(task, plan.device)]
+    if not pending or (count := worker_count(plan.device)) <= 1:
+        return {}
+    observer.precompiling()
+    with_work = [
+        worker
+        for round_number, worker in enumerate(workers, start=1)
+        if any(folder.wants(task.key, round_number) for task in pending)
+    ]
+    preloading = with_work[: min(count // 2, MAX_PRELOADING_WORKERS)]
+    return precompile(pending, partial(Worker, plan.device, plan.plugins), count, preloading)

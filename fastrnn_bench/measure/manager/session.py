@@ -1,4 +1,4 @@
-"""Opens a run: a new one from the options that were given, or an unfinished one from its run.json."""
+"""Opens a run: makes its plan and locks its folder. A new run starts from options, a resumed one from its run.json."""
 
 import os
 import secrets
@@ -10,8 +10,8 @@ from typing import Any
 
 from fastrnn_bench.errors import InputError
 from fastrnn_bench.measure.manager.machine import current_commit, describe_machine, has_uncommitted_changes
-from fastrnn_bench.measure.planning.config import Config, parse_config
-from fastrnn_bench.measure.planning.options import Options, overlay
+from fastrnn_bench.measure.planning.config import Config, combined_options, parse_config
+from fastrnn_bench.measure.planning.options import CHANGEABLE_ON_RESUME, Options
 from fastrnn_bench.measure.planning.plan import Plan, make_plan
 from fastrnn_bench.models import registry
 from fastrnn_bench.results.csv_values import format_timestamp
@@ -45,21 +45,21 @@ def new_run(flags: Options, config: Config | None, command: str) -> Iterator[tup
 
 @contextmanager
 def resumed_run(flags: Options, config: Config | None) -> Iterator[tuple[Plan, RunFolder]]:
-    """Options may be left out or repeated, but not changed, apart from the timeout and where the plugins are."""
-    given = overlay(config.options if config else {}, flags)
-    if "out" not in given:
+    """The run's options may be left out or repeated. Only the timeout and the plugins' paths may change."""
+    given = combined_options(config, flags)
+    if given.out is None:
         raise InputError("--resume needs --out, naming the run folder to finish")
-    path = Path(given["out"])
+    path = Path(given.out)
     if not (path / RUN).exists():
         raise InputError(f"there is no run to resume in {path}")
 
     with locked(path):
         description = read_description(path)
         recorded = parse_config(description["options"])
-        plan = make_plan({key: given[key] for key in ("plugin", "timeout") if key in given}, recorded)
-        if config or given.keys() - {"out", "plugin", "timeout"}:
-            then, now = _work(plan), _work(make_plan(flags, config))
-            _require_same(then, now, then | now, path)
+        plan = make_plan(given.only(CHANGEABLE_ON_RESUME), recorded)
+        if config or given.explicit - {"out", *CHANGEABLE_ON_RESUME}:
+            old, new = _fixed_options(plan), _fixed_options(make_plan(flags, config))
+            _require_same(old, new, old | new, path)
         _require_same(description["machine"], describe_machine(plan.device), MACHINE_COLUMNS, path)
         if description["commit"] and (commit := current_commit()):
             _require_same(description, {"commit": commit}, ["commit"], path)
@@ -70,30 +70,32 @@ def resumed_run(flags: Options, config: Config | None) -> Iterator[tuple[Plan, R
 
 def repeated_run(run: Path, out: str, plugins: Sequence[str]) -> AbstractContextManager[tuple[Plan, RunFolder]]:
     """A new run in `out` with the options of a finished one. `plugins`, if given, replace the recorded paths."""
-    flags = {"out": out} | ({"plugin": list(plugins)} if plugins else {})
+    flags = Options.of(out=out, plugin=tuple(plugins)) if plugins else Options.of(out=out)
     return new_run(flags, parse_config(read_description(run)["options"]), command="")
 
 
 def _as_config(plan: Plan) -> dict[str, Any]:
-    """The plan as a config file would give it, with nothing left to a default."""
+    """The plan in the form of a config file, with every default written out."""
     plugins = {"plugin": [os.path.relpath(plugin) for plugin in plan.plugins]} if plan.plugins else {}
-    return {"device": str(plan.device), **plugins, "case": [{"name": name, **own} for name, own in plan.cases.items()]}
+    cases = [{"name": name, **options.as_table()} for name, options in plan.cases.items()]
+    return {"device": str(plan.device), **plugins, "case": cases}
 
 
-def _work(plan: Plan) -> dict[str, Any]:
+def _fixed_options(plan: Plan) -> dict[str, Any]:
+    """The options that a resumed run must keep, under the names that an error shows."""
     options = {
         f"{key} of {name}" if name else key: value
         for name, case in plan.cases.items()
-        for key, value in case.items()
+        for key, value in case.as_table().items()
         if key != "timeout"
     }
     return {"device": str(plan.device), **options}
 
 
-def _require_same(then: dict[str, Any], now: dict[str, Any], names: Iterable[str], path: Path) -> None:
+def _require_same(old: dict[str, Any], new: dict[str, Any], names: Iterable[str], path: Path) -> None:
     for name in names:
-        if then.get(name) != now.get(name):
-            raise InputError(f"cannot resume {path}: its {name} is {then.get(name)}, not {now.get(name)}")
+        if old.get(name) != new.get(name):
+            raise InputError(f"cannot resume {path}: its {name} is {old.get(name)}, not {new.get(name)}")
 
 
 def _blank_rows(plan: Plan, description: dict[str, Any]) -> Iterator[Row]:
@@ -105,7 +107,7 @@ def _blank_rows(plan: Plan, description: dict[str, Any]) -> Iterator[Row]:
             **shared,
             **task.columns,
             group=model.group,
-            baseline=registry.available_baseline(model.function.baseline_at(task.case)),
+            baseline=registry.available_baseline(model.workload.baseline_at(task.case)),
             case_name=task.case_name,
-            caveat=model.function.caveat_at(task.case),
+            caveat=model.workload.caveat_at(task.case),
         )

@@ -1,4 +1,4 @@
-"""Carries out only some rows of a plan: the gate's suspects, or one Slurm job's share."""
+"""Measures only some rows of a plan: those that the gate wants to confirm, or those of one Slurm job."""
 
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
@@ -10,7 +10,7 @@ from fastrnn_bench.measure.planning.plan import Plan
 from fastrnn_bench.results.folder import RUN, RunFolder
 from fastrnn_bench.results.schema import Key
 
-Progress = Callable[[int], AbstractContextManager[Observer]]  # takes the number of steps
+Progress = Callable[[int], AbstractContextManager[Observer]]  # its argument is the number of rounds of all rows
 
 
 def execute_subset(plan: Plan, keys: Collection[Key], folder: RunFolder, progress: Progress) -> None:

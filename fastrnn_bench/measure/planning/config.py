@@ -1,31 +1,36 @@
-"""Presets and TOML files."""
+"""Reads config files, and the presets that come with the package. Both are TOML."""
 
 import tomllib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from fastrnn_bench.errors import InputError, unknown
-from fastrnn_bench.measure.planning.options import WHOLE_RUN, Options, parse_options
+from fastrnn_bench.measure.planning.options import WHOLE_RUN_OPTIONS, Options, parse_options
 from fastrnn_bench.text import read_text
 
 
 @dataclass(frozen=True)
 class Config:
-    options: Options = field(default_factory=dict)
-    cases: dict[str, Options] = field(default_factory=dict)  # by name, each over `options`
+    options: Options = field(default_factory=Options)  # from the top of the file
+    cases: dict[str, Options] = field(default_factory=dict)  # each [[case]] table by name; it overrides `options`
+
+
+def combined_options(config: Config | None, flags: Options) -> Options:
+    """The options outside any [[case]] table: those of the config, overridden by the flags."""
+    return config.options | flags if config else flags
 
 
 def presets() -> dict[str, Path]:
     package = Path(__file__).parents[2]
-    folder = package / "presets"  # where a wheel has them
+    folder = package / "presets"  # a wheel holds them here, and a checkout in configs/
     if not folder.is_dir():
         folder = package.parent / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
 def preset_summary(path: Path) -> str:
-    """A preset's first line is a comment that says what it is for."""
+    """A preset's first line, which is a comment that says what the preset is for."""
     return path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
 
 
@@ -38,11 +43,10 @@ def load_config(name_or_file: str) -> Config:
         config = parse_config(tomllib.loads("\n".join(text.splitlines())))
     except (tomllib.TOMLDecodeError, InputError) as error:
         raise InputError(f"{path}: {error}") from None
-    if not config.options and not config.cases:
+    if not config.options.explicit and not config.cases:
         raise InputError(f"{path} sets no options")
-    if "plugin" in config.options:
-        config.options["plugin"] = [str(path.parent / plugin) for plugin in config.options["plugin"]]
-    return config
+    plugins = tuple(str(path.parent / plugin) for plugin in config.options.plugin)
+    return replace(config, options=replace(config.options, plugin=plugins))
 
 
 def parse_config(document: dict[str, Any]) -> Config:
@@ -57,7 +61,7 @@ def parse_config(document: dict[str, Any]) -> Config:
         if name in cases:
             raise InputError(f"two cases are named {name!r}")
         cases[name] = parse_options(_without("name", table))
-        if misplaced := [key for key in WHOLE_RUN if key in cases[name]]:
+        if misplaced := [option for option in WHOLE_RUN_OPTIONS if option in cases[name].explicit]:
             raise InputError(f"{misplaced[0]} holds for the whole run: move it from the case {name!r} to the top")
     return Config(parse_options(_without("case", document)), cases)
 

@@ -1,18 +1,19 @@
-"""From the options that were given to the rows to measure. Any mistake in them is found here, before any work."""
+"""Turns options into the rows to measure. Any mistake in the options is found here, before any work starts."""
 
 import itertools
 import math
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from fastrnn_bench.errors import InputError, unknown
 from fastrnn_bench.measure.planning.config import Config, load_config
-from fastrnn_bench.measure.planning.options import DEFAULTS, JIT_OPTIONS, WHOLE_RUN, Options, overlay
+from fastrnn_bench.measure.planning.options import JIT_OPTIONS, Options
 from fastrnn_bench.measure.planning.task import Task
-from fastrnn_bench.models import registry, shipping
+from fastrnn_bench.models import registry, serialization
 from fastrnn_bench.models.case import Case
 from fastrnn_bench.models.plugins import load_plugins
 from fastrnn_bench.models.precision import PRECISIONS
@@ -20,53 +21,44 @@ from fastrnn_bench.results.schema import LAUNCHES, PHASES, SIZES, Key
 
 MAX_ROWS = 5_000
 SMALL_PRESET = "small"
-SHRUNK_NOTICE = f"No GPU found: using the preset {SMALL_PRESET!r}. Give a size to choose your own."
+SMALL_PRESET_NOTICE = f"No GPU found: using the preset {SMALL_PRESET!r}. Give a size to choose your own."
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     device: torch.device
-    plugins: list[str]
+    plugins: tuple[str, ...]
     out: str | None
-    cases: dict[str, Options]  # by name, with every default filled in that all its models share
+    cases: dict[str, Options]  # the resolved options of each [[case]] by name, or of the only case under ""
     tasks: list[Task]
-    shrunk: bool  # the small preset was chosen for the user
+    uses_small_preset: bool  # there is no GPU, and the user chose no size, device or config
 
 
 def make_plan(flags: Options, config: Config | None, defaults: Options | None = None) -> Plan:
-    """`defaults` are a command's own, where they differ from those of `run`."""
-    shrunk = config is None and not flags.keys() & {*SIZES, "device"} and not torch.cuda.is_available()
-    config = config or (load_config(SMALL_PRESET) if shrunk else Config())
-    common = overlay(config.options, flags)
-    device = find_device(common.get("device"))
-    load_plugins(common.get("plugin", []))
+    """`defaults` are a command's own defaults, where they differ from those of `bench run`."""
+    uses_small_preset = config is None and not flags.explicit & {*SIZES, "device"} and not torch.cuda.is_available()
+    config = config or (load_config(SMALL_PRESET) if uses_small_preset else Config())
+    whole_run = config.options | flags
+    device = find_device(whole_run.device)
+    load_plugins(whole_run.plugin)
 
-    cases = {}
-    for name, own in (config.cases or {"": {}}).items():
-        given = overlay(config.options, own, flags)
-        options = overlay(_defaults(device), defaults or {}, given)
-        options |= {"models": _select(options), "group": None, "exclude": None}
-        if "batch" not in given and any(registry.models()[model].function.default_batch for model in options["models"]):
-            options["batch"] = None  # there is no one value to fill in
-        cases[name] = {key: value for key, value in options.items() if key not in WHOLE_RUN and value is not None}
-
-    axes = (*SIZES, "precision", "models", "launch", "phase")
-    rows = sum(math.prod(len(options.get(axis, [None])) for axis in axes) for options in cases.values())
-    if rows > MAX_ROWS:
+    base = _device_defaults(device) | (defaults or Options()) | config.options
+    cases = {name: _resolve(base | case | flags) for name, case in (config.cases or {"": Options()}).items()}
+    if (rows := sum(map(_row_count, cases.values()))) > MAX_ROWS:
         raise InputError(f"these options make {rows:,} rows, and the limit for one run is {MAX_ROWS:,}")
-    for model in {model for options in cases.values() for model in options["models"]}:
-        shipping.pack(registry.models()[model])  # refuses one that no worker could be sent
+    for model in {model for options in cases.values() for model in options.models}:
+        serialization.serialize(registry.models()[model])  # raises for a model that cannot be sent to a worker
     tasks: dict[Key, Task] = {}
     for name, options in cases.items():
         for task in _tasks(name, options):
-            tasks.setdefault(task.key, task)  # cases may overlap, above all once flags override them
+            tasks.setdefault(task.key, task)  # cases can overlap, especially once flags override them
     return Plan(
         device=device,
-        plugins=common.get("plugin", []),
-        out=common.get("out"),
+        plugins=whole_run.plugin,
+        out=whole_run.out,
         cases=cases,
         tasks=list(tasks.values()),
-        shrunk=shrunk,
+        uses_small_preset=uses_small_preset,
     )
 
 
@@ -81,7 +73,10 @@ def find_device(name: str | None) -> torch.device:
 
 
 def shuffled(tasks: Sequence[Task], round_number: int) -> list[Task]:
-    """A round's order. Cases, and the models within one, move as blocks: a worker holds one of each at a time."""
+    """The tasks of one round, in that round's random order.
+
+    The tasks of a case stay together, and within it those of a model, because a worker caches one of each at a time.
+    """
     blocks: dict[Case, dict[str, list[Task]]] = {}
     for task in tasks:
         if round_number <= task.rounds:
@@ -95,43 +90,81 @@ def shuffled(tasks: Sequence[Task], round_number: int) -> list[Task]:
     ]
 
 
-def _defaults(device: torch.device) -> Options:
-    return DEFAULTS | {
-        "precision": ["fp32" if PRECISIONS["tf32"].unavailable(device) else "tf32"],
-        "launch": list(LAUNCHES) if device.type == "cuda" else ["eager"],
-    }
+def _device_defaults(device: torch.device) -> Options:
+    return Options.of(
+        precision=("fp32" if PRECISIONS["tf32"].unavailable(device) else "tf32",),
+        launch=LAUNCHES if device.type == "cuda" else ("eager",),
+    )
 
 
-def _select(options: Options) -> list[str]:
-    models, groups, excluded = registry.models(), options["group"] or ["all"], options["exclude"] or []
+def _resolve(options: Options) -> Options:
+    """One case's options as run.json records them: with every model named, and without the whole run's options.
+
+    If a model has a default batch of its own and the user gave none, `batch` is left empty.
+    """
+    models = _select_models(options)
+    if "batch" not in options.explicit and any(registry.models()[name].workload.default_batch for name in models):
+        options = replace(options, batch=())
+    return replace(options, models=models, group=(), exclude=(), device=None, plugin=(), out=None)
+
+
+def _select_models(options: Options) -> tuple[str, ...]:
+    models, groups = registry.models(), options.group or ("all",)
     for group in groups:
         if group not in (choices := [*registry.groups(), "all"]):
             raise unknown("group", group, choices)
-    for name in (*(options["models"] or []), *excluded):
+    for name in (*options.models, *options.exclude):
         if name not in models:
             raise unknown("model", name, models)
 
-    members = [name for name, model in models.items() if model.group in groups or "all" in groups]
-    if strays := [name for name in options["models"] or [] if name not in members]:
-        raise InputError(f"the model {strays[0]!r} is in the group {models[strays[0]].group}, not {', '.join(groups)}")
-    usual = [name for name in members if not models[name].replaces and ("all" in groups or not models[name].on_request)]
-    chosen = options["models"] or [name for name in usual if name not in excluded]
+    members = {name: model for name, model in models.items() if model.group in groups or "all" in groups}
+    for name in options.models:
+        if name not in members:
+            raise InputError(f"the model {name!r} is in the group {models[name].group}, not {', '.join(groups)}")
+    chosen = options.models or [
+        name
+        for name, model in members.items()
+        if name not in options.exclude and not model.replaces and ("all" in groups or not model.on_request)
+    ]
     if not chosen:
         raise InputError("exclude leaves no model to measure")
-    fallbacks = [name for name in map(registry.available_baseline, chosen) if name not in (*chosen, *excluded)]
-    return [*chosen, *fallbacks]
+    replacements = [
+        name for name in map(registry.available_baseline, chosen) if name not in (*chosen, *options.exclude)
+    ]
+    return (*chosen, *replacements)
 
 
-def _tasks(name: str, options: Options) -> Iterator[Task]:
-    counts: Options = {key: options.get(key) for key in ("rounds", "warmup", "nloops", "timeout")}
-    phases = [phase for phase in PHASES if phase in options["phase"]]
-    settings: Options = {key: options[key] for key in ("bidirectional", "seed", "input_grad")}
-    settings["jit"] = tuple((key, options[key]) for key in JIT_OPTIONS if options.get(key) != DEFAULTS.get(key))
-    for precision, *sizes in itertools.product(options["precision"], *(options.get(size, [None]) for size in SIZES)):
-        for model in options["models"]:
-            function = registry.models()[model].function
-            shape: Options = {**dict(zip(SIZES, sizes, strict=True)), **function.fixed_sizes}
-            shape["batch"] = shape["batch"] or function.default_batch or DEFAULTS["batch"][0]
-            case = Case(**shape, **settings, precision=precision)
-            for phase, launch in itertools.product(phases, options["launch"]):
-                yield Task(model=model, case=case, launch=launch, phase=phase, case_name=name, **counts)
+def _row_count(options: Options) -> int:
+    return math.prod(len(getattr(options, axis)) or 1 for axis in (*SIZES, "precision", "models", "launch", "phase"))
+
+
+def _tasks(case_name: str, options: Options) -> Iterator[Task]:
+    phases = [phase for phase in PHASES if phase in options.phase]
+    jit = tuple(
+        (name, getattr(options, name)) for name in JIT_OPTIONS if getattr(options, name) != getattr(Options, name)
+    )
+    sweeps = (getattr(options, size) or [None] for size in SIZES)
+    for precision, *sizes, model in itertools.product(options.precision, *sweeps, options.models):
+        workload = registry.models()[model].workload
+        shape: dict[str, Any] = {**dict(zip(SIZES, sizes, strict=True)), **workload.fixed_sizes}
+        shape["batch"] = shape["batch"] or workload.default_batch or Options.batch[0]
+        case = Case(
+            **shape,
+            bidirectional=options.bidirectional,
+            precision=precision,
+            seed=options.seed,
+            input_grad=options.input_grad,
+            jit=jit,
+        )
+        for phase, launch in itertools.product(phases, options.launch):
+            yield Task(
+                model=model,
+                case=case,
+                launch=launch,
+                phase=phase,
+                case_name=case_name,
+                rounds=options.rounds,
+                warmup=options.warmup,
+                nloops=options.nloops,
+                timeout=options.timeout,
+            )

@@ -1,4 +1,4 @@
-"""The unit of work that a worker is sent."""
+"""The unit of work that the manager sends to a worker."""
 
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -7,12 +7,12 @@ from typing import Any
 from fastrnn_bench.models.case import Case
 from fastrnn_bench.results.schema import KEY, Key
 
-Build = tuple[str, Case, bool]
+BuildKey = tuple[str, Case, bool]  # tasks with the same key can share one built model
 
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """One row of the results, and how to measure it. A count of None leaves it to the time budget."""
+    """One row of the results, and how to measure it. Where a count is None, a time budget decides it."""
 
     model: str
     case: Case
@@ -23,7 +23,7 @@ class Task:
     warmup: int | None = None
     nloops: int | None = None
     timeout: float
-    idle_workers: int = 0  # the run's other processes on the GPU, which wait for their rounds
+    idle_workers: int = 0  # how many of the run's other workers are waiting on the GPU for their rounds
 
     @property
     def autograd(self) -> bool:
@@ -34,8 +34,8 @@ class Task:
         return self.phase in ("backward", "train", "step")
 
     @property
-    def build(self) -> Build:
-        """A model is built once for inference and once for autograd: compilers specialise on what they see first."""
+    def build_key(self) -> BuildKey:
+        """Inference gets a build of its own, because compilers specialise on the grad mode that they see first."""
         return self.model, self.case, self.autograd
 
     @property

@@ -1,7 +1,7 @@
-"""Carries out a plan on Slurm: a job for each case, so that rivals share a card.
+"""Carries out a plan on Slurm, with one job for each case, so that the models being compared run on the same GPU.
 
-Each job writes an ordinary run folder under slurm/, and resumes it if it is there. The run's own files are those
-parts merged, so neither a requeued job nor a killed `bench` loses a finished row.
+Each job writes an ordinary run folder under slurm/, called a part, and resumes that part if it exists already. The
+run's own files merge the parts, so neither a requeued job nor a killed `bench` loses a finished row.
 """
 
 import itertools
@@ -22,10 +22,10 @@ from fastrnn_bench.results.folder import MACHINE_COLUMNS, RUN, RunFolder, read_d
 from fastrnn_bench.results.schema import Key, case_of
 from fastrnn_bench.results.stats import Outcome
 
-JOBS = "slurm"
-LONGEST_POLL_S = 15
+JOBS_FOLDER = "slurm"
+MAX_POLL_INTERVAL_S = 15
 
-_LOST = "its Slurm job ended early"
+_LOST_JOB_MESSAGE = "its Slurm job ended early"
 
 
 @dataclass(frozen=True)
@@ -33,19 +33,19 @@ class SlurmRun:
     folder: RunFolder
     tasks: list[Task]
     queue: Queue
-    overrides: Options  # the options that resuming may change
+    overrides: Options  # the new values of the options that a resumed run may change
 
-    def execute(self, progress: Progress, say: Callable[[str], None]) -> None:
-        """Measures whatever the folder still lacks, and what an earlier attempt lost."""
+    def execute(self, progress: Progress, notify: Callable[[str], None]) -> None:
+        """Measures the rows that the folder still lacks, including those that an earlier job lost."""
         self.folder.describe(complete=False)
-        self.folder.forget(lambda row: row.message.startswith(_LOST))
+        self.folder.forget(lambda row: row.message.startswith(_LOST_JOB_MESSAGE))
         self._merge(self._parts)
         jobs: dict[str, Path] = {}
         try:
-            for part in filter(self._lacking, self._parts):
+            for part in filter(self._missing_rows, self._parts):
                 jobs[self._submit(part, progress)] = part
-            say(f"Waiting for {len(jobs)} job{'s' * (len(jobs) != 1)} on {self.queue.partition}")
-            self._wait(jobs, say)
+            notify(f"Waiting for {len(jobs)} job{'s' * (len(jobs) != 1)} on {self.queue.partition}")
+            self._wait(jobs, notify)
         except BaseException:
             if jobs:
                 self.queue.cancel(jobs)
@@ -54,10 +54,10 @@ class SlurmRun:
             self._merge(jobs.values())
 
         for job, part in jobs.items():
-            log = f"{JOBS}/logs/{job}_0_log.err"
+            log = f"{JOBS_FOLDER}/logs/{job}_0_log.err"
             hint = f"see {log}" if (self.folder.path / log).exists() else f"job {job} left no log"
-            for key in self._lacking(part):
-                self.folder.record(key, Outcome(status="failed", message=f"{_LOST}: {hint}"))
+            for key in self._missing_rows(part):
+                self.folder.record(key, Outcome(status="failed", message=f"{_LOST_JOB_MESSAGE}: {hint}"))
         self.folder.finish()
 
     @cached_property
@@ -65,25 +65,27 @@ class SlurmRun:
         cases: dict[Key, list[Task]] = {}
         for task in self.tasks:
             cases.setdefault(case_of(self.folder.planned[task.key]), []).append(task)
-        return {self.folder.path / JOBS / str(number): tasks for number, tasks in enumerate(cases.values(), start=1)}
+        return {
+            self.folder.path / JOBS_FOLDER / str(number): tasks for number, tasks in enumerate(cases.values(), start=1)
+        }
 
-    def _lacking(self, part: Path) -> list[Key]:
+    def _missing_rows(self, part: Path) -> list[Key]:
         return [task.key for task in self._parts[part] if self.folder.wants(task.key, task.rounds)]
 
     def _submit(self, part: Path, progress: Progress) -> str:
         options, keys = self.folder.description["options"], {task.key for task in self._parts[part]}
-        work = partial(_measure_part, options, self.overrides | {"out": str(part.absolute())}, keys, progress)
+        work = partial(_measure_part, options, self.overrides | Options.of(out=str(part.absolute())), keys, progress)
         name = f"bench-{self.folder.description['run_id']}-{part.name}"
         return self.queue.submit(name, part.with_name("logs"), options["device"] != "cpu", work)
 
-    def _wait(self, jobs: dict[str, Path], say: Callable[[str], None]) -> None:
+    def _wait(self, jobs: dict[str, Path], notify: Callable[[str], None]) -> None:
         waiting, pauses = set(jobs), itertools.count(1)
         while waiting:
-            time.sleep(min(next(pauses) / 4, LONGEST_POLL_S))
+            time.sleep(min(next(pauses) / 4, MAX_POLL_INTERVAL_S))
             if ended := waiting - self.queue.unfinished(waiting):
                 waiting -= ended
                 self._merge(jobs[job] for job in ended)
-                say(f"{len(jobs) - len(waiting)} of {len(jobs)} jobs have ended")
+                notify(f"{len(jobs) - len(waiting)} of {len(jobs)} jobs have ended")
 
     def _merge(self, parts: Iterable[Path]) -> None:
         for part in parts:
@@ -92,14 +94,14 @@ class SlurmRun:
                 if not self.folder.description["machine"]:
                     self.folder.description["machine"] = read_description(part)["machine"]
                     self.folder.describe(complete=False)
-        # Rows that no job gets to are put down to the machine that the others ran on.
+        # A row that no job reaches still needs machine columns, so it gets those of the first job.
         machine = {name: self.folder.description["machine"].get(name, "unknown") for name in MACHINE_COLUMNS}
         self.folder.planned = {key: replace(row, **machine) for key, row in self.folder.planned.items()}
         self.folder.save()
 
 
 def _measure_part(options: dict[str, Any], flags: Options, keys: Collection[Key], progress: Progress) -> None:
-    """What a job does."""
-    started = Path(flags["out"], RUN).exists()
+    """The body of a job: measures those rows into the folder `flags.out`."""
+    started = flags.out is not None and Path(flags.out, RUN).exists()
     with resumed_run(flags, None) if started else new_run(flags, parse_config(options), command="") as (plan, folder):
         execute_subset(plan, keys, folder, progress)

@@ -1,4 +1,4 @@
-"""A worker's program: does the jobs that arrive on a pipe, and answers each. `process.Worker` is the other end."""
+"""A worker's program: runs each job that arrives on a pipe, and replies. manager/process.py is the other end."""
 
 import os
 import signal
@@ -12,19 +12,19 @@ import torch
 
 from fastrnn_bench import _compat
 from fastrnn_bench.errors import one_line
-from fastrnn_bench.measure.manager.process import Reply
+from fastrnn_bench.measure.messages import Reply
 from fastrnn_bench.measure.worker.jobs import JobRunner
 from fastrnn_bench.measure.worker.launch import CaptureError
 from fastrnn_bench.measure.worker.timers import synchronize
-from fastrnn_bench.models import shipping
+from fastrnn_bench.models import serialization
 from fastrnn_bench.models.definition import Unsupported
 from fastrnn_bench.models.plugins import load_plugins
 from fastrnn_bench.results.stats import Outcome
 
-# Warnings about what the benchmark does on purpose.
+# torch warns about these, and the benchmark or a plugin does them on purpose.
 _EXPECTED_WARNINGS = (
     r".*torch\.jit\.\w+.* (deprecated|not supported)",
-    r".*RNN module weights are not part of single contiguous chunk",  # torch flattens none in bf16 or under autocast
+    r".*RNN module weights are not part of single contiguous chunk",  # torch does not flatten in bf16 or under autocast
     r"Converting a tensor to a Python boolean",  # batch norm checks its input's size, also while it is being traced
     r".*Profiler clears events at the end of each cycle",
     r".*TensorFloat32 tensor cores .* available but not enabled",  # at --precision fp32
@@ -36,37 +36,40 @@ def serve(connection: Connection) -> None:
     for pattern in _EXPECTED_WARNINGS:
         warnings.filterwarnings("ignore", pattern)
     load_plugins(plugins)
-    bench = JobRunner(device)
+    runner = JobRunner(device)
     connection.send("ready")
 
     while True:
-        job, task, parcel = connection.recv()
+        job, task, serialized_model = connection.recv()
         try:
-            if parcel:
-                shipping.unpack(parcel)
-            reply = Reply(getattr(bench, job)(task))
+            if serialized_model:
+                serialization.deserialize(serialized_model)
+            reply = Reply(getattr(runner, job)(task))
         except Exception as error:  # a model may raise anything, and its row is where that is reported
-            reply = _explain(error, device)
-            if reply.retire:
+            reply = reply_for_error(error, device)
+            if reply.restart_worker:
                 connection.send(reply)
-                os._exit(0)  # now, while the traceback keeps a half-captured graph alive: destroying one can abort
+                # Exit while the traceback still keeps a half-captured graph alive, because destroying one can abort.
+                os._exit(0)
         if reply.outcome.status in ("oom", "failed"):
-            bench.drop_model()
+            runner.drop_model()
         connection.send(reply)
 
 
-def _explain(error: Exception, device: torch.device) -> Reply:
+def reply_for_error(error: Exception, device: torch.device) -> Reply:
     if isinstance(error, Unsupported):
         return Reply(Outcome(status="skipped", message=str(error)))
     if isinstance(error, CaptureError):
-        return Reply(Outcome(status="skipped", message=str(error)), uncapturable=True, retire=True)
+        return Reply(Outcome(status="skipped", message=str(error)), uncapturable=True, restart_worker=True)
     if _compat.is_out_of_memory(error):
-        return Reply(Outcome(status="oom", message=one_line(error)), retire=not _healthy(device))
+        return Reply(Outcome(status="oom", message=one_line(error)), restart_worker=not _device_works(device))
     outcome = Outcome(status="failed", message=one_line(error))
-    return Reply(outcome, traceback="".join(traceback.format_exception(error)), retire=not _healthy(device))
+    return Reply(
+        outcome, traceback="".join(traceback.format_exception(error)), restart_worker=not _device_works(device)
+    )
 
 
-def _healthy(device: torch.device) -> bool:
+def _device_works(device: torch.device) -> bool:
     """After a fault on the device, every later CUDA call in the process fails."""
     try:
         synchronize(device)
@@ -75,12 +78,12 @@ def _healthy(device: torch.device) -> bool:
     return True
 
 
-def _die_with_parent() -> None:
-    """The parent holds this process's standard input open and never writes, so its end is the parent's end."""
+def _exit_with_manager() -> None:
+    """The manager holds this process's stdin open and never writes to it, so end-of-file means that it has died."""
     os.read(0, 1)
     os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":
-    threading.Thread(target=_die_with_parent, daemon=True).start()
+    threading.Thread(target=_exit_with_manager, daemon=True).start()
     serve(Connection(int(sys.argv[1])))

@@ -1,4 +1,4 @@
-"""A model that has been built and compiled, with what that cost."""
+"""Builds a model and runs it until its compilers are done, recording the setup time and the peak memory."""
 
 import time
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 
 from fastrnn_bench.measure.worker.backend import observe_backend
-from fastrnn_bench.measure.worker.budget import SETTLING, repeat
+from fastrnn_bench.measure.worker.budget import COMPILING, repeat
 from fastrnn_bench.measure.worker.harness import ModelHarness
 from fastrnn_bench.measure.worker.timers import synchronize
 from fastrnn_bench.models import registry
@@ -17,44 +17,46 @@ from fastrnn_bench.models.problem import Problem
 
 
 @dataclass(frozen=True)
-class Settled:
+class SteadyState:
+    """What the iterations that compiled a model showed about it."""
+
     slow: bool
-    # The most that an eager iteration holds on top of weights and inputs. A graph makes the same allocations, but
-    # once, at its capture.
+    # The peak of an eager iteration, on top of the weights and inputs. A CUDA graph makes the same allocations, but
+    # only once, when it is captured.
     peak_mem_mb: float | None
 
 
-class Built:
+class BuiltModel:
     def __init__(self, model: registry.Model, problem: Problem, case: Case, autograd: bool = True) -> None:
         torch.manual_seed(case.seed)
         start = time.perf_counter()
         definition = registry.build(model, problem, case.seed)
-        self.subject = ModelHarness(definition, problem, PRECISIONS[case.precision], autograd)
+        self.harness = ModelHarness(definition, problem, PRECISIONS[case.precision], autograd)
         self.setup_s = time.perf_counter() - start
-        self._settled: dict[bool, Settled] = {}  # with a backward pass, and without
+        self._steady: dict[bool, SteadyState] = {}  # keyed by whether it includes a backward pass
 
-    def settle(self, backward: bool) -> Settled:
-        """Gets compilation over with, whatever --warmup says."""
-        if backward not in self._settled:
+    def finish_compiling(self, backward: bool) -> SteadyState:
+        """Runs a few iterations, whatever --warmup says, so that no compilation happens during timing."""
+        if backward not in self._steady:
             start = time.perf_counter()
-            peaks, slow = repeat(lambda: self._weighed_iteration(backward), SETTLING)
+            peaks, slow = repeat(lambda: self._iterate_and_measure_memory(backward), COMPILING)
             self.setup_s += time.perf_counter() - start
-            self._settled[backward] = Settled(slow, peaks[-1])
-        return self._settled[backward]
+            self._steady[backward] = SteadyState(slow, peaks[-1])
+        return self._steady[backward]
 
     @cached_property
     def backend(self) -> str:
-        """To be asked once the model has settled."""
-        return observe_backend(self.subject)
+        """Read this only after `finish_compiling`."""
+        return observe_backend(self.harness)
 
-    def _weighed_iteration(self, backward: bool) -> float | None:
-        subject = self.subject
-        if subject.device.type != "cuda":
-            subject.iterate(backward)
+    def _iterate_and_measure_memory(self, backward: bool) -> float | None:
+        harness = self.harness
+        if harness.device.type != "cuda":
+            harness.iterate(backward)
             return None
-        subject.clear_gradients()
+        harness.clear_gradients()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        subject.iterate(backward)
-        synchronize(subject.device)
+        harness.iterate(backward)
+        synchronize(harness.device)
         return (torch.cuda.max_memory_allocated() - before) / 2**20

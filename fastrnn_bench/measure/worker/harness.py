@@ -1,4 +1,4 @@
-"""A built model, as the steps of an iteration."""
+"""Wraps a `ModelDef` so that the parts of an iteration can be called one by one, at the case's precision."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from fastrnn_bench.models.problem import Problem
 
 
 class Gradients(NamedTuple):
-    inputs: list[Tensor | None]  # of those among the problem's inputs that require one
+    inputs: list[Tensor | None]  # for each of the problem's inputs that requires a gradient
     params: list[Tensor | None]
 
 
@@ -20,7 +20,7 @@ class ModelHarness:
     def __init__(self, definition: ModelDef, problem: Problem, precision: Precision | None, autograd: bool) -> None:
         self.device = problem.device
         self.has_backward = definition.backward is not None
-        self.params = list(definition.params)  # they may come as a generator
+        self.params = list(definition.params)  # a creator may pass a generator
         self.definition = definition
         self._forward = precision.wrap(definition.forward, self.device) if precision else definition.forward
         self._autograd = autograd
@@ -47,7 +47,7 @@ class ModelHarness:
             leaf.grad = None
 
     def iterate(self, backward: bool) -> Any:
-        """One untimed iteration, and its result."""
+        """Runs one untimed iteration, and returns the result of its forward pass."""
         self.clear_gradients()
         result = self.forward()
         if backward:
@@ -56,6 +56,7 @@ class ModelHarness:
 
 
 def tensors_in(result: Any) -> Iterator[Tensor]:
+    """Flattens nested lists and tuples into their tensors."""
     if isinstance(result, Tensor):
         yield result
     elif isinstance(result, list | tuple):

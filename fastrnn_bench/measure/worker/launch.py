@@ -1,4 +1,4 @@
-"""The two launch modes."""
+"""Runs timed iterations in the two launch modes: eagerly, and by replaying CUDA graphs."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -10,9 +10,9 @@ from fastrnn_bench.errors import one_line
 from fastrnn_bench.measure.planning.task import Task
 from fastrnn_bench.measure.worker.harness import ModelHarness, tensors_in
 from fastrnn_bench.measure.worker.optimiser import Optimiser
-from fastrnn_bench.measure.worker.timers import stopwatch
+from fastrnn_bench.measure.worker.timers import make_timer
 
-Mark = Callable[[str], AbstractContextManager[Any]]
+Annotate = Callable[[str], AbstractContextManager[Any]]
 
 
 class CaptureError(Exception):
@@ -20,21 +20,21 @@ class CaptureError(Exception):
 
 
 class Launcher:
-    """`mark` is entered around each part of an iteration, with the part's name."""
+    """Each call runs and times one iteration. `annotate(name)` is entered around each part of it, for the profiler."""
 
-    def __init__(self, subject: ModelHarness, task: Task, mark: Mark = nullcontext) -> None:
+    def __init__(self, harness: ModelHarness, task: Task, annotate: Annotate = nullcontext) -> None:
         self.result: Any = None
-        self._subject, self._task, self._mark = subject, task, mark
-        self._watch = stopwatch(subject.device)
-        self._optimiser = Optimiser(subject) if task.phase == "step" else None
+        self._harness, self._task, self._annotate = harness, task, annotate
+        self._timer = make_timer(harness.device)
+        self._optimiser = Optimiser(harness) if task.phase == "step" else None
         self._prepare()
 
     def __call__(self) -> float:
         """Runs one iteration, keeps its result, and returns the time of its phase."""
         self._iterate()
-        time_ms = self._watch.read()
+        time_ms = self._timer.read()
         if self._optimiser:
-            self._optimiser.rewind()
+            self._optimiser.restore()
         return time_ms
 
     def _prepare(self) -> None:
@@ -44,44 +44,44 @@ class Launcher:
         raise NotImplementedError
 
 
-class Eager(Launcher):
+class EagerLauncher(Launcher):
     def _prepare(self) -> None:
-        self._forward_watch = nullcontext() if self._task.phase == "backward" else self._watch
+        self._forward_timer = nullcontext() if self._task.phase == "backward" else self._timer
 
     def _iterate(self) -> None:
         self.result = None
-        self._subject.clear_gradients()
-        with self._mark("forward"), self._forward_watch:
-            self.result = self._subject.forward()
+        self._harness.clear_gradients()
+        with self._annotate("forward"), self._forward_timer:
+            self.result = self._harness.forward()
         if self._task.backward:
-            args = self._subject.backward_setup(self.result)
-            with self._mark("backward"), self._watch:
-                self._subject.backward(args)
+            args = self._harness.backward_setup(self.result)
+            with self._annotate("backward"), self._timer:
+                self._harness.backward(args)
         if self._optimiser:
-            with self._mark("optimiser"), self._watch:
+            with self._annotate("optimiser"), self._timer:
                 self._optimiser.step()
 
 
-class Graph(Launcher):
-    """Replays each part of an iteration as a graph of its own, in one memory pool, always all and in their order.
+class GraphLauncher(Launcher):
+    """Captures forward, backward and the optimiser as a graph each. They share a memory pool, so all replay in order.
 
-    `backward_setup` runs once between the captures, so it is in no graph. The model must be warm, and must have
-    run only on the current stream, which cannot be the default one: autograd runs a backward operation on the stream
-    of its forward, and cuBLAS makes a workspace for each stream that it meets.
+    `backward_setup` runs once between the captures, so it is in no graph. The model must be warm, and must have run
+    only on the current stream, which cannot be the default stream. That is because autograd runs each backward
+    operation on the stream of its forward, and cuBLAS allocates a workspace for each stream that it sees.
     """
 
     def _prepare(self) -> None:
-        subject = self._subject
+        harness = self._harness
         self._graphs: list[tuple[str, torch.cuda.CUDAGraph]] = []
-        subject.iterate(self._task.backward)  # torch may have dropped cuBLAS's workspaces with an earlier graph
-        subject.clear_gradients()
+        harness.iterate(self._task.backward)  # torch may have dropped cuBLAS's workspaces with an earlier graph
+        harness.clear_gradients()
         try:
             with self._capturing("forward"):
-                self.result = subject.forward()
+                self.result = harness.forward()
             if self._task.backward:
-                args = self._args = subject.backward_setup(self.result)  # the graph reads them, so they must live
+                args = self._args = harness.backward_setup(self.result)  # the graph reads them, so keep them alive
                 with self._capturing("backward"):
-                    subject.backward(args)
+                    harness.backward(args)
             if self._optimiser:
                 with self._capturing("optimiser"):
                     self._optimiser.step()
@@ -89,22 +89,23 @@ class Graph(Launcher):
             raise
         except Exception as error:
             raise CaptureError(f"cannot be captured in a CUDA graph: {one_line(_first_cause(error))}") from error
-        self._untimed = 1 if self._task.phase == "backward" else 0
+        self._untimed_graphs = 1 if self._task.phase == "backward" else 0
 
-        # Capturing runs nothing, and the pool may hold an earlier row's results. Only a replay may pass the check.
-        for tensor in tensors_in([self.result, subject.gradients()]):
+        # Capturing runs no kernels, and the pool may still hold an earlier row's results. Filling the outputs with
+        # NaN ensures that only values written by a replay can pass the check.
+        for tensor in tensors_in([self.result, harness.gradients()]):
             if tensor.is_floating_point():
                 tensor.detach().fill_(torch.nan)
 
     def _iterate(self) -> None:
-        self._replay(self._graphs[: self._untimed])
-        timed = self._graphs[self._untimed :]
-        with self._watch:
+        self._replay(self._graphs[: self._untimed_graphs])
+        timed = self._graphs[self._untimed_graphs :]
+        with self._timer:
             self._replay(timed)
 
     def _replay(self, graphs: list[tuple[str, torch.cuda.CUDAGraph]]) -> None:
         for part, graph in graphs:
-            with self._mark(part):
+            with self._annotate(part):
                 graph.replay()
 
     def _capturing(self, part: str) -> torch.cuda.graph:
@@ -115,10 +116,10 @@ class Graph(Launcher):
 
 
 def _first_cause(error: BaseException) -> BaseException:
-    """Ending a broken capture raises too, and says less than the error that broke it."""
+    """Ending a failed capture raises a second error, which says less than the one that made it fail."""
     while error.__context__ is not None:
         error = error.__context__
     return error
 
 
-LAUNCHERS: dict[str, type[Launcher]] = {"eager": Eager, "graph": Graph}
+LAUNCHERS: dict[str, type[Launcher]] = {"eager": EagerLauncher, "graph": GraphLauncher}

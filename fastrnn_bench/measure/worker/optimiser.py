@@ -8,43 +8,46 @@ from torch import Tensor
 from fastrnn_bench.measure.worker.harness import ModelHarness, tensors_in
 from fastrnn_bench.results.schema import Finding
 
-LEARNING_RATE, MOMENTUM = 1e-3, 0.9  # Jittor's
+LEARNING_RATE, MOMENTUM = 1e-3, 0.9  # as in Jittor's RNN benchmark
 
 
-class Weights:
-    """A model's trainable tensors, and a copy of what they were."""
+class WeightSnapshot:
+    """A model's trainable tensors, and a copy of their values to restore them from."""
 
     def __init__(self, params: Iterable[Tensor]) -> None:
         self.params = [param for param in params if param.requires_grad]
         self._saved = [param.detach().clone() for param in self.params]
 
     @torch.no_grad()
-    def rewind(self) -> None:
+    def restore(self) -> None:
         for param, saved in zip(self.params, self._saved, strict=True):
             param.copy_(saved)
 
 
-class Optimiser(Weights):
-    """SGD whose steps are undone. So every iteration does the same work, nothing diverges, and the check holds."""
+class Optimiser(WeightSnapshot):
+    """SGD whose steps are undone, so that every iteration does the same work and can be compared with fp64."""
 
-    def __init__(self, subject: ModelHarness) -> None:
-        super().__init__(subject.params)
+    def __init__(self, harness: ModelHarness) -> None:
+        super().__init__(harness.params)
         self._sgd = torch.optim.SGD(self.params, lr=LEARNING_RATE, momentum=MOMENTUM)
-        subject.iterate(backward=True)
-        self.step()  # the first makes the momentum buffers, which must exist before a capture
-        self.rewind()
+        harness.iterate(backward=True)
+        self.step()  # the first step allocates the momentum buffers, which must exist before a capture
+        self.restore()
 
     def step(self) -> None:
         self._sgd.step()
 
 
-def follows_its_weights(subject: ModelHarness) -> Finding:
-    """Undoing the steps would hide a model that computes from a stale copy of its weights, and saves that work."""
-    weights = Weights(subject.params)
-    before = next(tensors_in(subject.forward())).detach().clone()
+def check_weights_are_live(harness: ModelHarness) -> Finding:
+    """Checks that the output changes when the weights do.
+
+    A model could save work by computing from a stale copy of its weights, and undoing each step would hide that.
+    """
+    weights = WeightSnapshot(harness.params)
+    before = next(tensors_in(harness.forward())).detach().clone()
     with torch.no_grad():
         for param in weights.params:
             param.mul_(0.5)
-    stale = torch.equal(before, next(tensors_in(subject.forward())))
-    weights.rewind()
+    stale = torch.equal(before, next(tensors_in(harness.forward())))
+    weights.restore()
     return Finding(tensor="the output", defect="does not follow a change of the weights" if stale else "")

@@ -1,11 +1,11 @@
-"""Stopwatches. One adds up the time spent inside its `with` blocks, in milliseconds."""
+"""Timers. Each adds up the time spent inside its `with` blocks, in milliseconds."""
 
 import time
 
 import torch
 
 
-class HostStopwatch:
+class HostTimer:
     def __init__(self) -> None:
         self._seconds = 0.0
 
@@ -16,12 +16,12 @@ class HostStopwatch:
         self._seconds += time.perf_counter() - self._start
 
     def read(self) -> float:
-        """The total since the last reading."""
+        """Returns the total since the last reading."""
         seconds, self._seconds = self._seconds, 0.0
         return seconds * 1e3
 
 
-class CudaStopwatch:
+class CudaTimer:
     """Times the current stream with events. Each total starts on an idle GPU, so it includes the cost of launching."""
 
     def __init__(self) -> None:
@@ -32,30 +32,30 @@ class CudaStopwatch:
     def __enter__(self) -> None:
         if not self._used:
             torch.cuda.synchronize()
-        self._mark()
+        self._record_event()
 
     def __exit__(self, error_type: type[BaseException] | None, *error: object) -> None:
         if error_type is None:
-            self._mark()
+            self._record_event()
 
     def read(self) -> float:
-        """The total since the last reading."""
+        """Returns the total since the last reading."""
         torch.cuda.synchronize()
-        marks, self._used = self._events[: self._used], 0
-        return sum(start.elapsed_time(end) for start, end in zip(marks[::2], marks[1::2], strict=True))
+        events, self._used = self._events[: self._used], 0
+        return sum(start.elapsed_time(end) for start, end in zip(events[::2], events[1::2], strict=True))
 
-    def _mark(self) -> None:
+    def _record_event(self) -> None:
         if self._used == len(self._events):
             self._events.append(torch.cuda.Event(enable_timing=True))
         self._events[self._used].record(self._stream)
         self._used += 1
 
 
-Stopwatch = HostStopwatch | CudaStopwatch
+Timer = HostTimer | CudaTimer
 
 
-def stopwatch(device: torch.device) -> Stopwatch:
-    return CudaStopwatch() if device.type == "cuda" else HostStopwatch()
+def make_timer(device: torch.device) -> Timer:
+    return CudaTimer() if device.type == "cuda" else HostTimer()
 
 
 def synchronize(device: torch.device) -> None:

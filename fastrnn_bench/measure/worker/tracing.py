@@ -11,13 +11,13 @@ from fastrnn_bench.measure.worker.launch import LAUNCHERS
 from fastrnn_bench.results.trace import MARK
 
 
-def trace(subject: ModelHarness, task: Task) -> str:
+def trace(harness: ModelHarness, task: Task) -> str:
     """The iteration in Chrome's trace format, with each of its parts marked."""
-    iteration = LAUNCHERS[task.launch](subject, task, lambda part: profiler.record_function(MARK.format(part)))
+    iteration = LAUNCHERS[task.launch](harness, task, lambda part: profiler.record_function(MARK.format(part)))
     activities = [profiler.ProfilerActivity.CPU]
-    if subject.device.type == "cuda":
+    if harness.device.type == "cuda":
         activities.append(profiler.ProfilerActivity.CUDA)
-    # The first iteration under the profiler pays for its start, and is not kept.
+    # The first iteration includes the profiler's own start-up, so only the second is kept.
     schedule = profiler.schedule(wait=0, warmup=1, active=1, repeat=1)
     with TemporaryDirectory() as folder:
         path = Path(folder, "trace.json")

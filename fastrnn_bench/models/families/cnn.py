@@ -3,32 +3,32 @@
 import torch
 
 from fastrnn_bench import _compat
-from fastrnn_bench.models import needs
+from fastrnn_bench.models import requirements
 from fastrnn_bench.models.definition import ModelDef, Unsupported
-from fastrnn_bench.models.functions.resnets import RESNET18, RESNET50
 from fastrnn_bench.models.problem import Problem
 from fastrnn_bench.models.registry import contender
+from fastrnn_bench.models.workloads.resnets import RESNET18, RESNET50
 
 
-@contender("resnet18", "cnn", RESNET18, needs.torchvision)
+@contender("resnet18", "cnn", RESNET18, requirements.torchvision)
 def resnet18(problem: Problem) -> ModelDef:
     """torchvision's ResNet-18."""
     return _resnet(problem, "resnet18", traced=False)
 
 
-@contender("resnet18_jit", "cnn", RESNET18, needs.traced_torchvision)
+@contender("resnet18_jit", "cnn", RESNET18, requirements.traced_torchvision)
 def resnet18_jit(problem: Problem) -> ModelDef:
     """resnet18 after torch.jit.trace."""
     return _resnet(problem, "resnet18", traced=True)
 
 
-@contender("resnet50", "cnn", RESNET50, needs.torchvision)
+@contender("resnet50", "cnn", RESNET50, requirements.torchvision)
 def resnet50(problem: Problem) -> ModelDef:
     """torchvision's ResNet-50."""
     return _resnet(problem, "resnet50", traced=False)
 
 
-@contender("resnet50_jit", "cnn", RESNET50, needs.traced_torchvision)
+@contender("resnet50_jit", "cnn", RESNET50, requirements.traced_torchvision)
 def resnet50_jit(problem: Problem) -> ModelDef:
     """resnet50 after torch.jit.trace."""
     return _resnet(problem, "resnet50", traced=True)
@@ -36,7 +36,7 @@ def resnet50_jit(problem: Problem) -> ModelDef:
 
 def _resnet(problem: Problem, name: str, traced: bool) -> ModelDef:
     if problem.layers > 1 or problem.bidirectional:
-        raise Unsupported("has no form with more layers or two directions")
+        raise Unsupported("does not support more layers or two directions")
     from torchvision.models import get_model  # type: ignore[import-untyped, import-not-found, unused-ignore]
 
     with problem.device:

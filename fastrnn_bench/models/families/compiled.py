@@ -5,18 +5,18 @@ Where torch has no module for a workload, the baseline is a TorchScript loop. Ea
 
 from collections.abc import Callable
 
-from fastrnn_bench.models import needs
+from fastrnn_bench.models import requirements
 from fastrnn_bench.models.building import compiled, loop_model, zoneout_model
 from fastrnn_bench.models.definition import ModelDef
-from fastrnn_bench.models.functions import cells
-from fastrnn_bench.models.functions.function import Function
 from fastrnn_bench.models.loops import layernorm, lstm, single_state
 from fastrnn_bench.models.problem import Problem
 from fastrnn_bench.models.registry import Creator, contender
+from fastrnn_bench.models.workloads import cells
+from fastrnn_bench.models.workloads.workload import Workload
 
 
-def _fallback_baseline(name: str, group: str, function: Function, **traits: bool) -> Callable[[Creator], Creator]:
-    return contender(name, group, function, needs.inductor, replaces=function.baseline, **traits)
+def _fallback_baseline(name: str, group: str, workload: Workload, **traits: bool) -> Callable[[Creator], Creator]:
+    return contender(name, group, workload, requirements.inductor, replaces=workload.baseline, **traits)
 
 
 @_fallback_baseline("compile_zoneout", "lstm", cells.LSTM_ZONEOUT, seeded_zoneout=True)

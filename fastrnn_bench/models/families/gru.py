@@ -2,13 +2,13 @@
 
 from torch import nn
 
-from fastrnn_bench.models import needs
+from fastrnn_bench.models import requirements
 from fastrnn_bench.models.building import fused_model, module_model, scripted_model
 from fastrnn_bench.models.definition import ModelDef
-from fastrnn_bench.models.functions.cells import GRU
 from fastrnn_bench.models.loops import single_state
 from fastrnn_bench.models.problem import Problem
 from fastrnn_bench.models.registry import contender, fused_contender
+from fastrnn_bench.models.workloads.cells import GRU
 
 
 @contender("gru_cudnn", "gru", GRU)
@@ -17,7 +17,7 @@ def gru_cudnn(problem: Problem) -> ModelDef:
     return module_model(problem, nn.GRU)
 
 
-@contender("gru_jit", "gru", GRU, needs.torchscript)
+@contender("gru_jit", "gru", GRU, requirements.torchscript)
 def gru_jit(problem: Problem) -> ModelDef:
     """A TorchScript loop."""
     return scripted_model(problem, single_state.gru.layer())

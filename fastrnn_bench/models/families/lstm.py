@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fastrnn_bench.models import needs
+from fastrnn_bench.models import requirements
 from fastrnn_bench.models.building import (
     compiled,
     fused_model,
@@ -13,10 +13,10 @@ from fastrnn_bench.models.building import (
     without_vendor_libraries,
 )
 from fastrnn_bench.models.definition import ModelDef, Unsupported
-from fastrnn_bench.models.functions.cells import LSTM, LSTM_FINAL_STATE
 from fastrnn_bench.models.loops import lstm as loops
 from fastrnn_bench.models.problem import Problem, sequence_model, weights_by_layer
 from fastrnn_bench.models.registry import contender, fused_contender
+from fastrnn_bench.models.workloads.cells import LSTM, LSTM_FINAL_STATE
 
 
 @contender("cudnn", "lstm", LSTM)
@@ -37,28 +37,28 @@ def py(problem: Problem) -> ModelDef:
     return loop_model(problem, lambda: loops.layer)
 
 
-@contender("jit", "lstm", LSTM, needs.torchscript)
+@contender("jit", "lstm", LSTM, requirements.torchscript)
 def jit(problem: Problem) -> ModelDef:
-    """That loop in TorchScript."""
+    """The loop of py in TorchScript."""
     return loop_model(problem, lambda: script(loops.layer))
 
 
-@contender("jit_premul", "lstm", LSTM, needs.torchscript)
+@contender("jit_premul", "lstm", LSTM, requirements.torchscript)
 def jit_premul(problem: Problem) -> ModelDef:
-    """jit, with one input product for all steps."""
+    """jit, with one input matmul for all steps."""
     return loop_model(problem, lambda: script(loops.premul_layer))
 
 
-@contender("jit_premul_bias", "lstm", LSTM, needs.torchscript)
+@contender("jit_premul_bias", "lstm", LSTM, requirements.torchscript)
 def jit_premul_bias(problem: Problem) -> ModelDef:
     """jit_premul, with the input's bias added once too."""
     return loop_model(problem, lambda: script(loops.premul_bias_layer))
 
 
-@contender("jit_simple", "lstm", LSTM_FINAL_STATE, needs.torchscript)
+@contender("jit_simple", "lstm", LSTM_FINAL_STATE, requirements.torchscript)
 def jit_simple(problem: Problem) -> ModelDef:
     """jit, returning only the final state."""
-    loop, weights = script(loops.final_state), _one_way_weights(problem)
+    loop, weights = script(loops.final_state), _unidirectional_weights(problem)
     last_gradient = problem.grad_output[-1]
     return ModelDef(
         inputs=problem.inputs,
@@ -69,22 +69,22 @@ def jit_simple(problem: Problem) -> ModelDef:
     )
 
 
-@contender("jit_multilayer", "lstm", LSTM, needs.torchscript)
+@contender("jit_multilayer", "lstm", LSTM, requirements.torchscript)
 def jit_multilayer(problem: Problem) -> ModelDef:
     """jit, with the loop over layers scripted too."""
-    loop, weights = script(loops.all_layers), _one_way_weights(problem)
+    loop, weights = script(loops.all_layers), _unidirectional_weights(problem)
     return sequence_model(problem, lambda x, state: loop(x, *state, weights), problem.weights.values())
 
 
-@contender("compile", "lstm", LSTM, needs.inductor)
+@contender("compile", "lstm", LSTM, requirements.inductor)
 def compiled_cell(problem: Problem) -> ModelDef:
     """A Python loop over the cell under torch.compile."""
     cell = compiled(loops.cell)
 
     def layer(x: Tensor, h: Tensor, c: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         y = []
-        for step in x.unbind(0):
-            h, c = cell(step, h, c, *weights)
+        for x_t in x.unbind(0):
+            h, c = cell(x_t, h, c, *weights)
             y.append(h)
         return torch.stack(y), h, c
 
@@ -97,7 +97,7 @@ def triton(problem: Problem) -> ModelDef:
     return fused_model(problem, "LSTM")
 
 
-def _one_way_weights(problem: Problem) -> list[list[Tensor]]:
+def _unidirectional_weights(problem: Problem) -> list[list[Tensor]]:
     if problem.bidirectional:
-        raise Unsupported("has no bidirectional form")
+        raise Unsupported("does not support --bidirectional")
     return [list(weights.values()) for weights in weights_by_layer(problem)]

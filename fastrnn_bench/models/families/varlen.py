@@ -7,13 +7,13 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from fastrnn_bench.models import needs
+from fastrnn_bench.models import requirements
 from fastrnn_bench.models.building import fused_model, loop_model, module_model, script
 from fastrnn_bench.models.definition import ModelDef
-from fastrnn_bench.models.functions.cells import LSTM_VARLEN
 from fastrnn_bench.models.loops import lstm as loops
 from fastrnn_bench.models.problem import Problem
 from fastrnn_bench.models.registry import contender, fused_contender
+from fastrnn_bench.models.workloads.cells import LSTM_VARLEN
 
 State = tuple[Tensor, Tensor]
 
@@ -22,7 +22,7 @@ _TOO_MANY_NODES = "it would take a node for each operation of each step of each 
 
 @contender("vl_cudnn", "varlen", LSTM_VARLEN, uncapturable="packing copies the order of the sequences from the host")
 def vl_cudnn(problem: Problem) -> ModelDef:
-    """Packing, nn.LSTM and padding."""
+    """nn.LSTM on a packed sequence, including the packing and the padding."""
     lstm, lengths = module_model(problem, nn.LSTM), _lengths(problem)
 
     def forward(x: Tensor, state: State) -> tuple[Tensor, State]:
@@ -38,9 +38,9 @@ def vl_py(problem: Problem) -> ModelDef:
     return _one_at_a_time(problem, loop_model(problem, lambda: loops.layer))
 
 
-@contender("vl_jit", "varlen", LSTM_VARLEN, needs.torchscript, uncapturable=_TOO_MANY_NODES)
+@contender("vl_jit", "varlen", LSTM_VARLEN, requirements.torchscript, uncapturable=_TOO_MANY_NODES)
 def vl_jit(problem: Problem) -> ModelDef:
-    """That loop in TorchScript."""
+    """The loop of vl_py in TorchScript."""
     return _one_at_a_time(problem, loop_model(problem, lambda: script(loops.layer)))
 
 
@@ -66,5 +66,5 @@ def _one_at_a_time(problem: Problem, lstm: ModelDef) -> ModelDef:
 
 
 def _lengths(problem: Problem) -> Tensor:
-    assert problem.lengths is not None, "this group's function draws them"
+    assert problem.lengths is not None, "this group's workload has lengths"
     return problem.lengths

@@ -1,1 +1,1 @@
-"""The recurrences as loops, which the `py` and `jit` models and `fastrnn_bench.factory` are made from."""
+"""The recurrences as loops, for the `py`, `jit` and `compile` models and for `fastrnn_bench.factory`."""

@@ -1,4 +1,4 @@
-"""The layer-norm LSTMs as loops that TorchScript compiles. As in fastrnns, each step makes both products."""
+"""The layer-norm LSTMs as loops that TorchScript can compile. As in fastrnns, each step does both matmuls."""
 
 from collections.abc import Callable
 
@@ -16,7 +16,7 @@ def norm(v: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
 
 
 def decomposed_norm(v: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
-    """It has no eps."""
+    """A layer norm written in basic operators. As in fastrnns, it has no eps."""
     return (v - v.mean(-1, keepdim=True)) / v.std(-1, unbiased=False, keepdim=True) * gain + bias
 
 
@@ -61,7 +61,7 @@ class NormCost(nn.Module):
     """The three norms of each step of a layer-norm LSTM, without the LSTM."""
 
     def __init__(self, state: Tensor) -> None:
-        """`state` is like the c that the calls will get: [layers and directions, B, H]."""
+        """`state` has the shape, dtype and device of the c that `forward` will get: [layers and directions, B, H]."""
         super().__init__()
         H = state.shape[-1]
         self.gates = state.repeat(1, 1, 4).detach()

@@ -27,8 +27,8 @@ def layer(
     x: Tensor, h: Tensor, c: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor, b_hh: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     y = []
-    for step in x.unbind(0):
-        h, c = cell(step, h, c, w_ih, w_hh, b_ih, b_hh)
+    for x_t in x.unbind(0):
+        h, c = cell(x_t, h, c, w_ih, w_hh, b_ih, b_hh)
         y.append(h)
     return torch.stack(y), h, c
 
@@ -37,8 +37,8 @@ def premul_layer(
     x: Tensor, h: Tensor, c: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor, b_hh: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     y = []
-    for projected in torch.matmul(x, w_ih.t()).unbind(0):
-        h, c = activate(projected + torch.mm(h, w_hh.t()) + b_ih + b_hh, c)
+    for wx in torch.matmul(x, w_ih.t()).unbind(0):
+        h, c = activate(wx + torch.mm(h, w_hh.t()) + b_ih + b_hh, c)
         y.append(h)
     return torch.stack(y), h, c
 
@@ -47,8 +47,8 @@ def premul_bias_layer(
     x: Tensor, h: Tensor, c: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor, b_hh: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     y = []
-    for projected in (torch.matmul(x, w_ih.t()) + b_ih).unbind(0):
-        h, c = activate(projected + torch.mm(h, w_hh.t()) + b_hh, c)
+    for wx in (torch.matmul(x, w_ih.t()) + b_ih).unbind(0):
+        h, c = activate(wx + torch.mm(h, w_hh.t()) + b_hh, c)
         y.append(h)
     return torch.stack(y), h, c
 
@@ -69,8 +69,8 @@ def all_layers(x: Tensor, h0: Tensor, c0: Tensor, weights: list[list[Tensor]]) -
 
 def final_state(x: Tensor, h0: Tensor, c0: Tensor, weights: list[list[Tensor]]) -> tuple[Tensor, Tensor]:
     hs, cs = list(h0.unbind(0)), list(c0.unbind(0))
-    for step in x.unbind(0):
-        below = step
+    for x_t in x.unbind(0):
+        below = x_t
         for k, (w_ih, w_hh, b_ih, b_hh) in enumerate(weights):
             below, c = cell(below, hs[k], cs[k], w_ih, w_hh, b_ih, b_hh)
             hs[k], cs[k] = below, c

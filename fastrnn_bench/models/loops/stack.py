@@ -1,4 +1,4 @@
-"""From loops over time to layers and directions."""
+"""Stacks loops over time into several layers and two directions."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ Layer = Callable[..., Any]  # (x, *states, *weights) -> (y, *states), with state
 
 @dataclass(frozen=True)
 class Stack:
-    """Called as torch.nn's modules are, and with the weights of each of its layers."""
+    """Is called like torch.nn's recurrent modules, with each layer's weights as a third argument."""
 
     layers: Sequence[Layer]  # indexed as the states are: by layer, and then by direction
     bidirectional: bool = False

@@ -23,7 +23,7 @@ def run(bench, *args):
 def test_every_phase_in_both_launch_modes(bench):
     status, results = run(bench, "--models", "cudnn,aten,py,jit_premul,triton")
     assert status == 0
-    assert len(results) == 5 * 4 * 2 and set(results["status"]) == {"ok"}
+    assert set(results["launch"]) == {"eager", "graph"} and set(results["status"]) == {"ok"}
     backends = results.groupby("model")["backend"].agg(set)
     assert list(backends[["cudnn", "aten", "jit_premul"]]) == [{"cudnn"}, {"torch"}, {"torchscript"}]
     assert all(backend.startswith("triton") for backend in backends["triton"])

@@ -1,10 +1,9 @@
-"""Users' own models: from a plugin, a script or a notebook, and written for either protocol."""
+"""Users' own models: from a plugin, a script or a notebook, taking either `problem` or fastrnns's keywords."""
 
 import linecache
 import threading
 
 import pytest
-import torch
 
 import fastrnn_bench as fb
 from fastrnn_bench import factory
@@ -35,13 +34,13 @@ def mine(problem):
 """
 
 
-def test_the_example_plugin(bench):
-    plugin, models = ROOT / "scripts/examples/plugin.py", "my_gru,gru_cudnn,my_old_lstm"
+def test_the_example_plugin(bench, in_process):
+    plugin, models = ROOT / "scripts/examples/plugin.py", "my_gru,gru_cudnn,my_peephole"
     options = "--device", "cpu", "--layers", "1,2", "--phase", "train", "--rounds", 1, "--nloops", 2
     finished = bench(*TINY, "--plugin", plugin, "--models", models, *options)
     assert finished.status == 0 and "unchecked" in finished.stdout
     rows = fb.load_results("results").set_index(["model", "layers"])
-    assert rows["status"].tolist() == ["ok", "ok", "ok", "skipped", "ok", "ok"]
+    assert rows["status"].tolist() == ["ok", "ok", "ok", "skipped", "ok", "skipped"]
     assert rows["rel_error"]["my_gru", 1] < 1e-5 and rows["speedup"]["my_gru", 1] > 0
     assert rows["message"]["my_gru", 2] == "has one layer and one direction"
 
@@ -74,7 +73,7 @@ def test_a_plugins_model_cannot_be_replaced():
         fb.register("sound", group="lstm")(lambda problem: None)
 
 
-def test_an_old_creator_gets_only_the_keywords_that_it_takes():
+def test_a_fastrnns_creator_gets_only_the_keywords_that_it_takes():
     given = []
 
     @fb.register("some", group="lstm")
@@ -95,11 +94,16 @@ def test_an_old_creator_gets_only_the_keywords_that_it_takes():
             measure("some", **changes)
 
 
-def test_an_unchecked_model_still_needs_every_gradient():
-    @fb.register("idle", group="lstm")
-    def idle(**kwargs):
-        model = factory.pytorch_lstm_creator(**kwargs)
-        return model._replace(params=[*model.params, torch.ones(1, requires_grad=True)])
-
-    outcome = measure("idle")
-    assert (outcome.status, outcome.message) == ("wrong", "a gradient of params is missing")
+@pytest.mark.parametrize(
+    ("name", "options", "creator", "message"),
+    [
+        ("cudnn", {"group": "lstm"}, lambda problem: None, "already a model named 'cudnn'"),
+        ("a,b", {"group": "lstm"}, lambda problem: None, "no commas"),
+        ("mine", {"group": "lsmt"}, lambda problem: None, "Did you mean 'lstm'"),
+        ("mine", {"group": "lstm", "computes": "sums"}, lambda problem: None, "unknown workload 'sums'"),
+        ("mine", {"group": "lstm"}, lambda sizes: None, "argument named 'problem'.* missing .*'sizes'"),
+    ],
+)
+def test_a_bad_registration_is_refused(name, options, creator, message):
+    with pytest.raises(ValueError, match=message):
+        fb.register(name, **options)(creator)

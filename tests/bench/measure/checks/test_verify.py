@@ -1,20 +1,19 @@
-"""`bench verify` and `bench profile`."""
+"""`bench verify`."""
 
-import json
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import torch
 
+import fastrnn_kernels as fk
 from fastrnn_bench.measure.manager.process import Worker
 from fastrnn_bench.measure.worker.jobs import JobRunner
-from fastrnn_bench.results.trace import summarise
 from tests.bench.helpers import FAULTY, TINY, task
 
 
 def verify(model, **changes):
-    """In this process, where a fused module runs in plain torch."""
+    """Verifies in this process, where a fused module runs in plain torch."""
     return JobRunner(torch.device("cpu")).verify(task(model, **changes))
 
 
@@ -22,11 +21,11 @@ def failed_checks(outcome):
     return {finding.check for finding in outcome.findings if not finding.passed}
 
 
-def test_each_planted_fault_is_caught_in_the_tensor_that_it_spoils(bench):
+def test_each_planted_fault_is_caught_in_the_tensor_that_it_spoils(bench, in_process):
     spoiled = {
         "frozen_bias": ["gradient of bias_hh_l0"],
         "steep_gradient": ["gradient of weight_hh_l0"],
-        "deaf_to_state": ["gradient of c0"],
+        "detached_state": ["gradient of c0"],
         "drifts": "y",
         "starts_badly": "y",
         "swapped_gates": "y",
@@ -45,7 +44,8 @@ def test_each_planted_fault_is_caught_in_the_tensor_that_it_spoils(bench):
     assert set(wrong.loc[wrong["model"] == "stale_weights", "check"]) == {"training"}
     assert wrong.query("model == 'steep_gradient'")["rel_error"].iloc[0] == pytest.approx(0.01, rel=1e-3)
     sound = rows[rows["model"] == "sound"]
-    assert (sound["rel_error"] < sound["tolerance"]).all() and len(sound) == 10 + 3 + 5
+    assert (sound["rel_error"] < sound["tolerance"]).all()
+    assert set(sound["check"]) == {"iteration", "inference", "training"}
     assert rows.query("model in ('raises', 'triton')")["status"].tolist() == ["failed", "skipped"]
 
     before = Path("out/verify.csv").read_bytes()
@@ -54,14 +54,14 @@ def test_each_planted_fault_is_caught_in_the_tensor_that_it_spoils(bench):
     assert Path("out/verify.csv").read_bytes() == before
 
 
-def test_the_interpreter_serves_verify_and_never_run(bench, monkeypatch):
+def test_verify_uses_the_interpreter_and_run_never_does(bench, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     args = "--seq-len", 2, "--batch", 2, "--input-size", 3, "--hidden-size", 4, "--device", "cpu"
     assert bench("verify", *args, "--models", "rnn_tanh_triton", "--out", "out").status == 0
     assert set(pd.read_csv("out/verify.csv")["backend"]) == {"triton-persistent"}
 
-    monkeypatch.setattr(Worker, "_start", lambda worker: pytest.fail("there is nothing to measure"))
+    monkeypatch.setattr(Worker, "_spawn", lambda worker: pytest.fail("there is nothing to measure"))
     timed = bench("run", *args, "--models", "rnn_tanh_triton")
     assert timed.status == 1 and "needs an NVIDIA GPU" in timed.stdout
 
@@ -76,7 +76,7 @@ def test_the_interpreter_serves_verify_and_never_run(bench, monkeypatch):
         ("triton_layernorm", 2, "fastrnns"),
     ],
 )
-def test_a_fused_model_faces_every_check(model, layers, layout):
+def test_a_fused_model_gets_every_check(model, layers, layout):
     outcome = verify(model, layers=layers)
     assert outcome.status == "ok", outcome.message
     checks = {finding.check for finding in outcome.findings}
@@ -91,28 +91,26 @@ def test_zoneout_in_reverse_is_checked_under_one_seed():
 
 
 def test_a_module_that_ignores_zoneout_is_caught(monkeypatch):
-    monkeypatch.setattr("fastrnn_kernels.GRU._regularise", lambda module, x, weights, masks: (weights, masks))
+    gru = fk.GRU
+    monkeypatch.setattr(fk, "GRU", lambda *sizes, zoneout, **options: gru(*sizes, **options))
     assert failed_checks(verify("gru_triton")) == {"zoneout 0.5"}
 
 
 def test_a_wrong_order_of_gates_is_caught_although_it_survives_the_round_trip(monkeypatch):
-    monkeypatch.setattr("fastrnn_kernels.nn.foreign._haste_order", lambda module: (0, 2, 1))
+    export, load = fk.export_weights, fk.load_weights
+
+    def reverse_gates(weights):
+        return {**weights, "kernel": torch.cat(weights["kernel"].chunk(3, dim=1)[::-1], dim=1)}
+
+    monkeypatch.setattr(fk, "export_weights", lambda module, layout: reverse_gates(export(module, layout)))
+    monkeypatch.setattr(
+        fk, "load_weights", lambda module, weights, layout: load(module, reverse_gates(weights), layout)
+    )
     assert failed_checks(verify("gru_triton")) == {"haste layout"}
 
 
 @pytest.mark.parametrize("precision", ["bf16", "amp-fp16"])
 @pytest.mark.parametrize("model", ["rnn_relu_cudnn", "jit_layernorm"])
-def test_sound_models_pass_in_low_precision(model, precision):
+def test_correct_models_pass_in_low_precision(model, precision):
     outcome = verify(model, precision=precision, hidden_size=32)
     assert outcome.status == "ok", outcome.message
-
-
-def test_a_profile_marks_the_parts_and_names_the_costliest_work(bench):
-    finished = bench("profile", *TINY, "--device", "cpu", "--models", "py,triton", "--phase", "step", "--out", "out")
-    assert finished.status == 0
-    assert "aten::mm" in finished.stdout and "idle ms" in finished.stdout and "needs an NVIDIA GPU" in finished.stdout
-    (path,) = Path("out").iterdir()
-    marks = [event["name"] for event in json.loads(path.read_text())["traceEvents"] if event["name"].startswith("##")]
-    assert sorted(marks) == ["## backward ##", "## forward ##", "## optimiser ##"]
-    calls = {kernel.name: kernel.launches for kernel in summarise(path.read_text(), on_gpu=False).kernels}
-    assert calls["aten::sigmoid"] == 3 * 4

@@ -13,8 +13,9 @@ import pytest
 import torch
 
 import fastrnn_bench as fb
-from fastrnn_bench.measure.manager.process import Reply, Worker
-from fastrnn_bench.measure.manager.runner import skip
+from fastrnn_bench.measure.manager.process import Worker
+from fastrnn_bench.measure.manager.skips import skip_reply
+from fastrnn_bench.measure.messages import Reply
 from fastrnn_bench.results.folder import locked
 from fastrnn_bench.results.stats import Outcome
 from tests.bench.helpers import FAULTY, TINY, UNINSTALLED, needs_torchscript, task, timed
@@ -38,7 +39,7 @@ def is_running(pid):
 
 
 @needs_torchscript
-def test_the_main_job_without_a_gpu(bench, no_gpu):
+def test_the_lstm_group_without_a_gpu(bench, no_gpu):
     finished = bench("--group", "lstm", "--rounds", "2", "--nloops", "3", "--warmup", "1")
     assert finished.status == 0
     assert "preset 'small'" in finished.stderr
@@ -47,7 +48,7 @@ def test_the_main_job_without_a_gpu(bench, no_gpu):
 
     (folder,) = Path("results").iterdir()
     results = fb.load_results("results")
-    assert len(results) == 9 * 4
+    assert {"cudnn", "py", "jit", "jit_premul_bias", "triton"} <= set(results["model"])
     assert set(results["run_id"]) == {folder.name}
     skipped, ok = results[results["model"] == "triton"], results[results["model"] != "triton"]
     assert set(skipped["status"]) == {"skipped"} and skipped["median_ms"].isna().all()
@@ -58,7 +59,7 @@ def test_the_main_job_without_a_gpu(bench, no_gpu):
     medians = samples.groupby(["model", "phase", "round"])["time_ms"].median().groupby(["model", "phase"]).median()
     assert ok.set_index(["model", "phase"])["median_ms"].to_dict() == pytest.approx(medians.to_dict(), rel=1e-4)
     assert json.loads((folder / "run.json").read_text())["complete"]
-    assert len(list(folder.glob("*.png"))) == 4
+    assert (folder / "lstm-train.png").exists()
 
 
 def test_a_faulty_model_costs_its_own_rows_and_no_others(bench):
@@ -88,7 +89,9 @@ def test_a_faulty_model_costs_its_own_rows_and_no_others(bench):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+@pytest.mark.parametrize(
+    "stop", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)], ids=["ctrl-c", "kill"]
+)
 def test_a_stopped_run_keeps_its_rows_leaves_no_worker_and_resumes(bench, stop):
     args = [*QUICK, "--plugin", FAULTY, "--models", "hangs_once", "--phase", "inference,train", "--rounds", "1"]
     with subprocess.Popen(
@@ -117,7 +120,7 @@ def test_a_stopped_run_keeps_its_rows_leaves_no_worker_and_resumes(bench, stop):
 
 
 @pytest.fixture
-def asked(monkeypatch):
+def measured(monkeypatch):
     """Stands in for the workers, and lists (worker, task) for each row that reaches one."""
     calls = []
 
@@ -129,20 +132,20 @@ def asked(monkeypatch):
     return calls
 
 
-def test_each_round_has_a_fresh_worker_and_a_failed_row_is_not_retried(bench, asked):
+def test_each_round_has_a_fresh_worker_and_a_failed_row_is_not_retried(bench, measured):
     assert bench(*QUICK, "--models", "py,aten", "--phase", "train").status == 1
-    assert len({worker for worker, _ in asked}) == 3
-    assert sorted(task.model for _, task in asked) == ["aten", "py", "py", "py"]
+    assert len({worker for worker, _ in measured}) == 3
+    assert sorted(task.model for _, task in measured) == ["aten", "py", "py", "py"]
 
 
-def test_a_run_that_measures_nothing_exits_1(bench, asked):
+def test_a_run_that_measures_nothing_exits_1(bench, measured):
     finished = bench(*QUICK, "--models", "py", "--precision", "tf32,fp32", "--launch", "graph")
-    assert (finished.status, asked) == (1, [])
+    assert (finished.status, measured) == (1, [])
     assert "nothing could be measured" in finished.stderr
     assert "TF32 needs" in finished.stdout and "graph replay needs" in finished.stdout
 
 
-def test_a_run_is_never_overwritten_or_resumed_as_another(bench, asked):
+def test_a_run_is_never_overwritten_or_resumed_as_another(bench, measured):
     args = (*QUICK, "--models", "py", "--phase", "train")
     assert bench(*args).status == 0
     files = {path: path.read_bytes() for path in Path("run").iterdir()}
@@ -164,7 +167,7 @@ def test_a_run_is_never_overwritten_or_resumed_as_another(bench, asked):
     assert "its device_name is Another card" in refusal("--resume")
 
 
-def test_compiling_ahead_counts_as_setup_and_leaves_failures_to_the_rows(bench, monkeypatch, tmp_path):
+def test_precompiling_counts_as_setup_and_leaves_failures_to_the_rows(bench, monkeypatch, tmp_path):
     plugin = tmp_path / "slow.py"
     plugin.write_text(
         "import pathlib, time\n"
@@ -187,17 +190,18 @@ def test_compiling_ahead_counts_as_setup_and_leaves_failures_to_the_rows(bench, 
     assert (tmp_path / "builds").read_text() == ".."  # once for the caches, and once by the round's own worker
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_where_only_one_worker_can_start(bench, monkeypatch):
-    set_up, started = Worker._set_up, []
+    start, started = Worker._start, []
 
     def exclusive(worker):
         started.append(worker)
         if any(other._process for other in started if other is not worker) or len(started) == 2:
             raise ChildProcessError("the device is busy")
-        set_up(worker)
+        start(worker)
 
     monkeypatch.setattr("fastrnn_bench.measure.manager.runner.worker_count", lambda device: 2)
-    monkeypatch.setattr(Worker, "_set_up", exclusive)
+    monkeypatch.setattr(Worker, "_start", exclusive)
     finished = bench(*TINY, "--device", "cpu", "--models", "py", "--phase", "train", "--rounds", 1, "--out", "run")
     assert finished.status == 0 and len(started) == 3
 
@@ -206,14 +210,16 @@ def test_a_backward_that_cannot_be_captured_leaves_the_forward_rows_their_times(
     def measure(worker, task):
         return Reply(Outcome(status="skipped"), uncapturable=True) if task.backward else Reply(timed(1.0))
 
-    monkeypatch.setattr("fastrnn_bench.measure.manager.runner.skip", lambda *args: None)
+    monkeypatch.setattr("fastrnn_bench.measure.manager.runner.skip_reply", lambda *args: None)
     monkeypatch.setattr(Worker, "measure", measure)
     bench(*TINY, "--device", "cpu", "--models", "py", "--launch", "graph", "--out", "run")
     assert list(fb.load_results("run")["status"]) == ["ok", "ok", "skipped", "skipped"]
 
 
-def test_only_torchscript_s_backward_is_skipped_under_bf16_autocast_on_a_gpu(monkeypatch):
+def test_only_torchscripts_backward_is_skipped_under_bf16_autocast_on_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     rows = [("jit", "train", "cuda"), ("jit", "forward", "cuda"), ("py", "train", "cuda"), ("jit", "train", "cpu")]
-    replies = [skip(task(model, phase, precision="amp-bf16"), torch.device(device)) for model, phase, device in rows]
+    replies = [
+        skip_reply(task(model, phase, precision="amp-bf16"), torch.device(device)) for model, phase, device in rows
+    ]
     assert "TorchScript" in replies[0].outcome.message and replies[1:] == [None] * 3

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import fastrnn_bench as fb
-from fastrnn_bench.measure.manager.process import Reply, Worker
+from fastrnn_bench.measure.manager.process import Worker
+from fastrnn_bench.measure.messages import Reply
 from tests.bench.helpers import timed
 
 

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
+import fastrnn_bench as fb
 from fastrnn_bench.measure.manager.session import new_run, resumed_run
 from fastrnn_bench.measure.planning.config import load_config, presets
-from fastrnn_bench.measure.planning.options import parse_options
+from fastrnn_bench.measure.planning.options import Options, parse_options
 from fastrnn_bench.measure.planning.plan import make_plan, shuffled
 from tests.bench.helpers import UNINSTALLED
 
@@ -49,12 +50,13 @@ def assert_refused(finished, message):
         ("--group lsmt", "Did you mean 'lstm'?"),
         ("--precision bf61", "Did you mean 'bf16'?"),
         ("--phase xyz", "Choose from: inference, forward, backward, train"),
-        ("--hidden-size 256,0", "--hidden-size must be a whole number from 1"),
-        ("--batch -3", "--batch must be a whole number"),
-        ("--seq-len 1.5", "not '1.5'"),
-        ("--layers ,", "--layers is empty"),
-        ("--rounds 0", "--rounds must be"),
-        ("--timeout nan", "--timeout must be"),
+        ("--hidden-size 256,0", "'--hidden-size': 0 is not in the range 1<=x"),
+        ("--batch -3", "'--batch': -3 is not in the range"),
+        ("--seq-len 1.5", "'1.5' is not a valid integer"),
+        ("--layers ,", "'--layers': it is empty"),
+        ("--rounds 0", "'--rounds': 0 is not in the range"),
+        ("--timeout nan", "'nan' is not a valid number of seconds"),
+        ("--timeout 0", "'--timeout': 0.0 is not in the range"),
         ("--device gpu", "cpu, cuda or cuda:N"),
         ("--device cuda", "torch sees no GPU"),
         ("--hiden-size 3", "--hidden-size"),
@@ -64,12 +66,12 @@ def assert_refused(finished, message):
         ("--resume", "--resume needs --out"),
         ("--resume --out nowhere", "no run to resume in nowhere"),
         ("--batch 1,2,3,4,5,6 --seq-len 1,2,3,4,5 --layers 1,2,3,4,5", "the limit for one run is 5,000"),
-        ("--fuser nvfuser", "unknown --fuser 'nvfuser'"),
+        ("--fuser nvfuser", "unknown fuser 'nvfuser'"),
         ("verify --models gru_tritn", "Did you mean 'gru_triton'?"),
         ("profile --group gru --models jit", "'jit' is in the group lstm, not gru"),
         ("fastrnns --device cpu --rnns jit cudn", "Did you mean 'cudnn'?"),
         ("fastrnns --device cpu --group rnn", "Did you mean 'rnns'?"),
-        ("fastrnns --device cpu --seqLength 0", "--seqLength must be a whole number"),
+        ("fastrnns --device cpu --seqLength 0", "--seqLength: 0 is not in the range"),
         ("fastrnns --print-json xml", "invalid choice: 'xml'"),
         ("fastrnns", "torch sees no GPU"),
         ("lst", "Did you mean 'list'?"),
@@ -84,7 +86,13 @@ def test_a_bad_option_gets_one_line_and_exit_2(bench, args, message):
     ("text", "message"),
     [
         ("hiden_size = 3", "my.toml: unknown option 'hiden_size'. Did you mean 'hidden_size'?"),
-        ("batch = true", "batch must be a whole number"),
+        ("batch = true", "my.toml: invalid value for batch: 'True' is not a valid integer"),
+        ("batch = [2, 1.5]", "'1.5' is not a valid integer"),
+        ("batch = []", "batch: it is empty"),
+        ("rounds = [1, 2]", "rounds: [1, 2] is not a single value"),
+        ("out = false", "out: False is not text"),
+        ("bidirectional = ''", "bidirectional: it is empty"),
+        ("bidirectional = 'both'", "'both' is not a valid boolean"),
         ("batch = 1\nBatch = 2", "batch is given twice"),
         ("batch = [1, ", "my.toml: "),
         ("", "sets no options"),
@@ -104,16 +112,16 @@ def test_a_plugin_that_raises_is_named(bench):
     assert_refused(bench("--plugin", "broken.py"), "broken.py: ModuleNotFoundError")
 
 
-def test_the_small_preset_stands_in_only_when_nothing_was_chosen():
+def test_the_small_preset_is_used_only_when_nothing_was_chosen():
     small = plan(group="lstm")
-    assert small.shrunk
+    assert small.uses_small_preset
     assert small.tasks[0].case.hidden_size == 64
-    assert "compile" not in small.cases[""]["models"]
-    assert plan(models="compile").cases[""]["models"] == ["compile"]
+    assert "compile" not in small.cases[""].models
+    assert plan(models="compile").cases[""].models == ("compile",)
     for full in (plan(device="cpu"), plan(batch="2"), plan("seed = 1")):
-        assert not full.shrunk
+        assert not full.uses_small_preset
         assert full.tasks[0].case.hidden_size == 512
-        assert "compile" in full.cases[""]["models"]
+        assert "compile" in full.cases[""].models
 
 
 def test_lists_sweep_as_a_grid():
@@ -135,13 +143,21 @@ def test_a_case_overrides_its_file_and_flags_override_both():
     assert cases(plan(CASES)) == [("narrow", 2, 8, 1), ("narrow", 2, 16, 1), ("deep", 5, 512, 3)]
     assert cases(plan(CASES, batch="7", hidden_size="4")) == [("narrow", 7, 4, 1), ("deep", 7, 4, 3)]
     assert cases(plan(CASES, batch="7", hidden_size="4", layers="2")) == [("narrow", 7, 4, 2)]
-    assert "jit" in plan(CASES, group="lstm").cases["deep"]["models"]
+    assert "jit" in plan(CASES, group="lstm").cases["deep"].models
+
+
+def test_only_a_flag_that_was_typed_overrides_the_config(bench, in_process):
+    Path("my.toml").write_text("models = 'py'\nseq_len = 2\nbatch = 2\nbidirectional = true\nrounds = 1\nnloops = 1")
+    sizes = "--batch", 64, "--input-size", 2, "--hidden-size", 2  # 64 is also the flag's default
+    assert bench("--config", "my.toml", *sizes, "--phase", "inference", "--out", "run").status == 0
+    (row,) = fb.load_results("run").itertuples()
+    assert (row.seq_len, row.batch, row.bidirectional, row.rounds) == (2, 64, True, 1)
 
 
 def test_regularised_lstms_run_only_on_request():
-    assert len(plan(group="lstm", device="cpu").cases[""]["models"]) == 10
-    assert {"jit_dropout", "triton_zoneout"} <= set(plan(group="all").cases[""]["models"])
-    assert plan(group="lstm", models="jit_zoneout").cases[""]["models"] == ["jit_zoneout"]
+    assert not {"jit_dropout", "triton_zoneout"} & set(plan(group="lstm").cases[""].models)
+    assert {"jit_dropout", "triton_zoneout"} <= set(plan(group="all").cases[""].models)
+    assert plan(group="lstm", models="jit_zoneout").cases[""].models == ("jit_zoneout",)
 
 
 def test_resnets_keep_their_own_batch_unless_one_is_given_and_ignore_other_sweeps():
@@ -159,7 +175,7 @@ def test_variants_and_own_batches_come_back_from_run_json():
     with new_run(flags, None, "") as (first, _):
         variants = {task.columns["variant"] for task in first.tasks}
     assert variants == {"fuser=none executor=simple cuda_pointwise_block_size=64 input_grad=false"}
-    with resumed_run({"out": "run"}, None) as (again, _):
+    with resumed_run(Options.of(out="run"), None) as (again, _):
         assert again.tasks == first.tasks
     assert {task.columns["variant"] for task in plan(fuser="default").tasks} == {""}
 
@@ -171,7 +187,7 @@ def test_a_config_saved_on_windows_plans_the_same(encoding):
 
 @pytest.mark.parametrize("name", presets())
 def test_every_preset_makes_a_plan(name):
-    assert make_plan({"device": "cpu"}, load_config(name)).tasks
+    assert make_plan(Options.of(device="cpu"), load_config(name)).tasks
 
 
 def test_each_round_has_its_own_order_of_the_rows_that_it_covers():

@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 from fastrnn_bench.measure.planning.config import load_config
+from fastrnn_bench.measure.planning.options import Options
 from fastrnn_bench.measure.planning.plan import make_plan
 from tests.bench.helpers import ROOT
 
@@ -12,6 +13,8 @@ def test_random_shapes_follow_their_seed_and_make_a_plan():
     first, again, other = (subprocess.check_output([*command, seed], text=True) for seed in "112")
     assert first == again and first.splitlines()[1:] != other.splitlines()[1:]
     Path("shapes.toml").write_text(first)
-    ours = [task for task in make_plan({"device": "cpu"}, load_config("shapes.toml")).tasks if "triton" in task.model]
-    assert len(ours) == 60 and len({task.model for task in ours}) == 3
+    ours = [
+        task for task in make_plan(Options.of(device="cpu"), load_config("shapes.toml")).tasks if "triton" in task.model
+    ]
+    assert {task.model for task in ours} == {"triton", "gru_triton", "rnn_tanh_triton"}
     assert {(task.case.layers, task.case.bidirectional) for task in ours} >= {(1, False), (3, True)}

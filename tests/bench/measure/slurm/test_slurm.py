@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import fastrnn_bench as fb
-from fastrnn_bench.measure.manager.process import Reply, Worker
+from fastrnn_bench.measure.manager.process import Worker
+from fastrnn_bench.measure.messages import Reply
 from fastrnn_bench.measure.slurm import session
 from tests.bench.helpers import TINY, UNINSTALLED, timed
 
@@ -21,7 +22,7 @@ from fastrnn_bench.models import registry
 def fatal(problem):
     if problem.batch == 3 and not pathlib.Path("struck").exists():
         pathlib.Path("struck").touch()
-        os.kill(os.getppid(), signal.SIGKILL)  # the job, whose worker this is
+        os.kill(os.getppid(), signal.SIGKILL)  # kills the job that started this worker
         signal.pause()
     return registry.models()["py"].create(problem)
 """
@@ -56,6 +57,7 @@ def queue(monkeypatch):
     return Queue
 
 
+@pytest.mark.slow
 def test_cases_are_merged_into_one_run_and_a_lost_job_fails_until_it_is_resumed(bench, queue, monkeypatch):
     submitit, jobs = pytest.importorskip("submitit"), {}
 
@@ -84,7 +86,7 @@ def test_cases_are_merged_into_one_run_and_a_lost_job_fails_until_it_is_resumed(
     assert {*after["run_id"], *samples["run_id"]} == {json.loads(Path("run/run.json").read_text())["run_id"]}
 
 
-def test_an_interrupted_run_cancels_its_jobs_keeps_their_rows_and_resumes_only_as_itself(bench, queue):
+def test_an_interrupted_run_cancels_its_jobs_keeps_their_rows_and_resumes_with_the_same_options(bench, queue):
     def interrupt(self, jobs):
         raise KeyboardInterrupt
 

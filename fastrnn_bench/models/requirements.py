@@ -1,4 +1,4 @@
-"""What a model can need from the machine. Each function says why the need is not met, or returns None."""
+"""What a model can require of the machine. Each function returns the reason why it is not met, or None."""
 
 import importlib.util
 import os
@@ -40,7 +40,7 @@ def traced_torchvision(device: torch.device) -> str | None:
     return torchvision(device) or _torchscript_function("trace")
 
 
-TORCHSCRIPT = (torchscript, traced_torchvision)
+TORCHSCRIPT = (torchscript, traced_torchvision)  # the requirements of the models that run in TorchScript
 
 
 def inductor(device: torch.device) -> str | None:

@@ -1,4 +1,4 @@
-"""From one step of a cell to a whole function: its seeded tensors, and the reference loop over layers and time."""
+"""Builds a workload from one step of a cell: its seeded tensors, and the reference loop over layers and time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fastrnn_bench.models.case import Case
 from fastrnn_bench.models.definition import ModelDef
-from fastrnn_bench.models.functions.function import Function
 from fastrnn_bench.models.problem import Problem, sequence_model, weights_by_layer
+from fastrnn_bench.models.workloads.workload import Workload
 
 Weights = dict[str, Tensor]
 States = tuple[Tensor, ...]
@@ -28,20 +28,20 @@ class Cell:
     norm_weights: tuple[str, ...] = ()
     diagonal: bool = False  # weight_hh is a vector
 
-    def function(self, name: str, baseline: str, **fields: Any) -> Function:
-        return Function(
+    def workload(self, name: str, baseline: str, **fields: Any) -> Workload:
+        return Workload(
             name=name,
             outputs=("y", *self.states),
-            draw=self.draw,
+            make_problem=self.make_problem,
             reference=self.reference,
             baseline=baseline,
             **fields,
         )
 
-    def draw(self, case: Case) -> Problem:
+    def make_problem(self, case: Case) -> Problem:
         """Weights as the modules initialise them, and standard-normal inputs, states and output gradient.
 
-        The gains vary by a tenth, so that one in the wrong place shows.
+        The layer-norm gains vary by a tenth, so that the check notices a gain that is applied in the wrong place.
         """
         generator = torch.Generator().manual_seed(case.seed)
         T, B, I, H, L = case.seq_len, case.batch, case.input_size, case.hidden_size, case.layers
@@ -69,35 +69,39 @@ class Cell:
                 weights |= {kind + suffix: norm_weights[kind]() for kind in self.norm_weights}
         x = normal(T, B, I, grad=case.input_grad)
         states = tuple(normal(L * D, B, H, grad=case.state_grad) for _ in self.states)
-        return blank_problem(case, weights, (x, _as_torch_does(states)), normal(T, B, D * H))
+        return cpu_problem(case, weights, (x, _as_torch_state(states)), normal(T, B, D * H))
 
     def reference(self, problem: Problem) -> ModelDef:
-        """It honours lengths and zoneout. Dropout is only ever checked at a rate of 0."""
+        """The reference loop. It supports lengths and zoneout, but not dropout, which is checked at a rate of 0."""
         layers, D = weights_by_layer(problem), 1 + problem.bidirectional
 
         def forward(x: Tensor, state: Any) -> tuple[Tensor, Any]:
             initial = list(zip(*state, strict=True)) if len(self.states) > 1 else [(h,) for h in state]
             finals = []
             for first in range(0, len(layers), D):
-                halves = [self._walk(problem, layers[first + d], x, initial[first + d], d == 1) for d in range(D)]
-                x = torch.cat([y for y, _ in halves], dim=2)
-                finals += [final for _, final in halves]
-            return x, _as_torch_does(tuple(map(torch.stack, zip(*finals, strict=True))))
+                directions = [
+                    self._run_direction(problem, layers[first + d], x, initial[first + d], d == 1) for d in range(D)
+                ]
+                x = torch.cat([y for y, _ in directions], dim=2)
+                finals += [final for _, final in directions]
+            return x, _as_torch_state(tuple(map(torch.stack, zip(*finals, strict=True))))
 
         return sequence_model(problem, forward, problem.weights.values())
 
-    def _walk(self, problem: Problem, w: Weights, x: Tensor, states: States, reverse: bool) -> tuple[Tensor, States]:
-        """One layer in one direction."""
+    def _run_direction(
+        self, problem: Problem, w: Weights, x: Tensor, states: States, reverse: bool
+    ) -> tuple[Tensor, States]:
+        """Runs one layer in one direction."""
         steps, T = x.unbind(), len(x)
         lengths = None if problem.lengths is None else problem.lengths.to(x.device)[:, None]
-        renewed = None
+        zoneout_mask = None
         if problem.zoneout:
-            renewed = x.new_empty((T, *states[0].shape), dtype=torch.bool).bernoulli_(1 - problem.zoneout)
+            zoneout_mask = x.new_empty((T, *states[0].shape), dtype=torch.bool).bernoulli_(1 - problem.zoneout)
         y = list(steps)
         for t in reversed(range(T)) if reverse else range(T):
             h, *rest = self.step(w, steps[t], *states)
-            if renewed is not None:
-                h = torch.where(renewed[t], h, states[0])
+            if zoneout_mask is not None:
+                h = torch.where(zoneout_mask[t], h, states[0])
             if lengths is None:
                 y[t], states = h, (h, *rest)
             else:
@@ -106,8 +110,8 @@ class Cell:
         return torch.stack(y), states
 
 
-def blank_problem(case: Case, weights: Weights, inputs: tuple[Any, ...], grad_output: Tensor) -> Problem:
-    """The case's problem in fp32 on the CPU, with no lengths and no rates."""
+def cpu_problem(case: Case, weights: Weights, inputs: tuple[Any, ...], grad_output: Tensor) -> Problem:
+    """The case's problem in fp32 on the CPU, without lengths, dropout or zoneout."""
     return Problem(
         seq_len=case.seq_len,
         batch=case.batch,
@@ -124,10 +128,11 @@ def blank_problem(case: Case, weights: Weights, inputs: tuple[Any, ...], grad_ou
 
 
 def length_range(seq_len: int) -> tuple[int, int]:
-    """From 30% to 99% of `seq_len`, as the first length and the one past the last."""
+    """The half-open range of lengths from 30% to 99% of `seq_len`."""
     shortest = -(-30 * seq_len // 100)
     return shortest, max(shortest, 99 * seq_len // 100) + 1
 
 
-def _as_torch_does(states: States) -> Any:
+def _as_torch_state(states: States) -> Any:
+    """torch.nn passes an LSTM's states as a tuple, and a single state as a bare tensor."""
     return states if len(states) > 1 else states[0]

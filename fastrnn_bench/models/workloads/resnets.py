@@ -1,29 +1,29 @@
-"""The ResNets as functions. They have no reference, and of the sizes only the batch applies to them."""
+"""The ResNets as workloads. They have no reference, and of the sizes only the batch applies to them."""
 
 import torch
 
 from fastrnn_bench.models.case import Case
-from fastrnn_bench.models.functions.function import Function
-from fastrnn_bench.models.functions.recurrence import blank_problem
 from fastrnn_bench.models.problem import Problem
+from fastrnn_bench.models.workloads.recurrence import cpu_problem
+from fastrnn_bench.models.workloads.workload import Workload
 
 BATCH, IMAGE_SIDE, CLASSES = 32, 224, 1000
 
 
-def _draw(case: Case) -> Problem:
-    """The images need no gradient. The weights are torchvision's own draw, under the seed that the runner sets."""
+def _make_problem(case: Case) -> Problem:
+    """The images need no gradient. torchvision initialises the weights, under the seed that the worker sets."""
     generator = torch.Generator().manual_seed(case.seed)
     images = torch.randn(case.batch, 3, IMAGE_SIDE, IMAGE_SIDE, generator=generator)
     # About as large as the gradient of a mean cross-entropy. A standard normal one could overflow in fp16.
     grad_output = torch.randn(case.batch, CLASSES, generator=generator) / (case.batch * CLASSES**0.5)
-    return blank_problem(case, {}, (images,), grad_output)
+    return cpu_problem(case, {}, (images,), grad_output)
 
 
 RESNET18, RESNET50 = (
-    Function(
+    Workload(
         name=name,
         outputs=("logits",),
-        draw=_draw,
+        make_problem=_make_problem,
         reference=None,
         baseline=name,
         fixed_sizes={"seq_len": 1, "input_size": IMAGE_SIDE, "hidden_size": 1},

@@ -1,4 +1,4 @@
-"""Carries a model that a script or a notebook registered to a worker, which can import neither."""
+"""Sends a model that a script or a notebook registered to a worker, which can import neither."""
 
 import io
 import linecache
@@ -18,29 +18,29 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if saved := _compat.save_script_function(value):
             return _compat.load_script_function, (saved,)
-        if isinstance(value, types.CodeType):  # cloudpickle may drop the file's name, by which the source is found
+        if isinstance(value, types.CodeType):  # cloudpickle may drop the file name, which locates the source
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 
-def pack(model: registry.Model) -> bytes | None:
-    """None for a model that a worker finds by itself."""
+def serialize(model: registry.Model) -> bytes | None:
+    """Returns None for a built-in model or a plugin's, which a worker imports by itself."""
     if model.origin != "caller":
         return None
-    # TorchScript and Triton compile from source, and that of a notebook's cells is in no file.
-    cells = {name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and entry[1] is None}
-    parcel = io.BytesIO()
+    # TorchScript and Triton compile from source code, and a notebook's source is only in linecache.
+    sources = {name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and entry[1] is None}
+    payload = io.BytesIO()
     try:
-        _Pickler(parcel).dump((model.name, model.group, model.function.name, model.create, cells))
+        _Pickler(payload).dump((model.name, model.group, model.workload.name, model.create, sources))
     except (pickle.PickleError, TypeError, RuntimeError) as error:
         raise InputError(
             f"the creator of {model.name!r} uses something that cannot be sent to a worker process "
             f"({one_line(error)}). Make that inside the creator, or move the model to a plugin file."
         ) from error
-    return parcel.getvalue()
+    return payload.getvalue()
 
 
-def unpack(parcel: bytes) -> None:
-    name, group, computes, create, cells = pickle.loads(parcel)
-    linecache.cache.update(cells)
+def deserialize(payload: bytes) -> None:
+    name, group, computes, create, sources = pickle.loads(payload)
+    linecache.cache.update(sources)
     registry.register(name, group=group, computes=computes)(create)

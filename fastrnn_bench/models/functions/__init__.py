@@ -1,1 +1,0 @@
-"""What models compute: the seeded tensors of each function, and its reference. No model shares this code."""
