@@ -45,6 +45,7 @@ def selection_flags(default_phase: str = "", default_launch: str = "both on a GP
         option_flag("input_size", "N,...", "The input size, I."),
         option_flag("hidden_size", "N,...", "The hidden size, H."),
         option_flag("layers", "N,...", "The number of layers, L."),
+        option_flag("proj_size", "N,...", "The width that an LSTM projects h to, as in nn.LSTM.", "0, for none"),
         click.option("--bidirectional/--no-bidirectional", help="Run both directions."),
         option_flag("precision", "NAME,...", f"{', '.join(PRECISIONS)}.", "tf32 on a GPU, fp32 on a CPU"),
         option_flag("launch", "MODE,...", "eager, graph.", default_launch),

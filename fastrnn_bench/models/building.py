@@ -10,13 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from fastrnn_bench import _compat
-from fastrnn_bench.models.definition import ModelDef
+from fastrnn_bench.models.definition import NO_PROJECTION, ModelDef, Unsupported
 from fastrnn_bench.models.loops.stack import Layer, Stack
 from fastrnn_bench.models.problem import Problem, sequence_model, weights_by_layer
 
 
 def module_model(problem: Problem, module_class: Callable[..., nn.Module], **options: Any) -> ModelDef:
     """Builds a module that has torch.nn's arguments and state_dict, and loads the problem's weights into it."""
+    if problem.proj_size:
+        options["proj_size"] = problem.proj_size
     module = module_class(
         problem.input_size,
         problem.hidden_size,
@@ -40,6 +42,8 @@ def fused_model(problem: Problem, class_name: str, **options: Any) -> ModelDef:
 
 def loop_model(problem: Problem, make_layer: Callable[[], Layer], named: bool = False) -> ModelDef:
     """Stacks a loop for each layer and direction. A loop takes its weights as arguments, or with `named` as a dict."""
+    if problem.proj_size:
+        raise Unsupported(NO_PROJECTION)
     weights: list[Any] = [[layer] if named else layer.values() for layer in weights_by_layer(problem)]
     stack = Stack([make_layer() for _ in weights], problem.bidirectional, problem.dropout)
     return sequence_model(problem, lambda x, state: stack(x, state, weights), problem.weights.values())

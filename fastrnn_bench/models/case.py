@@ -13,6 +13,7 @@ class Case:
     bidirectional: bool
     precision: str
     seed: int
+    proj_size: int = 0  # the width that an LSTM projects h to, or 0 for no projection
     input_grad: bool = True
     state_grad: bool = False  # whether the initial states get gradients, which only `verify` asks for
     jit: tuple[tuple[str, str | int], ...] = ()  # (name, value) of each TorchScript option that is not the default
@@ -20,5 +21,6 @@ class Case:
     @property
     def variant(self) -> str:
         """The settings that have no column of their own."""
-        settings = [*self.jit] if self.input_grad else [*self.jit, ("input_grad", "false")]
-        return " ".join(f"{name}={value}" for name, value in settings)
+        settings = [f"proj_size={self.proj_size}"] if self.proj_size else []
+        settings += [f"{name}={value}" for name, value in self.jit]
+        return " ".join(settings if self.input_grad else [*settings, "input_grad=false"])

@@ -25,3 +25,6 @@ class ModelDef(NamedTuple):
 
 class Unsupported(Exception):
     """Raised by a creator that does not support the problem it was given. Its rows are skipped, with the message."""
+
+
+NO_PROJECTION = "does not support --proj-size"

@@ -33,6 +33,8 @@ def call(create: Callable[..., Any], problem: Problem, seed: int) -> Any:
         raise Unsupported(f"a creator written for fastrnns cannot be asked for {problem.dtype}")
     if problem.bidirectional:
         raise Unsupported("a creator written for fastrnns cannot be asked for two directions")
+    if problem.proj_size:
+        raise Unsupported("a creator written for fastrnns cannot be asked for a projection")
     if problem.layers > 1 and "numLayers" not in accepted:
         raise Unsupported("its creator does not take numLayers")
     sizes = problem.seq_len, problem.layers, problem.input_size, problem.hidden_size, problem.batch

@@ -28,6 +28,7 @@ class Problem:
     lengths: Tensor | None = None  # of the sequences, where they vary: B integers, on the CPU
     dropout: float = 0.0  # between layers
     zoneout: float = 0.0
+    proj_size: int = 0  # as in nn.LSTM: the width that h is projected to, or 0 for no projection
 
 
 def is_random(problem: Problem) -> bool:

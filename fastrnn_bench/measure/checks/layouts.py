@@ -36,7 +36,7 @@ def check_layout(name: str, model: Model, case: Case, reference: Reference) -> l
     import fastrnn_kernels
 
     layout = _LAYOUTS[name]
-    if case.bidirectional or (case.layers > 1 and not layout.multilayer):
+    if case.bidirectional or case.proj_size or (case.layers > 1 and not layout.multilayer):
         return []
     problem = reference.checked_problem()
     harness = BuiltModel(model, problem, case, autograd=False).harness

@@ -41,6 +41,7 @@ class Options:
     input_size: Sizes = (512,)
     hidden_size: Sizes = (512,)
     layers: Annotated[tuple[int, ...], ListOf(Integer(1, 1000))] = (1,)
+    proj_size: Annotated[tuple[int, ...], ListOf(Integer(0, 2**24))] = ()
     bidirectional: Annotated[bool, click.BOOL] = False
     input_grad: Annotated[bool, click.BOOL] = True
     seed: Annotated[int, Integer(0, 2**63 - 1)] = 0

@@ -23,6 +23,8 @@ MAX_ROWS = 5_000
 SMALL_PRESET = "small"
 SMALL_PRESET_NOTICE = f"No GPU found: using the preset {SMALL_PRESET!r}. Give a size to choose your own."
 
+_SWEPT_SIZES = (*SIZES, "proj_size")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
@@ -36,7 +38,9 @@ class Plan:
 
 def make_plan(flags: Options, config: Config | None, defaults: Options | None = None) -> Plan:
     """`defaults` are a command's own defaults, where they differ from those of `bench run`."""
-    uses_small_preset = config is None and not flags.explicit & {*SIZES, "device"} and not torch.cuda.is_available()
+    uses_small_preset = (
+        config is None and not flags.explicit & {*_SWEPT_SIZES, "device"} and not torch.cuda.is_available()
+    )
     config = config or (load_config(SMALL_PRESET) if uses_small_preset else Config())
     whole_run = config.options | flags
     device = find_device(whole_run.device)
@@ -102,6 +106,8 @@ def _resolve(options: Options) -> Options:
 
     If a model has a default batch of its own and the user gave none, `batch` is left empty.
     """
+    if (proj_size := max(options.proj_size, default=0)) >= (hidden_size := min(options.hidden_size)):
+        raise InputError(f"proj_size must be smaller than hidden_size, but {proj_size} is not below {hidden_size}")
     models = _select_models(options)
     if "batch" not in options.explicit and any(registry.models()[name].workload.default_batch for name in models):
         options = replace(options, batch=())
@@ -135,7 +141,8 @@ def _select_models(options: Options) -> tuple[str, ...]:
 
 
 def _row_count(options: Options) -> int:
-    return math.prod(len(getattr(options, axis)) or 1 for axis in (*SIZES, "precision", "models", "launch", "phase"))
+    axes = (*_SWEPT_SIZES, "precision", "models", "launch", "phase")
+    return math.prod(len(getattr(options, axis)) or 1 for axis in axes)
 
 
 def _tasks(case_name: str, options: Options) -> Iterator[Task]:
@@ -144,12 +151,14 @@ def _tasks(case_name: str, options: Options) -> Iterator[Task]:
         (name, getattr(options, name)) for name in JIT_OPTIONS if getattr(options, name) != getattr(Options, name)
     )
     sweeps = (getattr(options, size) or [None] for size in SIZES)
-    for precision, *sizes, model in itertools.product(options.precision, *sweeps, options.models):
+    combinations = itertools.product(options.precision, *sweeps, options.proj_size or [0], options.models)
+    for precision, *sizes, proj_size, model in combinations:
         workload = registry.models()[model].workload
         shape: dict[str, Any] = {**dict(zip(SIZES, sizes, strict=True)), **workload.fixed_sizes}
         shape["batch"] = shape["batch"] or workload.default_batch or Options.batch[0]
         case = Case(
             **shape,
+            proj_size=proj_size,
             bidirectional=options.bidirectional,
             precision=precision,
             seed=options.seed,

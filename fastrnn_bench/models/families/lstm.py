@@ -12,7 +12,7 @@ from fastrnn_bench.models.building import (
     script,
     without_vendor_libraries,
 )
-from fastrnn_bench.models.definition import ModelDef, Unsupported
+from fastrnn_bench.models.definition import NO_PROJECTION, ModelDef, Unsupported
 from fastrnn_bench.models.loops import lstm as loops
 from fastrnn_bench.models.problem import Problem, sequence_model, weights_by_layer
 from fastrnn_bench.models.registry import contender, fused_contender
@@ -100,4 +100,6 @@ def triton(problem: Problem) -> ModelDef:
 def _unidirectional_weights(problem: Problem) -> list[list[Tensor]]:
     if problem.bidirectional:
         raise Unsupported("does not support --bidirectional")
+    if problem.proj_size:
+        raise Unsupported(NO_PROJECTION)
     return [list(weights.values()) for weights in weights_by_layer(problem)]

@@ -37,7 +37,8 @@ def _lstm(w: Weights, x: Tensor, h: Tensor, c: Tensor, carried: bool = False, ep
     i, f, g, o = (_projection(w, "ih", x, eps) + _projection(w, "hh", h, eps)).chunk(4, dim=1)
     c = f.sigmoid() * c + i.sigmoid() * g.tanh()
     c_out = w["gain_c"] * _normalised(c, eps) + w["bias_c"] if "gain_c" in w else c
-    return o.sigmoid() * c_out.tanh(), c_out if carried else c
+    h = o.sigmoid() * c_out.tanh()
+    return linear(h, w["weight_hr"]) if "weight_hr" in w else h, c_out if carried else c
 
 
 def _gru(w: Weights, x: Tensor, h: Tensor) -> States:
@@ -61,14 +62,15 @@ def _relu_across_kink(margin: float) -> Callable[[Problem], ModelDef]:
 
 
 def _lstm_cell(*norm_weights: str, carried: bool = False, eps: float = EPS) -> Cell:
-    return Cell(partial(_lstm, carried=carried, eps=eps), gates=4, states=("h", "c"), norm_weights=norm_weights)
+    step = partial(_lstm, carried=carried, eps=eps)
+    return Cell(step, gates=4, states=("h", "c"), norm_weights=norm_weights, can_project=not norm_weights)
 
 
 def _final_state_reference(problem: Problem) -> ModelDef:
     full = _lstm_cell().reference(problem)
     return full._replace(
         forward=lambda *inputs: full.forward(*inputs)[1],
-        backward_setup=lambda state: (state[0][-1], problem.grad_output[-1, :, : problem.hidden_size]),
+        backward_setup=lambda state: (state[0][-1], problem.grad_output[-1, :, : state[0].shape[-1]]),
     )
 
 

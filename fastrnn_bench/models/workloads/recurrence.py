@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastrnn_bench.models.case import Case
-from fastrnn_bench.models.definition import ModelDef
+from fastrnn_bench.models.definition import NO_PROJECTION, ModelDef, Unsupported
 from fastrnn_bench.models.problem import Problem, sequence_model, weights_by_layer
 from fastrnn_bench.models.workloads.workload import Workload
 
@@ -27,6 +27,7 @@ class Cell:
     states: tuple[str, ...] = ("h",)
     norm_weights: tuple[str, ...] = ()
     diagonal: bool = False  # weight_hh is a vector
+    can_project: bool = False  # `step` multiplies h by weight_hr, if there is one
 
     def workload(self, name: str, baseline: str, **fields: Any) -> Workload:
         return Workload(
@@ -43,9 +44,11 @@ class Cell:
 
         The layer-norm gains vary by a tenth, so that the check notices a gain that is applied in the wrong place.
         """
+        if case.proj_size and not self.can_project:
+            raise Unsupported(NO_PROJECTION)
         generator = torch.Generator().manual_seed(case.seed)
         T, B, I, H, L = case.seq_len, case.batch, case.input_size, case.hidden_size, case.layers
-        D, G = 1 + case.bidirectional, self.gates
+        D, G, P = 1 + case.bidirectional, self.gates, case.proj_size or H
 
         def uniform(*shape: int, centre: float = 0, spread: float = H**-0.5) -> Tensor:
             return torch.empty(shape).uniform_(centre - spread, centre + spread, generator=generator).requires_grad_()
@@ -62,14 +65,16 @@ class Cell:
         weights = {}
         for layer in range(L):
             for suffix in (f"_l{layer}", f"_l{layer}_reverse")[:D]:
-                weights[f"weight_ih{suffix}"] = uniform(G * H, D * H if layer else I)
-                weights[f"weight_hh{suffix}"] = uniform(H, spread=0.5) if self.diagonal else uniform(G * H, H)
+                weights[f"weight_ih{suffix}"] = uniform(G * H, D * P if layer else I)
+                weights[f"weight_hh{suffix}"] = uniform(H, spread=0.5) if self.diagonal else uniform(G * H, P)
                 weights[f"bias_ih{suffix}"] = uniform(G * H)
                 weights[f"bias_hh{suffix}"] = uniform(G * H)
+                if case.proj_size:
+                    weights[f"weight_hr{suffix}"] = uniform(P, H)
                 weights |= {kind + suffix: norm_weights[kind]() for kind in self.norm_weights}
         x = normal(T, B, I, grad=case.input_grad)
-        states = tuple(normal(L * D, B, H, grad=case.state_grad) for _ in self.states)
-        return cpu_problem(case, weights, (x, _as_torch_state(states)), normal(T, B, D * H))
+        states = tuple(normal(L * D, B, P if name == "h" else H, grad=case.state_grad) for name in self.states)
+        return cpu_problem(case, weights, (x, _as_torch_state(states)), normal(T, B, D * P))
 
     def reference(self, problem: Problem) -> ModelDef:
         """The reference loop. It supports lengths and zoneout, but not dropout, which is checked at a rate of 0."""
@@ -117,6 +122,7 @@ def cpu_problem(case: Case, weights: Weights, inputs: tuple[Any, ...], grad_outp
         batch=case.batch,
         input_size=case.input_size,
         hidden_size=case.hidden_size,
+        proj_size=case.proj_size,
         layers=case.layers,
         bidirectional=case.bidirectional,
         dtype=torch.float32,

@@ -3,6 +3,7 @@
 import torch
 
 from fastrnn_bench.models.case import Case
+from fastrnn_bench.models.definition import NO_PROJECTION, Unsupported
 from fastrnn_bench.models.problem import Problem
 from fastrnn_bench.models.workloads.recurrence import cpu_problem
 from fastrnn_bench.models.workloads.workload import Workload
@@ -12,6 +13,8 @@ BATCH, IMAGE_SIDE, CLASSES = 32, 224, 1000
 
 def _make_problem(case: Case) -> Problem:
     """The images need no gradient. torchvision initialises the weights, under the seed that the worker sets."""
+    if case.proj_size:
+        raise Unsupported(NO_PROJECTION)
     generator = torch.Generator().manual_seed(case.seed)
     images = torch.randn(case.batch, 3, IMAGE_SIDE, IMAGE_SIDE, generator=generator)
     # About as large as the gradient of a mean cross-entropy. A standard normal one could overflow in fp16.

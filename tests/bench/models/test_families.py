@@ -11,6 +11,10 @@ from tests.bench.helpers import CPU, ROOT, measure, task
 MODELS = dict(registry.models())
 RECURRENT = [name for name, model in MODELS.items() if model.group != "cnn"]
 UNIDIRECTIONAL = ["jit_simple", "jit_multilayer"]
+PROJECTING = [
+    *("cudnn", "aten", "cudnn_dropout", "vl_cudnn", "cudnn_layernorm"),
+    *("triton", "triton_dropout", "triton_zoneout", "vl_triton"),
+]
 
 
 def assert_right(name, phase, **sizes):
@@ -30,6 +34,16 @@ def test_every_model_is_right_with_two_layers_and_directions(name, cheap_compile
 @pytest.mark.parametrize("name", RECURRENT)
 def test_every_model_is_right_with_three_layers(name, phase, cheap_compile):
     assert_right(name, phase, layers=3)
+
+
+@pytest.mark.parametrize("name", RECURRENT)
+@pytest.mark.filterwarnings("ignore:LSTM with projections is not supported with oneDNN")
+def test_a_model_is_right_with_a_projection_or_refuses_it(name, cheap_compile):
+    if name in PROJECTING:
+        assert_right(name, "train", layers=2, bidirectional=True, proj_size=2)
+    else:
+        with pytest.raises(Unsupported, match="--proj-size"):
+            measure(name, proj_size=2)
 
 
 def test_every_baseline_is_compared_with_a_torchscript_loop_and_a_fused_model():

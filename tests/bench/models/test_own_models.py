@@ -89,7 +89,7 @@ def test_a_fastrnns_creator_gets_only_the_keywords_that_it_takes():
     sizes = {"seqLength": 4, "numLayers": 2, "inputSize": 5, "hiddenSize": 6, "miniBatch": 3}
     assert given == [(6, "cpu", "kept"), {**sizes, "device": "cpu", "seed": 9}]
 
-    for changes in {"precision": "bf16"}, {"bidirectional": True}, {"layers": 2}:
+    for changes in {"precision": "bf16"}, {"bidirectional": True}, {"layers": 2}, {"proj_size": 2}:
         with pytest.raises(Unsupported):
             measure("some", **changes)
 

@@ -134,6 +134,12 @@ def test_lists_sweep_as_a_grid():
     ]
 
 
+def test_each_projection_is_a_variant_and_must_be_narrower_than_the_hidden_state(bench):
+    tasks = plan(models="cudnn", phase="train", proj_size="0,128,256").tasks
+    assert [task.columns["variant"] for task in tasks] == ["", "proj_size=128", "proj_size=256"]
+    assert_refused(bench("--proj-size", 8, "--hidden-size", "8,16"), "8 is not below 8")
+
+
 def test_a_case_overrides_its_file_and_flags_override_both():
     def cases(planned):
         return [
