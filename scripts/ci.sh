@@ -34,7 +34,7 @@ fi
 install() {
   rm -rf "$TEST_VENV"
   uv venv --quiet --python "$python" "$TEST_VENV"
-  uv pip install --quiet --python "$TEST_VENV" --editable ".[dev]" "$@"
+  uv pip install --quiet --compile-bytecode --python "$TEST_VENV" --editable ".[dev]" "$@"
   uv pip freeze --quiet --python "$TEST_VENV" | grep -E '^(torch|triton)=='
 }
 
