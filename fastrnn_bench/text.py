@@ -1,13 +1,27 @@
 """Reads text files as editors and spreadsheets save them, and writes them atomically."""
 
 import math
+import re
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import charset_normalizer
 
 from fastrnn_bench.errors import InputError
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]  # in order of preference; the last decodes any bytes
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """The text with its control characters spelled out, as in `\\x1b`. Tabs and line breaks stay.
+
+    Left as they are, they would act on a terminal or spoil a CSV file. Half a surrogate pair cannot even be encoded.
+    """
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def read_text(path: Path, limit_mb: int) -> str:
@@ -32,20 +46,37 @@ def read_text(path: Path, limit_mb: int) -> str:
     return text
 
 
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads("\n".join(read_text(path, limit_mb=1).splitlines()))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path}: {error}") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply") from None
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Adds the file's name to an OSError. That of a full disk has none."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(f"cannot write {path}: {error.strerror or error}") from error
+
+
 def replace_text(path: Path, text: str) -> None:
     """Replaces the file atomically, so that a kill or a full disk leaves the old file whole."""
     draft = path.with_name(f".{path.name}.draft")
     try:
-        draft.write_text(text, encoding="utf-8", newline="")
-        draft.replace(path)
+        with writing(path):
+            draft.write_text(text, encoding="utf-8", newline="")
+            draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
 def write_output(path: Path, text: str) -> None:
     """Writes a file that the user named, and makes its folder if necessary."""
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None

@@ -6,7 +6,8 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 out=${NIGHTLY_OUT:-$root/nightly}
 history=${NIGHTLY_HISTORY:-$out/history}
-threshold=${NIGHTLY_THRESHOLD:-5%}
+policy=(--threshold "${NIGHTLY_THRESHOLD:-5%}")
+[ -z "${NIGHTLY_RULES:-}" ] || policy+=(--rules "$NIGHTLY_RULES")
 name=$(date -u +%Y%m%d-%H%M%S)-$$
 run=$out/runs/$name
 
@@ -39,17 +40,18 @@ status=0
 bench run "${options[@]}" "$@" --out "$run" || status=$?
 grep -qs '"complete": true' "$run/run.json" || exit "$((status ? status : 2))"
 
-options=(--threshold "$threshold" --confirm --allow-empty-history --summary "$out/summary.md")
+options=("${policy[@]}" --confirm --allow-empty-history --summary "$out/summary.md")
 [ -z "${NIGHTLY_ACCEPT:-}" ] || options+=(--accept "$NIGHTLY_ACCEPT")
+[ -z "${NIGHTLY_ACCEPT_ONLY:-}" ] || options+=(--only "$NIGHTLY_ACCEPT_ONLY")
 status=0
 bench gate "$run" --history "$history" "${options[@]}" || status=$?
 
 # A failing night joins the history too: the gate does not let it become the norm. It arrives whole or not at all.
 mkdir -p "$history/.$name"
-for file in results.csv run.json confirmations.csv; do
+for file in results.csv run.json confirmations.csv comparisons.csv; do
   [ ! -e "$run/$file" ] || cp "$run/$file" "$history/.$name/"
 done
 mv "$history/.$name" "$history/$name"
 
-bench report "$history" --threshold "$threshold" --out "$out/report.html"
+bench report "$history" "${policy[@]}" --out "$out/report.html"
 exit "$status"

@@ -1,23 +1,54 @@
 """`bench compare`."""
 
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 
-from fastrnn_bench.cli.threshold import threshold_flag
+from fastrnn_bench.cli.commit_flags import commit_flags, interruptible, run_keywords
+from fastrnn_bench.cli.flags import given_flags, option_flag
+from fastrnn_bench.cli.verdict_flags import summary_flag, threshold_flag
+from fastrnn_bench.errors import InputError
+from fastrnn_bench.measure.planning.options import Options
+from fastrnn_bench.repository import require_commit
 
 
 @click.command("compare")
-@click.argument("old", type=click.Path(path_type=Path))
-@click.argument("new", type=click.Path(path_type=Path))
+@click.argument("old")
+@click.argument("new")
 @threshold_flag
+@summary_flag
 @click.option("--across-devices", is_flag=True, help="Compare runs from different devices.")
-def compare_command(old: Path, new: Path, threshold: float, across_devices: bool) -> None:
-    """Show two runs side by side: faster, slower, same, or too noisy to tell."""
-    from fastrnn_bench.report.comparison import comparison_page
-    from fastrnn_bench.report.page import show
+@click.option("--commits", is_flag=True, help="OLD and NEW are commits: measure both now. The flags below need this.")
+@commit_flags
+@option_flag("rounds", "N", "Rounds of each commit, measured in turn.")
+def compare_command(
+    old: str,
+    new: str,
+    threshold: float,
+    summary: Path | None,
+    across_devices: bool,
+    commits: bool,
+    config: str | None,
+    **values: Any,
+) -> None:
+    """Show two runs, or two commits, side by side: faster, slower, same, or too noisy to tell."""
+    from fastrnn_bench.measure.commits.alternation import measure_both
+    from fastrnn_bench.report.comparison import comparison_page, run_title
+    from fastrnn_bench.report.page import publish
     from fastrnn_bench.results.compare import compare
     from fastrnn_bench.results.load import load_run
 
-    runs = load_run(old), load_run(new)
-    show(comparison_page(*runs, compare(*runs, threshold=threshold, across_devices=across_devices)))
+    if commits:
+        ends, rounds = [require_commit(old), require_commit(new)], values["rounds"] or Options.rounds
+        with interruptible():
+            runs = measure_both(ends, run_keywords(config, values), rounds, partial(click.echo, err=True))
+        titles = [run_title(run, str(commit)) for run, commit in zip(runs, ends, strict=True)]
+    elif config or given_flags(values).explicit:
+        raise InputError("the options of a run need --commits")
+    else:
+        runs = [load_run(old), load_run(new)]
+        titles = [run_title(run, run["run_id"].iloc[0]) for run in runs]
+    compared = compare(runs[0], runs[1], threshold=threshold, across_devices=across_devices)
+    publish(comparison_page(titles, compared), summary)

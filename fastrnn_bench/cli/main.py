@@ -11,6 +11,7 @@ import click
 
 from fastrnn_bench import __version__, cli
 from fastrnn_bench.errors import InputError, unknown
+from fastrnn_bench.text import printable
 
 
 def _commands() -> list[click.Command]:
@@ -63,7 +64,7 @@ def main(args: list[str] | None = None) -> NoReturn:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    click.echo(f"Error: {' '.join(message.splitlines())}", err=True)
+    click.echo(printable(f"Error: {' '.join(message.splitlines())}"), err=True)
     sys.exit(status)
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Self
 
+from fastrnn_bench.text import printable
+
 if TYPE_CHECKING:
     from fastrnn_bench.measure.planning.task import Task
 
@@ -49,4 +51,4 @@ class ProgressBar:
     def model_raised(self, task: Task, traceback: str) -> None:
         if task.model not in self._reported:
             self._reported.add(task.model)
-            self._console.print(f"{task.model} failed:\n{traceback}")
+            self._console.print(printable(f"{task.model} failed:\n{traceback}"))

@@ -13,6 +13,7 @@ from fastrnn_bench.measure.planning.options import parse_options
 from fastrnn_bench.measure.planning.plan import SMALL_PRESET_NOTICE
 from fastrnn_bench.measure.planning.task import Task
 from fastrnn_bench.results.load import load_results
+from fastrnn_bench.text import printable
 
 
 def run(*, config: str | os.PathLike[str] | None = None, resume: bool = False, **options: Any) -> pd.DataFrame:
@@ -40,4 +41,4 @@ class _Quiet:
         pass
 
     def model_raised(self, task: Task, traceback: str) -> None:
-        warnings.warn(f"{task.model} failed:\n{traceback}", stacklevel=4)
+        warnings.warn(printable(f"{task.model} failed:\n{traceback}"), stacklevel=4)

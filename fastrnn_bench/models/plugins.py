@@ -4,6 +4,7 @@ import importlib.util
 import sys
 import zlib
 from collections.abc import Iterable
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from fastrnn_bench.errors import InputError, one_line
@@ -24,8 +25,8 @@ def load_plugins(paths: Iterable[str]) -> None:
         # TorchScript and dataclasses look a definition's module up by its name.
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
-            with registering_as("plugin"):
+            with registering_as("plugin"), redirect_stdout(sys.stderr):  # stdout is for the results
                 spec.loader.exec_module(module)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             del sys.modules[name]
             raise InputError(f"cannot load the plugin {path}: {one_line(error)}") from error

@@ -98,6 +98,8 @@ def register(name: str, *, group: str, computes: str | None = None) -> Callable[
     """
     if not name or name != name.strip() or "," in name:
         raise InputError(f"{name!r} cannot name a model: a name has no commas, and no spaces at its ends")
+    if not isinstance(computes, str | None):
+        raise InputError(f"computes must be the name of a workload, such as 'lstm', not a {type(computes).__name__}")
     workloads: dict[str, Workload] = {}
     for model in models().values():
         if model.group == group:

@@ -3,11 +3,14 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from fastrnn_bench.text import printable, write_output
 
 # An underscore inside a word means nothing to Markdown, and most model names have one.
 _MARKUP = re.compile(r"[\\`*\[\]|$~#@]|(?<![^\W_])_|_(?![^\W_])")
@@ -27,19 +30,34 @@ class TextTable:
     numbers: range  # the columns that are aligned right
 
 
-Block = Heading | TextTable | str
+@dataclass(frozen=True)
+class Code:
+    """One line to copy."""
+
+    line: str
+
+
+Block = Heading | TextTable | Code | str
+
+
+def publish(blocks: Iterable[Block], summary: Path | None) -> None:
+    """Shows the blocks, and also writes them to `summary` as Markdown."""
+    blocks = list(blocks)
+    show(blocks)
+    if summary:
+        write_output(summary, markdown(blocks))
 
 
 def show(blocks: Iterable[Block]) -> None:
     console = Console()
     for block in blocks:
         if isinstance(block, Heading):
-            console.print(Text(block.text, style="bold"), soft_wrap=True)
+            console.print(_text(block.text, style="bold"), soft_wrap=True)
         elif isinstance(block, TextTable):
-            console.print(Text(f"\n{block.title}", style="bold"), soft_wrap=True)
+            console.print(_text(f"\n{block.title}", style="bold"), soft_wrap=True)
             console.print(_terminal_table(block))
         else:
-            console.print(Text(block), soft_wrap=True)
+            console.print(_text(f"    {block.line}" if isinstance(block, Code) else block), soft_wrap=True)
 
 
 def markdown(blocks: Iterable[Block]) -> str:
@@ -49,9 +67,15 @@ def markdown(blocks: Iterable[Block]) -> str:
             parts.append(f"## {_escape(block.text)}")
         elif isinstance(block, TextTable):
             parts += [f"**{_escape(block.title)}**", "\n".join(_markdown_table(block))]
+        elif isinstance(block, Code):
+            parts.append("    " + printable(block.line).replace("\n", "\n    "))  # unlike a fence, nothing can end it
         elif block:
             parts.append(_escape(block))
     return "\n\n".join(parts) + "\n"
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
 
 
 def _terminal_table(source: TextTable) -> Table:
@@ -59,7 +83,7 @@ def _terminal_table(source: TextTable) -> Table:
     for column, name in enumerate(source.header):
         table.add_column(Text(name), justify="right" if column in source.numbers else "left", overflow="fold")
     for row in source.rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*map(_text, row))
     return table
 
 
@@ -70,4 +94,4 @@ def _markdown_table(table: TextTable) -> Iterator[str]:
 
 
 def _escape(text: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", " ".join(text.split())).translate(_ENTITIES)
+    return _MARKUP.sub(r"\\\g<0>", " ".join(printable(text).split())).translate(_ENTITIES)

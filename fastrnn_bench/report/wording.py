@@ -1,8 +1,23 @@
 """Formats the numbers and titles that the gate, the comparison, the exports and the HTML report share."""
 
+from collections.abc import Iterable
+
 import pandas as pd
 
 from fastrnn_bench.report import labels
+from fastrnn_bench.repository import short_hash
+from fastrnn_bench.results.schema import UNDECIDED
+
+MAX_NAMES = 8
+
+
+def names(items: Iterable[str]) -> str:
+    unique = list(dict.fromkeys(items))
+    return ", ".join(unique[:MAX_NAMES]) + (f" and {len(unique) - MAX_NAMES} more" if len(unique) > MAX_NAMES else "")
+
+
+def models(rows: pd.DataFrame) -> str:
+    return names(rows["model"])
 
 
 def number(value: float) -> str:
@@ -39,12 +54,20 @@ def detail(row: pd.Series) -> str:
     match row["verdict"]:
         case "more memory":
             return f"from {number(row['level_mb'])} to {number(row['peak_mem_mb'])} MiB"
+        case "broken" if pd.notna(row["time_ms"]):
+            peak = row["peak_mem_mb"]
+            return "ok, but its peak memory is " + ("missing" if pd.isna(peak) else f"{peak:g} MiB")
         case "broken" if row["status"] == "ok":
             return "ok, but its time is " + ("missing" if pd.isna(row["median_ms"]) else f"{row['median_ms']:g} ms")
         case "broken" | "unmeasured":
             return status(row)
         case "accepted":
             return str(row["reason"])
+        case "slower" | "cleared" if row["time_decision"] != UNDECIDED:
+            good = short_hash(row["good_commit"])
+            return f"{change(row['new_ms'] / row['old_ms'])} against the last good commit, {good}, measured in turn"
+        case "slower" if pd.notna(row["repeat_ms"]):
+            return "its repeats, in fresh processes, were over the limit too"
         case "cleared":
             return "a repeat was within the limit"
         case "slower" if row["time_ms"] / row["recent_ms"] <= row["limit_ms"] / row["level_ms"]:

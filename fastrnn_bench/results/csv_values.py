@@ -7,12 +7,14 @@ from functools import partial
 from types import NoneType
 from typing import Any, get_args
 
-from fastrnn_bench.results.schema import LAUNCHES, PHASES, PRECISIONS, STATUSES
+from fastrnn_bench.results.schema import DECISIONS, LAUNCHES, PHASES, PRECISIONS, STATUSES
+from fastrnn_bench.text import printable
 
 # A spreadsheet runs text that starts like this as a formula, unless an apostrophe comes first.
-_FORMULA = re.compile(r"'*[=+\-@]")
+_FORMULA = re.compile(r"['\s]*[=+\-@]")
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _WORDS = {"status": STATUSES, "precision": PRECISIONS, "launch": LAUNCHES, "phase": PHASES}
+_WORDS |= {"time_decision": DECISIONS, "memory_decision": DECISIONS}
 
 
 def format_field(value: Any) -> str:
@@ -22,8 +24,8 @@ def format_field(value: Any) -> str:
         return format_timestamp(value)
     if isinstance(value, float):
         return f"{value:.6g}"
-    if isinstance(value, str) and _FORMULA.match(value):
-        return f"'{value}"
+    if isinstance(value, str):
+        return "'" * bool(_FORMULA.match(text := printable(value))) + text
     return str(value)
 
 
@@ -49,7 +51,7 @@ def _word(choices: Sequence[str], text: str) -> str:
 
 def _text(text: str) -> str:
     text = text.replace("\N{NO-BREAK SPACE}", " ")  # text pasted from a web page must still match its series
-    return text.removeprefix("'") if _FORMULA.match(text) else text
+    return printable(text.removeprefix("'") if _FORMULA.match(text) else text)
 
 
 def _boolean(text: str) -> bool:

@@ -19,10 +19,11 @@ from fastrnn_bench.results.read import read_rows, read_samples
 from fastrnn_bench.results.schema import KEY, SAMPLE_TYPES, SCHEMA_VERSION, Key, Row, key_of
 from fastrnn_bench.results.stats import Outcome, with_outcome, with_speedups
 from fastrnn_bench.results.write import csv_text, rows_text
-from fastrnn_bench.text import read_text, replace_text
+from fastrnn_bench.text import read_text, replace_text, writing
 
 RESULTS, SAMPLES, RUN = "results.csv", "samples.csv", "run.json"
 CONFIRMATIONS = "confirmations.csv"  # the gate's repeats of suspect rows, with the columns of results.csv
+COMPARISONS = "comparisons.csv"  # the gate's comparisons of suspect rows with their last good commit
 MACHINE_COLUMNS = ("device_name", "torch_version", "triton_version")  # in each row, and in run.json's machine
 IDENTITY = ("run_id", "timestamp", "commit")  # in each row, and in run.json
 _DESCRIBED = dict.fromkeys(IDENTITY, str) | {"options": dict, "machine": dict, "complete": bool}
@@ -34,6 +35,8 @@ def read_description(folder: Path) -> dict[str, Any]:
         description = json.loads(read_text(path, limit_mb=16))
     except json.JSONDecodeError as error:
         raise InputError(f"{path} is not valid JSON: {error}") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply") from None
     for name, kind in _DESCRIBED.items():
         if not isinstance(description, dict) or not isinstance(description.get(name), kind):
             raise InputError(f"{path} does not describe a run: it has no valid {name}")
@@ -127,7 +130,7 @@ class RunFolder:
         self._rows[key] = with_outcome(self._rows.get(key, self.planned[key]), outcome, rounds)
         if outcome.status == "ok":
             rounds.append(list(outcome.times_ms))
-            with (self.path / SAMPLES).open("a", encoding="utf-8", newline="") as file:
+            with writing(self.path / SAMPLES), (self.path / SAMPLES).open("a", encoding="utf-8", newline="") as file:
                 file.write(csv_text(self._sample_records(key, len(rounds), outcome.times_ms)))
         self._save_results()
 

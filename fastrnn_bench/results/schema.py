@@ -9,6 +9,7 @@ SCHEMA_VERSION = 1
 Status = Literal["ok", "skipped", "oom", "wrong", "failed", "timeout"]
 STATUSES: tuple[str, ...] = get_args(Status)
 FAULTS = ("wrong", "failed", "timeout")  # the statuses that make a run exit with 1
+DECISIONS = WORSE, NOT_WORSE, UNDECIDED = "worse", "not worse", "undecided"  # of one commit against another
 NO_BACKWARD = "has no backward pass"  # the message of a row that is skipped for that
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "amp-fp16", "amp-bf16")

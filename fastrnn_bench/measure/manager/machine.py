@@ -2,7 +2,6 @@
 
 import platform
 import re
-import subprocess
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 
 from fastrnn_bench import __version__
 from fastrnn_bench.measure import nvml
+from fastrnn_bench.repository import try_git
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:
@@ -40,7 +40,7 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
 
 def current_commit() -> str:
     """The commit of the working directory's repository, or "" outside one."""
-    return (_git("rev-parse", "--verify", "HEAD") or "").strip()
+    return try_git("rev-parse", "--verify", "HEAD") or ""
 
 
 def has_uncommitted_changes() -> bool | None:
@@ -48,17 +48,8 @@ def has_uncommitted_changes() -> bool | None:
 
     Untracked files do not count, as with `git describe --dirty`: an earlier run's folder is usually one.
     """
-    changes = _git("--no-optional-locks", "status", "--porcelain", "--untracked-files=no")
+    changes = try_git("--no-optional-locks", "status", "--porcelain", "--untracked-files=no")
     return None if changes is None else bool(changes)
-
-
-def _git(*arguments: str) -> str | None:
-    """The command's output, or None if it fails or git is not installed."""
-    try:
-        git = subprocess.run(["git", *arguments], capture_output=True, text=True, errors="replace", check=False)
-    except FileNotFoundError:
-        return None
-    return None if git.returncode else git.stdout
 
 
 def _cpu_name() -> str:

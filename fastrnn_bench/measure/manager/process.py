@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing import Pipe
@@ -19,6 +20,7 @@ from fastrnn_bench.models import registry, serialization
 from fastrnn_bench.results.stats import Outcome
 
 START_TIMEOUT_S = 300  # starting a process does not count towards any row's timeout
+_POLL_S = 0.5
 
 
 class Worker:
@@ -109,8 +111,13 @@ class Worker:
 
     def _send_and_wait(self, message: Any, timeout: float) -> Any:
         self._connection.send(message)
-        if not self._connection.poll(timeout):
-            raise TimeoutError
+        deadline = time.monotonic() + timeout
+        while not self._connection.poll(min(_POLL_S, timeout)):
+            # A child that the worker forked keeps the pipe open after the worker has died.
+            if self._process and self._process.poll() is not None and not self._connection.poll():
+                raise EOFError
+            if time.monotonic() >= deadline:
+                raise TimeoutError
         return self._connection.recv()
 
     def _describe_exit(self) -> str:

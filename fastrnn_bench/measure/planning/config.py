@@ -1,13 +1,12 @@
 """Reads config files, and the presets that come with the package. Both are TOML."""
 
-import tomllib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from fastrnn_bench.errors import InputError, unknown
 from fastrnn_bench.measure.planning.options import WHOLE_RUN_OPTIONS, Options, parse_options
-from fastrnn_bench.text import read_text
+from fastrnn_bench.text import read_toml
 
 
 @dataclass(frozen=True)
@@ -38,10 +37,10 @@ def load_config(name_or_file: str) -> Config:
     path = presets().get(name_or_file, Path(name_or_file))
     if not path.exists() and not path.suffix and len(path.parts) == 1:
         raise unknown("preset", name_or_file, presets())
-    text = read_text(path, limit_mb=1)
+    document = read_toml(path)
     try:
-        config = parse_config(tomllib.loads("\n".join(text.splitlines())))
-    except (tomllib.TOMLDecodeError, InputError) as error:
+        config = parse_config(document)
+    except InputError as error:
         raise InputError(f"{path}: {error}") from None
     if not config.options.explicit and not config.cases:
         raise InputError(f"{path} sets no options")

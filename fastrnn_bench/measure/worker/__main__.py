@@ -1,9 +1,7 @@
 """A worker's program: runs each job that arrives on a pipe, and replies. manager/process.py is the other end."""
 
 import os
-import signal
 import sys
-import threading
 import traceback
 import warnings
 from multiprocessing.connection import Connection
@@ -79,11 +77,15 @@ def _device_works(device: torch.device) -> bool:
 
 
 def _exit_with_manager() -> None:
-    """The manager holds this process's stdin open and never writes to it, so end-of-file means that it has died."""
-    os.read(0, 1)
-    os.killpg(0, signal.SIGKILL)
+    """The manager holds this process's stdin open and never writes to it, so end-of-file means that it has died.
+
+    A shell waits for that, and then kills the process group. A thread could not, while a model holds the GIL.
+    """
+    os.posix_spawn("/bin/sh", ["sh", "-c", "read -r line; kill -KILL 0"], os.environ)
 
 
 if __name__ == "__main__":
-    threading.Thread(target=_exit_with_manager, daemon=True).start()
-    serve(Connection(int(sys.argv[1])))
+    descriptor = int(sys.argv[1])
+    os.set_inheritable(descriptor, False)
+    _exit_with_manager()
+    serve(Connection(descriptor))

@@ -12,14 +12,15 @@ from matplotlib.colors import to_hex
 from fastrnn_bench.report import labels, wording
 from fastrnn_bench.report.figures.colours import assign_colours
 from fastrnn_bench.report.html import trends
-from fastrnn_bench.report.html.archive import Archive
 from fastrnn_bench.report.page import TextTable
 from fastrnn_bench.report.plots import encode, newest, overview_figures
 from fastrnn_bench.report.verdict import verdict_page
 from fastrnn_bench.results.folder import MACHINE_COLUMNS
 from fastrnn_bench.results.load import SERIES
 from fastrnn_bench.results.regression.gate import CannotJudge, Judgement, judge
-from fastrnn_bench.results.regression.timeline import timeline, with_confirmations
+from fastrnn_bench.results.regression.history import History
+from fastrnn_bench.results.regression.policy import Policy
+from fastrnn_bench.results.regression.timeline import timeline
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,10 @@ class _Case:
     notes: list[str]
 
 
-def html_report(archive: Archive, threshold: float) -> str:
-    results = archive.history.results
+def html_report(history: History, policy: Policy) -> str:
+    results = history.results
     current = newest(results)
-    judgement = _last_verdict(archive, threshold)
+    judgement = _last_verdict(history, policy)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),
         autoescape=True,
@@ -55,23 +56,22 @@ def html_report(archive: Archive, threshold: float) -> str:
             (figure.get_suptitle(), base64.b64encode(encode(figure, "svg")).decode())
             for figure in overview_figures(results)
         ],
-        trends=trends.trends(with_confirmations(timeline(archive.history, threshold), archive.repeats)),
+        trends=trends.trends(timeline(history, policy)),
         chart=(trends.WIDTH, trends.HEIGHT),
-        machines=list(_machines(current, archive)),
+        machines=list(_machines(current, history)),
         labels=labels,
     )
 
 
-def _last_verdict(archive: Archive, threshold: float) -> Judgement | None:
+def _last_verdict(history: History, policy: Policy) -> Judgement | None:
     """The gate's, on the newest run. A report may cover unrelated runs, so only those that share a series count."""
-    results = archive.history.results
-    run = results[results["run_id"] == results["run_id"].iloc[results["timestamp"].argmax()]].drop_duplicates(SERIES)
-    related = results[["run_id", *SERIES]].merge(run[SERIES])["run_id"]
+    results = history.results
+    run_id = results["run_id"].iloc[results["timestamp"].argmax()]
+    related = results[["run_id", *SERIES]].merge(results.loc[results["run_id"] == run_id, SERIES])["run_id"]
     try:
-        judgement = judge(run, replace(archive.history, results=results[results["run_id"].isin(related)]), threshold)
+        return judge(run_id, replace(history, results=results[results["run_id"].isin(related)]), policy)
     except CannotJudge:
         return None
-    return judgement.confirmed_by(archive.repeats[archive.repeats["run_id"].isin(run["run_id"])])
 
 
 def _case(rows: pd.DataFrame) -> _Case:
@@ -117,8 +117,10 @@ def _by_phase(rows: pd.DataFrame, column: str, spell: Callable[[float], str]) ->
     )
 
 
-def _machines(current: pd.DataFrame, archive: Archive) -> Iterator[TextTable]:
+def _machines(current: pd.DataFrame, history: History) -> Iterator[TextTable]:
     for _, row in current.drop_duplicates(["run_id", "device_name"]).iterrows():
-        facts = archive.machines.get(row["run_id"], {}) | {name: row[name] for name in (*MACHINE_COLUMNS, "commit")}
+        facts = history.descriptions.get(row["run_id"], {}).get("machine", {}) | {
+            name: row[name] for name in (*MACHINE_COLUMNS, "commit")
+        }
         cells = [[name.replace("_", " "), str(value)] for name, value in facts.items() if value]
         yield TextTable(f"Run {row['run_id']}", [], cells, numbers=range(0))

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fastrnn_bench.report import labels, wording
-from fastrnn_bench.results.regression.timeline import FAILING
+from fastrnn_bench.results.regression.verdicts import FAILING
 
 WIDTH, HEIGHT = 240, 70
 MAX_NIGHTS = 365  # more than a chart has pixels

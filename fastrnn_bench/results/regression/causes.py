@@ -1,53 +1,70 @@
 """What else changed when a series got worse: a library, the commit, or the speed of the machine."""
 
-import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import pandas as pd
 
 from fastrnn_bench.results.load import SERIES
 from fastrnn_bench.results.regression.gate import Judgement
+from fastrnn_bench.results.schema import WORSE
 
 _RIVALS = [name for name in SERIES if name != "model"]
 
 
+class CommitRange(NamedTuple):
+    good: str
+    bad: str
+    failures: pd.DataFrame
+
+
+def last_good_nights(judgement: Judgement, rows: pd.DataFrame) -> Iterator[tuple[pd.Series, pd.DataFrame]]:
+    """Groups the rows by the last night on which their series was good, and yields a row of that night with each group.
+
+    For a lasting regression, that is not last night. A night that is known only from its acceptance is left out.
+    """
+    good_row = rows["good_row"].where(rows["verdict"] != "broken", rows["timed_row"])
+    nights = judgement.earlier.loc[good_row[good_row >= 0]].set_axis(rows.index[good_row >= 0])
+    for _, night in nights[nights["torch_version"] != ""].groupby("night"):
+        yield night.iloc[0], rows.loc[night.index]
+
+
 def likely_causes(judgement: Judgement) -> dict[str, list[str]]:
-    """Each suspect, with the models whose failure it may explain."""
-    failures = judgement.failures[judgement.failures["verdict"] != "vanished"]
+    """Each suspect other than a commit, with the models whose failure it may explain."""
     causes: dict[str, dict[str, None]] = {}
-    for cause, model in (*_changes(failures, judgement.earlier), *_machine(failures, judgement)):
+    for cause, model in (*_libraries(judgement), *_machine(judgement)):
         causes.setdefault(cause, {})[model] = None
     return {cause: list(models) for cause, models in causes.items()}
 
 
-def _changes(failures: pd.DataFrame, earlier: pd.DataFrame) -> Iterator[tuple[str, str]]:
-    """Since the series' last good night, which for a lasting regression is not last night."""
-    # A night that is known only from its acceptance has no versions.
-    nights = earlier[
-        earlier["era"].isin(failures["era"]) & earlier["time_ms"].notna() & (earlier["torch_version"] != "")
-    ]
-    by_era = dict(iter(nights.groupby("era")))
-    for _, row in failures[failures["era"].isin(by_era)].iterrows():
-        good = by_era[row["era"]]
-        if row["verdict"] == "slower":  # a night just under the limit may be part of the regression already
-            good = good[good["time_ms"] <= min(math.sqrt(row["level_ms"] * row["time_ms"]), row["limit_ms"])]
-        elif row["verdict"] == "more memory":
-            good = good[good["peak_mem_mb"] <= row["limit_mb"]]
-        if good.empty:
-            continue
-        then = good.iloc[-1]
-        for library in ("torch", "triton"):
-            if (old := then[f"{library}_version"]) != (new := row[f"{library}_version"]):
-                yield f"{library} went from {old or 'none'} to {new or 'none'}", row["model"]
-        if then["commit"] and row["commit"] and then["commit"] != row["commit"]:
-            yield f"the commits {then['commit'][:10]}..{row['commit'][:10]}", row["model"]
+def suspect_commits(judgement: Judgement) -> list[CommitRange]:
+    """The ranges of commits since the failing series were last good. The range with the most failures comes first."""
+    ranges: dict[tuple[str, str], list[pd.DataFrame]] = {}
+    for then, rows in last_good_nights(judgement, _measured_failures(judgement)):
+        good, bad = then["commit"], rows["commit"].iloc[0]
+        if good and bad and good != bad:
+            ranges.setdefault((good, bad), []).append(rows)
+    found = (CommitRange(*ends, pd.concat(parts)) for ends, parts in ranges.items())
+    return sorted(found, key=lambda suspects: -len(suspects.failures))
 
 
-def _machine(failures: pd.DataFrame, judgement: Judgement) -> Iterator[tuple[str, str]]:
-    slower, rows = (
-        frame.assign(ratio=frame["time_ms"] / frame["level_ms"])
-        for frame in (failures[failures["verdict"] == "slower"], judgement.rows[judgement.rows["verdict"] != "cleared"])
-    )
+def _measured_failures(judgement: Judgement) -> pd.DataFrame:
+    return judgement.failures[judgement.failures["verdict"] != "vanished"]
+
+
+def _libraries(judgement: Judgement) -> Iterator[tuple[str, str]]:
+    for then, rows in last_good_nights(judgement, _measured_failures(judgement)):
+        old, new = (judgement.history.software(row) for row in (then, rows.iloc[0]))
+        for name, (before, after) in old.changes(new).items():
+            cause = f"{name} went from {before or 'none'} to {after or 'none'}"
+            yield from ((cause, model) for model in rows["model"])
+
+
+def _machine(judgement: Judgement) -> Iterator[tuple[str, str]]:
+    """It is no suspect for a series whose last good commit was faster on the same machine."""
+    rows = judgement.rows[judgement.rows["verdict"] != "cleared"]
+    rows = rows.assign(ratio=rows["time_ms"] / rows["level_ms"])
+    slower = rows[(rows["verdict"] == "slower") & ~rows["warn_only"] & (rows["time_decision"] != WORSE)]
     baselines = rows[[*_RIVALS, "model", "ratio"]].rename(columns={"model": "baseline", "ratio": "theirs"})
     pairs = slower[slower["model"] != slower["baseline"]].merge(baselines, on=[*_RIVALS, "baseline"])
     # Alike: by between half and twice as much.

@@ -1,65 +1,69 @@
-"""What its earlier nights say a series should measure tonight, and how much more is too much.
-
-The work is done on logarithms, so that all noise and all margins are relative. Every figure is a median or a
-quantile, which a few wild nights do not move.
-"""
+"""A series' level: the time, or the memory, that it is expected to take."""
 
 import numpy as np
-import pandas as pd
+from numpy.typing import NDArray
 
-RECENT_NIGHTS = 14
-SUSTAINED_NIGHTS = 5  # a level counts as sustained once most of this many nights in a row have held it
-NOISE_NIGHTS = 60
-YOUNG_NIGHTS = 5
-SIGMAS = 2
-ASSUMED_NOISE = 0.02  # where one process is all there is; graph replay on an H100 repeats within this
+from fastrnn_bench.results.regression.noise import Floats, own_noise, upper_median
 
-_JUMP_QUANTILE = 2 / 3
-_JUMP_IN_SIGMAS = 1.368  # that quantile of |a − b|, for two normal samples
-_MEDIAN_VARIANCE = np.pi / 2  # of a median of n normal samples, in units of σ² / n
+Indices = NDArray[np.intp]
 
+LEVEL_NIGHTS = 28
+SUSTAINED_NIGHTS = 7  # a better level counts once most of this many nights in a row have held it
+NOISE_NIGHTS = 90
+MAX_LUCK = 0.15  # a larger gain is taken as real even if the code did not change
 
-def expectations(values: pd.Series, era: pd.Series, threshold: float, least: pd.Series | None = None) -> pd.DataFrame:
-    """For each value, from the earlier ones of its era: the `recent` level, the `level` that it is held to, the `noise`
-    and the `limit`. The first of an era gets none.
-
-    `values` are positive, and in order of era and then of time. `least` is each night's fastest round.
-    """
-    logs = pd.Series(np.log(values))
-    nights = logs.groupby(era).cumcount() + 1
-    noise = _noise(logs, era, nights).mask(nights <= 2, 0)  # a single jump may as well be a change
-    if least is not None:
-        noise = noise.clip(lower=_noise_of_rounds(logs - np.log(least.where(least > 0)), era, nights))
-
-    recent = _medians(logs, era, RECENT_NIGHTS)
-    sustained = _medians(logs, era, SUSTAINED_NIGHTS).where(nights > SUSTAINED_NIGHTS // 2)
-    best = sustained.groupby(era).cummin() + noise  # the best of many medians owes about one σ to luck
-    level = np.fmin(recent, best)
-    # The level is itself uncertain, and the more so the fewer nights it rests on.
-    doubt = SIGMAS * noise * np.sqrt(1 + _MEDIAN_VARIANCE / nights.clip(upper=RECENT_NIGHTS))
-    limit = level + doubt.clip(lower=np.log1p(threshold))
-
-    after = pd.DataFrame({"recent": np.exp(recent), "level": np.exp(level), "limit": np.exp(limit), "noise": noise})
-    return after.groupby(era).shift()
+_MIN_NIGHTS_FOR_BEST = 5
+_SUSTAINED_ERROR = 0.55  # the standard error of a median of SUSTAINED_NIGHTS, in σ, with some allowance for drift
 
 
-def _noise(logs: pd.Series, era: pd.Series, nights: pd.Series) -> pd.Series:
-    """σ, from the jumps between nights: unlike the spread around a level, a step or a creep does not inflate those."""
-    jumps = logs.groupby(era).diff().abs()
-    # One wild night makes two jumps, too many among the first few. There, the way back from it is not counted.
-    jumps = jumps.mask(nights <= YOUNG_NIGHTS, np.fmin(jumps, logs.groupby(era).diff(2).abs()))
-    windows = jumps.groupby(era).rolling(NOISE_NIGHTS, min_periods=1)
-    return windows.quantile(_JUMP_QUANTILE, interpolation="lower").droplevel(0).fillna(0) / _JUMP_IN_SIGMAS
+class Levels:
+    """Remembers one quantity of every series, as logarithms, from the nights that passed."""
+
+    def __init__(self, series_count: int) -> None:
+        self.nights = np.zeros(series_count)
+        self._values = np.full((series_count, LEVEL_NIGHTS), np.nan)
+        self._without_machine = np.full((series_count, NOISE_NIGHTS), np.nan)
+        self._best = np.full(series_count, np.inf)
+
+    def restart(self, series: Indices) -> None:
+        self.nights[series], self._best[series] = 0, np.inf
+        self._values[series] = self._without_machine[series] = np.nan
+
+    def learn(self, series: Indices, values: Floats, machine: float = 0, same_code: bool = False) -> None:
+        """Adds a night. `machine` is the part of the values that all series share.
+
+        `same_code` says that no code changed during the last SUSTAINED_NIGHTS, so that a small gain is luck.
+        """
+        append(self._values, series, values)
+        append(self._without_machine, series, values - machine)
+        self.nights[series] += 1
+        sustained = self.sustained(series)
+        better = sustained < self._best[series] - MAX_LUCK * same_code
+        better &= self.nights[series] >= _MIN_NIGHTS_FOR_BEST
+        self._best[series[better]] = sustained[better]
+
+    def level(self, series: Indices, noise: Floats) -> Floats:
+        """The median of recent nights, or the best sustained level if that is lower. The latter exposes a creep.
+
+        The lowest of n medians lies about √(2 ln n) standard errors below the truth through luck alone. That is added
+        back, so that the level does not keep sinking as the history grows.
+        """
+        luck = _SUSTAINED_ERROR * noise * np.sqrt(2 * np.log(np.maximum(self.nights[series], 1)))
+        return np.minimum(upper_median(self._values[series]), self._best[series] + luck)
+
+    def sustained(self, series: Indices) -> Floats:
+        return upper_median(self._values[series, -SUSTAINED_NIGHTS:])
+
+    def noise(self, series: Indices) -> Floats:
+        """Each series' own σ, without the noise that the whole machine shares."""
+        return own_noise(self._without_machine[series])
+
+    def machine_part(self, series: Indices, values: Floats) -> Floats:
+        """Each series' estimate of the `machine` to learn these values with."""
+        return values - upper_median(self._without_machine[series, -SUSTAINED_NIGHTS:])
 
 
-def _noise_of_rounds(lead: pd.Series, era: pd.Series, nights: pd.Series) -> pd.Series:
-    """A few nights can agree by luck, so a young series is taken to be as noisy as its rounds.
-
-    `lead` is how far each night's fastest round is below its median. The slowest round would show spikes instead.
-    """
-    lead = lead.where(lead > 0, ASSUMED_NOISE * (nights <= 2))[nights < YOUNG_NIGHTS]
-    return _medians(lead, era, YOUNG_NIGHTS).reindex(nights.index, fill_value=0)
-
-
-def _medians(values: pd.Series, era: pd.Series, nights: int) -> pd.Series:
-    return values.groupby(era).rolling(nights, min_periods=1).median().droplevel(0)
+def append(nights: Floats, series: Indices, values: Floats) -> None:
+    """Adds a value to each of those rows, and drops the oldest."""
+    nights[series, :-1] = nights[series, 1:]
+    nights[series, -1] = values

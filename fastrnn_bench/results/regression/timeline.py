@@ -1,91 +1,87 @@
 """Judges every row of many runs against the earlier rows of its series. The gate and the report share this."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any, TypeVar
 
+import numpy as np
 import pandas as pd
 
 from fastrnn_bench.results.load import SERIES, valid_times
 from fastrnn_bench.results.regression.history import History
-from fastrnn_bench.results.regression.levels import expectations
-from fastrnn_bench.results.schema import FAULTS, ROW_TYPES
+from fastrnn_bench.results.regression.policy import Policy
+from fastrnn_bench.results.regression.tracker import Tracker
+from fastrnn_bench.results.regression.verdicts import Evidence, Measured, confirmed_verdicts, first_verdicts
+from fastrnn_bench.results.schema import ROW_TYPES, UNDECIDED
 
-SUSPECT = ("slower", "more memory")  # what another measurement can clear
-FAILING = (*SUSPECT, "broken", "vanished")
-MEMORY_SLACK_MB = 1.0  # growth below this is the allocator's rounding
+Arrays = TypeVar("Arrays")
+
+_MEASUREMENT = ["run_id", *SERIES]  # identifies a row among many runs
+_COMPARED = ["good_commit", "old_ms", "new_ms", "old_mb", "new_mb", "time_decision", "memory_decision"]
 
 
-def timeline(history: History, threshold: float) -> pd.DataFrame:
-    """The rows in order of series and time, with a `verdict` each, and the figures that it rests on.
+def timeline(history: History, policy: Policy) -> pd.DataFrame:
+    """The rows in order of time, with the fields of `Measured`, `Expected` and `Evidence` as further columns.
 
-    An `era` is a stretch of one series that no accepted change interrupts.
+    `first_verdict` is from the earlier nights alone, and `verdict` also takes in what --confirm measured.
     """
     rows = _in_order(history)
-    restarts = rows["reason"] != ""
-    rows["era"] = (restarts | (rows["series"].diff() != 0)).cumsum()
-    rows["time_ms"] = valid_times(rows)
-
-    timed = rows[["era", "time_ms", "low_ms", "peak_mem_mb"]][rows["time_ms"].notna()]
-    time = expectations(timed["time_ms"], timed["era"], threshold, least=timed["low_ms"])
-    sized = timed[timed["peak_mem_mb"].between(0, math.inf, "left")]
-    memory = expectations(sized["peak_mem_mb"].clip(lower=0.001), sized["era"], threshold)
+    time = valid_times(rows)
     rows = rows.assign(
-        recent_ms=time["recent"],
-        level_ms=time["level"],
-        limit_ms=time["limit"],
-        noise=time["noise"],
-        level_mb=memory["level"],
-        limit_mb=memory["limit"].clip(lower=memory["level"] + MEMORY_SLACK_MB),
-        was_timed=rows["time_ms"].notna().groupby(rows["era"]).cummax(),
-    )
-    return rows.assign(verdict=_verdicts(rows, restarts))
+        row=rows.index,
+        time_ms=time,
+        memory_mb=rows["peak_mem_mb"].where(time.notna() & rows["peak_mem_mb"].between(0, math.inf, "left")),
+        accepted=rows["reason"] != "",
+    ).join(policy.settings(_described(rows)), on="series")
+    rows = with_evidence(rows, history.repeats, history.comparisons)
+
+    columns = {field.name: rows[field.name].to_numpy() for kind in (Measured, Evidence) for field in fields(kind)}
+    trackers = {device: Tracker(rows["series"].max() + 1) for device in rows["device_name"].unique()}
+    firsts, nights = rows.drop_duplicates("night"), []
+    for (start, first), end in zip(firsts.iterrows(), [*firsts.index[1:], len(rows)], strict=True):
+        tracker, software = trackers[first["device_name"]], history.software(first)
+        night = {name: values[start:end] for name, values in columns.items()}  # type: ignore[misc]
+        measured = arrays(Measured, night)
+        expected = tracker.expect(measured, software)
+        first_verdict = first_verdicts(measured, expected)
+        verdict = confirmed_verdicts(first_verdict, measured, expected, arrays(Evidence, night))
+        tracker.learn(measured, expected, verdict, software)
+        nights.append(vars(expected) | {"first_verdict": first_verdict, "verdict": verdict})
+    return rows.assign(**{name: np.concatenate([night[name] for night in nights]) for name in nights[0]})
 
 
-def with_confirmations(rows: pd.DataFrame, repeats: pd.DataFrame) -> pd.DataFrame:
-    """Clears each suspect that one of its repeats finds within its limits. A repeat that fails clears nothing.
+def with_evidence(rows: pd.DataFrame, repeats: pd.DataFrame, comparisons: pd.DataFrame) -> pd.DataFrame:
+    """Adds what --confirm measured for the rows. A repeat without a time counts for nothing."""
+    timed = repeats[valid_times(repeats).notna()].groupby(_MEASUREMENT)
+    best = timed.agg(repeat_ms=("median_ms", "min"), repeat_mb=("peak_mem_mb", "min"))
+    compared = comparisons.drop_duplicates(_MEASUREMENT).set_index(_MEASUREMENT)[_COMPARED]
+    rows = rows.drop(columns=[*best, *compared], errors="ignore")
+    rows = rows.join(best, on=_MEASUREMENT).join(compared, on=_MEASUREMENT)
+    return rows.fillna({"good_commit": "", "time_decision": UNDECIDED, "memory_decision": UNDECIDED})
 
-    The repeats carry the `run_id` of the run that they confirm.
-    """
-    suspects = rows[rows["verdict"].isin(SUSPECT)]
-    limits = suspects[["run_id", *SERIES, "limit_ms", "limit_mb"]].reset_index(names="row")
-    repeats = repeats.assign(time_ms=valid_times(repeats)).merge(limits, on=["run_id", *SERIES]).set_index("row")
-    slower, larger = (
-        first & (again | repeats["time_ms"].isna()).groupby("row").all().reindex(suspects.index, fill_value=True)
-        for first, again in zip(_exceeds_limits(suspects), _exceeds_limits(repeats), strict=True)
-    )
-    verdicts = pd.Series("cleared", suspects.index).mask(larger, "more memory").mask(slower, "slower")
-    return rows.assign(verdict=verdicts.reindex(rows.index).fillna(rows["verdict"]))
+
+def arrays(kind: type[Arrays], columns: Mapping[str, Any] | pd.DataFrame) -> Arrays:
+    """A `Measured`, an `Expected` or an `Evidence`, from the columns that have its fields' names."""
+    return kind(**{field.name: np.asarray(columns[field.name]) for field in fields(kind)})  # type: ignore[arg-type]
 
 
 def _in_order(history: History) -> pd.DataFrame:
-    """One row for each run and series, also where a run was copied twice, or is known only from an acceptance."""
+    """One row for each run and series, also where a run was copied twice, or is known only from an acceptance.
+
+    `series` numbers the series, and `night` the runs on each device. Of two runs at one time, the first named is later.
+    """
     rows = pd.concat([history.results.assign(reason=""), history.accepted], ignore_index=True)
     rows["series"] = rows.groupby(SERIES, sort=False).ngroup()
-    reasons = rows[rows["reason"] != ""].groupby(["series", "run_id"])["reason"].last()
-    rows = rows.drop(columns="reason").drop_duplicates(["series", "run_id"]).join(reasons, on=["series", "run_id"])
+    rows["night"] = -rows.groupby(["run_id", "device_name"], sort=False).ngroup()
+    rows["start"] = rows.groupby("night")["timestamp"].transform("min")
+    reasons = rows[rows["reason"] != ""].groupby(["series", "night"])["reason"].last()
+    rows = rows.drop(columns="reason").drop_duplicates(["series", "night"]).join(reasons, on=["series", "night"])
     blanks = dict.fromkeys(["reason", *(name for name, kind in ROW_TYPES.items() if kind is str)], "")
-    return rows.fillna(blanks).sort_values(["series", "timestamp"], kind="stable", ignore_index=True)
+    return rows.fillna(blanks).sort_values(["start", "night"], kind="stable", ignore_index=True)
 
 
-def _verdicts(rows: pd.DataFrame, restarts: pd.Series) -> pd.Series:
-    slower, larger = _exceeds_limits(rows)
-    untimed = rows["time_ms"].isna()
-    accepted = rows["status"].where(restarts).groupby(rows["era"]).transform("first")
-    excused = (rows["status"] == accepted).fillna(False) & (rows["status"] != "ok")  # only the very fault accepted
-    faulty = rows["status"].isin([*FAULTS, "ok"])  # an ok row has to have a time
-    return pd.Series("same", rows.index).case_when(
-        [
-            (restarts, "accepted"),
-            (untimed & (rows["was_timed"] | (faulty & ~excused)), "broken"),
-            (untimed, "unmeasured"),
-            (rows["level_ms"].isna(), "new"),
-            (slower, "slower"),
-            (larger, "more memory"),
-            (rows["recent_ms"] / rows["time_ms"] > rows["limit_ms"] / rows["level_ms"], "faster"),
-        ]
-    )
-
-
-def _exceeds_limits(rows: pd.DataFrame) -> tuple[pd.Series, pd.Series]:
-    """Which rows are too slow, and which take too much memory. One that sits on its limit, but for rounding, is not."""
-    time, memory = rows["time_ms"] / rows["limit_ms"], rows["peak_mem_mb"] / rows["limit_mb"]
-    return time > 1 + 1e-9, memory > 1 + 1e-9
+def _described(rows: pd.DataFrame) -> pd.DataFrame:
+    """The latest row of each series. One that is known only from an acceptance has no group, and is the last choice."""
+    preferred_last = rows.iloc[np.argsort(rows["group"] != "", kind="stable")]
+    return preferred_last.drop_duplicates("series", keep="last").set_index("series")

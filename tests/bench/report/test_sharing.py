@@ -36,13 +36,17 @@ def test_a_difference_has_to_be_large_and_outside_the_rounds_ranges(new, verdict
     assert list(fb.compare(old, fb.load_results(write_night("new", 1, [new])))["verdict"]) == [verdict]
 
 
-def test_devices_are_compared_only_on_request_and_lone_rows_are_shown(bench):
+def test_devices_are_compared_only_on_request_and_changes_come_first(bench):
     write_night("old", 0, [*rivals(), timed_row("gone", 2.0)])
     write_night("new", 1, rivals(2.0), device_name="Another GPU")
     refused = bench("compare", "old", "new")
     assert refused.status == 2 and "--across-devices" in refused.stderr
     lines = [" ".join(line.split()) for line in bench("compare", "old", "new", "--across-devices").stdout.splitlines()]
-    assert lines[-2:] == ["triton train eager 1.00 2.00 +100.0% slower", "gone train eager 2.00 absent unmeasured"]
+    assert lines[0] == "2 shared rows: 1 same, 1 slower" and "Only in the old run: 1 row of gone." in lines
+    assert [line for line in lines if "train eager" in line] == [
+        "triton train eager 1.00 2.00 +100.0% slower",
+        "cudnn train eager 3.00 3.00 +0.0% same",
+    ]
     assert "in common" in bench("compare", "old", write_night("other", 2, rivals(), batch=1)).stderr
     assert "holds 3 runs" in bench("compare", ".", "new").stderr
 

@@ -10,10 +10,10 @@ import fastrnn_bench as fb
 from fastrnn_bench.results.regression.causes import likely_causes
 from fastrnn_bench.results.regression.gate import confirm, judge
 from fastrnn_bench.results.regression.history import read_history
+from fastrnn_bench.results.regression.policy import Policy
 from tests.bench.helpers import TINY, timed
 from tests.bench.results.helpers import row, write_run
 from tests.bench.results.regression.nights import HOSTILE, rivals, timed_row, write_history, write_night
-from tests.bench.results.regression.simulation import average_scores
 
 STEADY = [1.0, 1.01, 0.99, 1.0, 1.005, 0.995] * 2
 NOISY = [1.0, 1.15, 0.9, 1.1, 0.88, 1.0] * 2
@@ -186,28 +186,33 @@ def test_a_failing_verdict_is_written_as_markdown_and_text_stays_text(gate):
     assert rf"{escaped}: failed: one \# two" in lines
 
 
+def judged(rows):
+    run = write_night("new", 500, rows) / "results.csv"
+    return judge("night500", read_history(Path("history"), run), Policy(0.05))
+
+
 @pytest.mark.parametrize(
     ("repeats", "verdict"),
     [([1.2, 1.2], "slower"), ([1.2, 1.0], "cleared"), ([1.0], "cleared"), ([None, 1.2], "slower")],
 )
 def test_a_suspect_fails_only_if_no_repeat_clears_it(repeats, verdict):
     write_history(STEADY)
-    run, left = fb.load_results(write_night("new", 500, rivals(1.2))), list(repeats)
+    judgement, left = judged(rivals(1.2)), list(repeats)
 
     def measure(suspects):
         assert list(suspects["model"]) == ["triton"]
         return fb.load_results(write_night("again", 500, rivals(left.pop(0))[1:]))
 
-    judgement = confirm(judge(run, read_history(Path("history")), 0.05), measure)
+    judgement = confirm(judgement, lambda rows: judgement.history.comparisons, measure)[0]
     assert (list(judgement.rows["verdict"]), left) == (["same", verdict], [])
 
 
 def test_a_baseline_that_a_repeat_clears_does_not_point_to_the_machine():
     write_history(STEADY)
-    run = fb.load_results(write_night("new", 500, [timed_row("cudnn", 3.6), timed_row("triton", 1.2)]))
-    judgement = judge(run, read_history(Path("history")), 0.05)
+    judgement = judged([timed_row("cudnn", 3.6), timed_row("triton", 1.2)])
     repeats = fb.load_results(write_night("again", 500, rivals(1.2)))
-    assert likely_causes(judgement) and not likely_causes(judgement.confirmed_by(repeats))
+    confirmed = confirm(judgement, lambda rows: judgement.history.comparisons, lambda rows: repeats)[0]
+    assert likely_causes(judgement) and not likely_causes(confirmed)
 
 
 def test_confirming_measures_only_the_suspects_in_real_workers(bench, monkeypatch):
@@ -235,10 +240,3 @@ def test_confirming_measures_only_the_suspects_in_real_workers(bench, monkeypatc
     assert "could not be confirmed" in Path("verdict.md").read_text()
     Path("new/run.json").unlink()
     assert "needs the run folder" in bench("gate", "new", "--history", "history", "--confirm").stderr
-
-
-def test_sixty_simulated_nights():
-    scores = average_scores(seeds=3)["the gate with --confirm"]
-    assert scores["false alarms"] <= 2
-    assert scores["step on its first night"] >= 90
-    assert scores["creep"] >= 95

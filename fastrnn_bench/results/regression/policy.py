@@ -1,0 +1,98 @@
+"""A user's policy for each series: its threshold, and whether it only warns. Patterns select the series."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fastrnn_bench.errors import InputError, unknown
+from fastrnn_bench.results.load import SERIES
+from fastrnn_bench.results.threshold import parse_threshold
+from fastrnn_bench.text import read_toml
+
+PATTERN_COLUMNS = (*SERIES, "group", "case_name")
+MAX_RULES = 1_000
+
+_RULE_KEYS = ("match", "threshold", "warn_only")
+
+
+class Pattern:
+    """Conditions with commas between them, such as `jit*, launch=eager`. One without a column is about the model."""
+
+    def __init__(self, text: str) -> None:
+        self.text, self._conditions = text, []
+        for condition in text.lower().split(","):
+            column, _, glob = condition.partition("=") if "=" in condition else ("model", "", condition)
+            column = column.strip().replace("-", "_")
+            if column not in PATTERN_COLUMNS:
+                raise unknown("column", column, PATTERN_COLUMNS)
+            self._conditions.append((column, glob.strip()))
+
+    def matches(self, rows: pd.DataFrame) -> pd.Series:
+        matched = pd.Series(True, rows.index)
+        for column, glob in self._conditions:
+            literal_brackets = glob.replace("[", "[[]")
+            values = [value for value in rows[column].unique() if fnmatchcase(str(value).lower(), literal_brackets)]
+            matched &= rows[column].isin(values)
+        return matched
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A setting of None is left as it is."""
+
+    pattern: Pattern
+    threshold: float | None
+    warn_only: bool | None
+
+
+@dataclass(frozen=True)
+class Policy:
+    threshold: float
+    rules: Sequence[Rule] = ()  # a later one overrides an earlier one
+
+    def settings(self, rows: pd.DataFrame) -> pd.DataFrame:
+        """Each row's `threshold` and `warn_only`."""
+        settings = pd.DataFrame({"threshold": self.threshold, "warn_only": False}, rows.index)
+        for rule in self.rules:
+            matched = rule.pattern.matches(rows)
+            if not matched.any():
+                warnings.warn(f"the rule for {rule.pattern.text!r} matches no series", stacklevel=1)
+            for name in settings:
+                if (value := getattr(rule, str(name))) is not None:
+                    settings.loc[matched, str(name)] = value
+        return settings
+
+
+def read_policy(threshold: float, rules: Path | None) -> Policy:
+    if rules is None:
+        return Policy(threshold)
+    document = read_toml(rules)
+    try:
+        tables = document.pop("rule", None)
+        if document or not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+            raise InputError("it must hold rules and nothing else, each in a table headed [[rule]]")
+        if len(tables) > MAX_RULES:
+            raise InputError(f"it has {len(tables):,} rules, and the limit is {MAX_RULES:,}")
+        return Policy(threshold, [_parse_rule(table) for table in tables])
+    except InputError as error:
+        raise InputError(f"{rules}: {error}") from None
+
+
+def _parse_rule(table: dict[str, Any]) -> Rule:
+    table = {key.lower().replace("-", "_"): value for key, value in table.items()}
+    for key in table:
+        if key not in _RULE_KEYS:
+            raise unknown("key", key, _RULE_KEYS)
+    pattern, threshold, warn_only = map(table.get, _RULE_KEYS)
+    if not isinstance(pattern, str):
+        raise InputError('each rule needs a pattern, such as match = "jit*, launch=eager"')
+    if threshold is None and warn_only is None:
+        raise InputError(f"the rule for {pattern!r} sets neither threshold nor warn_only")
+    if not isinstance(warn_only, bool | None):
+        raise InputError(f"warn_only must be true or false, not {warn_only!r}")
+    return Rule(Pattern(pattern), None if threshold is None else parse_threshold(str(threshold)), warn_only)
