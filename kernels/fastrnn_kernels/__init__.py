@@ -1,6 +1,6 @@
 """Fused recurrent layers for PyTorch, written in Triton: drop-ins for nn.LSTM, nn.GRU and nn.RNN, and more cells."""
 
-from .nn.convert import convert
+from .nn.convert import convert, revert
 from .nn.modules import GRU, LSTM, RNN, IndRNN, LayerNormGRU, LayerNormIndRNN, LayerNormLSTM
 from .nn.recurrent import explain
 from .nn.weight_layouts import export_weights, load_weights
@@ -19,4 +19,5 @@ __all__ = [
     "explain",
     "export_weights",
     "load_weights",
+    "revert",
 ]

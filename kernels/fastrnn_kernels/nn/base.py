@@ -19,8 +19,6 @@ def check_engine(engine: str) -> None:
 
 
 class RecurrentBase(nn.RNNBase):
-    """Not a subclass of nn.LSTM, nn.GRU or nn.RNN, because torch.compile refuses every instance of those."""
-
     # These defaults also serve modules that `convert` made from torch's.
     zoneout = 0.0
     dropconnect = 0.0
@@ -107,4 +105,6 @@ class RecurrentBase(nn.RNNBase):
         for kind in self._parameter_kinds():
             name = kind + suffix
             found[kind] = table[name] if name in table else getattr(self, name)
+            if found[kind] is None and kind.startswith("bias"):  # directions that share a launch must look alike
+                found[kind] = found["weight_ih"].new_zeros(self._shapes(0)[Weights._fields.index(kind)])
         return Weights(**found)

@@ -29,9 +29,12 @@ def read_call(module: nn.RNNBase, weight: Tensor, input: Any, hx: Any, lengths: 
     packed = input if isinstance(input, PackedSequence) else None
     x = input if packed is None else packed.data
     if not isinstance(x, Tensor):
+        if isinstance(x, torch.fx.Proxy):
+            raise TypeError(f"torch.fx cannot trace into this {name}. Call fastrnn_kernels.revert(model) first.")
         raise TypeError(f"{name}: expected a tensor or a PackedSequence as input, got {type(x).__name__}")
     if packed is None and x.dim() not in (2, 3):
-        raise ValueError(f"{name}: Expected input to be 2D or 3D, got {x.dim()}D instead")
+        got = f"{x.dim()}D tensor" if module.mode.startswith("RNN") else f"{x.dim()}D"
+        raise ValueError(f"{name}: Expected input to be 2D or 3D, got {got} instead")
     if packed is not None and x.dim() != 2:
         raise RuntimeError(f"{name}: a packed input must have 2 dimensions, got {x.dim()}")
     if packed is not None and (lengths is not None or resets is not None):
@@ -41,7 +44,10 @@ def read_call(module: nn.RNNBase, weight: Tensor, input: Any, hx: Any, lengths: 
     kind = "cuda" if x.is_cuda else x.device.type  # the first is quicker
     autocast = kind != "meta" and torch.is_autocast_enabled(kind) and _is_cast(weight)
     if x.dtype != weight.dtype and not (autocast and _is_cast(x)):
-        raise ValueError(f"{name}: input dtype ({x.dtype}) does not match weight dtype ({weight.dtype})")
+        raise ValueError(
+            f"RNN input dtype ({x.dtype}) does not match weight dtype ({weight.dtype}). "
+            f"Convert input: input.to({weight.dtype}), or convert model: model.to({x.dtype})"
+        )
     if x.shape[-1] != module.input_size:
         raise RuntimeError(
             f"input.size(-1) must be equal to input_size. Expected {module.input_size}, got {x.shape[-1]}"
@@ -53,7 +59,7 @@ def read_call(module: nn.RNNBase, weight: Tensor, input: Any, hx: Any, lengths: 
     if packed is None:
         x = _time_first(module, x, batched)
     if x.shape[0] == 0:
-        raise RuntimeError(f"{name}: Expected sequence length to be larger than 0")
+        raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
     batch = x.shape[1] if packed is None else int(packed.batch_sizes[0])
     states = [] if hx is None else _read_states(module, hx, x, batch if batched else None, autocast)
     if packed is not None and packed.sorted_indices is not None:
@@ -105,17 +111,23 @@ def _read_states(module: nn.RNNBase, hx: Any, x: Tensor, batch: int | None, auto
     if len(states) != 1 + pair or not (isinstance(states[0], Tensor) and isinstance(states[-1], Tensor)):
         wanted = "a pair of tensors (h, c)" if pair else "one tensor"
         raise TypeError(f"{type(module).__name__}: expected {wanted} as the state, got {type(hx).__name__}")
-    count = module.num_layers * (2 if module.bidirectional else 1)
+    count, dims = module.num_layers * (2 if module.bidirectional else 1), 2 if batch is None else 3
+    if states[0].dim() != dims or states[-1].dim() != dims:
+        kind, names = "unbatched" if batch is None else "batched", "hx and cx" if pair else "hx"
+        got = f"({states[0].dim()}-D, {states[1].dim()}-D) tensors" if pair else f"{states[0].dim()}-D tensor"
+        raise RuntimeError(f"For {kind} {dims}-D input, {names} should also be {dims}-D but got {got}")
+    if batch is None:
+        states, batch = [state.unsqueeze(1) for state in states], 1
     for index, state in enumerate(states):
         name, width = ("c", module.hidden_size) if index else ("h", module.proj_size or module.hidden_size)
-        expected = (count, width) if batch is None else (count, batch, width)
-        if state.shape != expected:
-            raise RuntimeError(f"Expected hidden size {expected} for {name}, got {list(state.shape)}")
+        if state.shape != (count, batch, width):
+            hidden = f"hidden[{index}]" if pair else "hidden"
+            raise RuntimeError(f"Expected {hidden} size {(count, batch, width)}, got {list(state.shape)}")
         if state.device != x.device:
             raise RuntimeError(f"The input is on {x.device}, but the state {name} is on {state.device}")
         if state.dtype != x.dtype and not (autocast and _is_cast(state)):
             raise RuntimeError(f"The input's dtype is {x.dtype}, but that of the state {name} is {state.dtype}")
-    return [state.unsqueeze(1) for state in states] if batch is None else states
+    return states
 
 
 def _read_lengths(given: Any, x: Tensor, batched: bool) -> Tensor:

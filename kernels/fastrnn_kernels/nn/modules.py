@@ -8,12 +8,13 @@ from torch import nn
 
 from .. import _compat
 from ..arguments import Weights
+from .drop_in import DropIn
 from .recurrent import Recurrent
 
 CELL_NORMS = ("carried", "output", None)
 
 
-class LSTM(Recurrent):
+class LSTM(DropIn, nn.LSTM):
     """nn.LSTM's arguments, parameters and results, from fused kernels.
 
     The keyword-only extras, which every module here takes, are all off by default:
@@ -45,10 +46,10 @@ class LSTM(Recurrent):
         self.forget_bias = _checked_forget_bias(forget_bias, bias)
         self._set_extras(num_layers, zoneout, dropconnect, engine)
         stack = num_layers, bias, batch_first, dropout, bidirectional
-        super().__init__("LSTM", input_size, hidden_size, *stack, proj_size, device, dtype)
+        super().__init__(input_size, hidden_size, *stack, proj_size, device, dtype)
 
 
-class GRU(Recurrent):
+class GRU(DropIn, nn.GRU):
     """nn.GRU's arguments, parameters and results, with the extras that `LSTM` describes."""
 
     def __init__(
@@ -66,13 +67,14 @@ class GRU(Recurrent):
         zoneout: float = 0.0,
         dropconnect: float = 0.0,
         engine: str = "auto",
+        **unknown: Any,  # torch refuses these in its own words
     ) -> None:
         self._set_extras(num_layers, zoneout, dropconnect, engine)
         stack = num_layers, bias, batch_first, dropout, bidirectional
-        super().__init__("GRU", input_size, hidden_size, *stack, 0, device, dtype)
+        super().__init__(input_size, hidden_size, *stack, device=device, dtype=dtype, **unknown)
 
 
-class RNN(Recurrent):
+class RNN(DropIn, nn.RNN):
     """nn.RNN's arguments, parameters and results, with the extras that `LSTM` describes."""
 
     def __init__(
@@ -91,13 +93,11 @@ class RNN(Recurrent):
         zoneout: float = 0.0,
         dropconnect: float = 0.0,
         engine: str = "auto",
+        **unknown: Any,  # torch refuses these in its own words
     ) -> None:
-        if nonlinearity not in ("tanh", "relu"):
-            raise ValueError(f"Unknown nonlinearity {nonlinearity!r}. Select from 'tanh' or 'relu'.")
-        self.nonlinearity = nonlinearity
         self._set_extras(num_layers, zoneout, dropconnect, engine)
-        stack = num_layers, bias, batch_first, dropout, bidirectional
-        super().__init__(f"RNN_{nonlinearity.upper()}", input_size, hidden_size, *stack, 0, device, dtype)
+        stack = num_layers, nonlinearity, bias, batch_first, dropout, bidirectional
+        super().__init__(input_size, hidden_size, *stack, device=device, dtype=dtype, **unknown)
 
 
 class _OwnCell(Recurrent):

@@ -115,6 +115,8 @@ def _fallback(module: RecurrentBase, call: Call) -> str:
         return LOOP
     if not call.x.is_cuda or not torch.backends.cudnn.enabled:
         return BUILTIN
+    if _compat.is_exporting() or _compat.is_jit_tracing():  # the loop would freeze T, and the program may run elsewhere
+        return CUDNN
     return LOOP if cudnn_is_wrong(module.hidden_size, torch.float16 if call.autocast else call.dtype) else CUDNN
 
 

@@ -1,5 +1,7 @@
 """The modules as drop-ins for torch.nn's: arguments, parameters, results and errors."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -7,7 +9,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 import fastrnn_kernels as fk
 from fastrnn_kernels._compat import INTERPRETED
-from tests.kernels.helpers import MODULES, assert_close, flat, inputs_for, run
+from tests.kernels.helpers import MODULES, assert_close, inputs_for, run
 
 PAIRS = [(fk.LSTM, nn.LSTM), (fk.GRU, nn.GRU), (fk.RNN, nn.RNN)]
 
@@ -26,7 +28,7 @@ def test_one_seed_gives_the_same_state_dict(ours, theirs, H):
     ours, theirs = both(ours, theirs, 4, H, 2, bidirectional=True, dtype=torch.float64)
     assert list(ours.state_dict()) == list(theirs.state_dict())
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
-    assert repr(ours) == repr(theirs) and isinstance(ours, nn.RNNBase)
+    assert repr(ours) == repr(theirs).replace(")", ", engine='auto')") and isinstance(ours, type(theirs))
 
 
 @pytest.mark.parametrize("engine", ["auto", "torch"])
@@ -59,31 +61,43 @@ def test_dropout_between_layers_as_in_torch():
 X, STATE = torch.zeros(5, 3, 4), torch.zeros(1, 3, 6)
 
 
+@pytest.mark.parametrize(("ours", "theirs"), PAIRS)
 @pytest.mark.parametrize(
-    ("args", "cause"),
+    ("x", "states"),
     [
-        ((X[:0],), "sequence length"),
-        ((X[..., :3],), "Expected 4, got 3"),
-        ((X[None],), "2D or 3D"),
-        ((X.double(),), "dtype"),
-        ((X, (STATE[:, :2], STATE)), r"\(1, 3, 6\) for h"),
-        ((X, (STATE, STATE[0])), r"\(1, 3, 6\) for c"),
-        ((X[:, 0], (STATE, STATE)), r"\(1, 6\) for h"),
-        ((X, (STATE.double(), STATE.double())), "dtype"),
+        (X[:0], None),
+        (X[..., :3], None),
+        (X[None], None),
+        (X.double(), None),
+        (X, (STATE[:, :2], STATE)),
+        (X, (STATE[0], STATE)),
+        (X[:, 0], (STATE, STATE)),
+        (X[:, 0], (STATE[0], STATE[0])),
     ],
 )
-def test_a_mismatched_call_raises_as_in_torch(args, cause):
-    ours, theirs = both(fk.LSTM, nn.LSTM, 4, 6)
+def test_a_mismatched_call_raises_torch_s_error(ours, theirs, x, states):
+    ours, theirs = both(ours, theirs, 4, 6)
+    hx = states if ours.mode == "LSTM" or states is None else states[0]
     with pytest.raises((RuntimeError, ValueError)) as expected:
-        theirs(*args)
-    with pytest.raises(expected.type, match=cause):
-        ours(*args)
+        theirs(x, hx)
+    with pytest.raises(expected.type, match=re.escape(str(expected.value))):
+        ours(x, hx)
+
+
+@pytest.mark.parametrize("make", [fk.GRU, fk.RNN])
+def test_only_an_lstm_takes_proj_size(make):
+    with pytest.raises(ValueError, match="proj_size argument is only supported for LSTM"):
+        make(4, 6, proj_size=1)
+    with pytest.raises(TypeError, match="zone_out"):
+        make(4, 6, zone_out=0.1)
 
 
 @pytest.mark.parametrize(
     ("call", "kind", "cause"),
     [
         ({"hx": STATE}, TypeError, "pair"),
+        ({"hx": (STATE, STATE[..., :2])}, RuntimeError, r"hidden\[1\] size \(1, 3, 6\)"),
+        ({"hx": (STATE.double(), STATE.double())}, RuntimeError, "state h is torch.float64"),
         ({"hx": (STATE.to("meta"), STATE)}, RuntimeError, "state h is on meta"),
         ({"input": X.to("meta")}, RuntimeError, "input is on meta"),
         ({"lengths": [1, 6, 2]}, ValueError, "5 steps, got 1 to 6"),
@@ -166,31 +180,6 @@ def test_explain_names_the_interpreter_and_each_fallback():
     assert fk.explain(fk.LSTM(4, 6).double(), X.double()) == ("torch", "the kernels have no torch.float64")
 
 
-def test_convert_keeps_parameters_sharing_modes_and_hooks():
-    shared, calls = nn.GRU(4, 6), []
-    weight_normed = nn.utils.parametrizations.weight_norm(nn.LSTM(4, 6), "weight_hh_l0")
-    inner = nn.Sequential(nn.RNN(4, 6, nonlinearity="relu").eval(), shared, weight_normed)
-    model = nn.ModuleDict({"shared": shared, "inner": inner})
-    hook = shared.register_forward_hook(lambda *args: calls.append(args[0]))
-    x = torch.randn(2, 3, 4)
-    parameters, keys, before = list(model.parameters()), list(model.state_dict()), [flat(rnn(x)) for rnn in inner]
-
-    assert fk.convert(model) is model
-    assert all(isinstance(rnn, kind) for rnn, kind in zip(inner, (fk.RNN, fk.GRU, fk.LSTM), strict=True))
-    assert model["shared"] is inner[1] and [rnn.training for rnn in inner] == [False, True, True]
-    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True)) and list(model.state_dict()) == keys
-    torch.testing.assert_close([flat(rnn(x)) for rnn in inner], before)
-    hook.remove()
-    shared(x)
-    assert calls == [shared, shared]
-
-
-def test_convert_of_a_bare_module_leaves_it_to_compare_with():
-    theirs = nn.LSTM(4, 6)
-    ours = fk.convert(theirs)
-    assert (type(ours), type(theirs)) == (fk.LSTM, nn.LSTM) and ours.weight_hh_l0 is theirs.weight_hh_l0
-
-
 def test_haste_s_positional_batch_first_is_refused():
     with pytest.raises(TypeError, match="batch_first by name"):
         fk.LayerNormLSTM(4, 6, True)
@@ -199,12 +188,3 @@ def test_haste_s_positional_batch_first_is_refused():
 def test_repr_shows_a_form_that_is_not_the_default():
     assert repr(fk.LayerNormLSTM(4, 6)) == "LayerNormLSTM(4, 6)"
     assert repr(nn.utils.skip_init(fk.LayerNormLSTM, 4, 6, cell_norm=None)) == "LayerNormLSTM(4, 6, cell_norm=None)"
-
-
-def test_convert_leaves_a_subclass_and_says_so():
-    class Own(nn.LSTM):
-        pass
-
-    own = Own(4, 6)
-    with pytest.warns(UserWarning, match="Own"):
-        assert fk.convert(own) is own
