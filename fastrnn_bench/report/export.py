@@ -33,7 +33,7 @@ def bencher(results: pd.DataFrame) -> str:
 
 def markdown_tables(results: pd.DataFrame) -> str:
     blocks: list[Block] = []
-    for group in labels.split(results, labels.COMPARISON_GROUP):
+    for group in labels.split(labels.with_ranking(results), labels.COMPARISON_GROUP):
         header = ["model", "backend", "phase", "launch", "ms", "speed-up", "peak MiB", "status"]
         ordered = (
             labels.fastest_first(group[(group["phase"] == phase) & (group["launch"] == launch)])

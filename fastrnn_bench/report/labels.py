@@ -6,11 +6,13 @@ from collections.abc import Collection, Iterator, Sequence
 import pandas as pd
 
 from fastrnn_bench.results.schema import CASE, LAUNCHES, PHASES, SIZES
+from fastrnn_bench.results.throughput import THROUGHPUT
 
 COMPARISON_GROUP = ("run_id", "device_name", "group", *CASE)  # rows that agree on these are ranked together
 LETTERS = dict(zip(SIZES, "TBIHL", strict=True))
 LAUNCH_TITLES = {"eager": "eager", "graph": "CUDA-graph replay"}
 PHASE_TITLES = {phase: phase for phase in PHASES} | {"train": "forward + backward", "step": "SGD step"}
+THROUGHPUT_TITLES = dict(zip(THROUGHPUT, ("tokens/s", "µs per step", "TFLOP/s"), strict=True))
 
 
 def split(rows: pd.DataFrame, columns: Sequence[str]) -> Iterator[pd.DataFrame]:
@@ -32,13 +34,26 @@ def rankable(rows: pd.DataFrame) -> pd.DataFrame:
     return rows[(rows["status"] == "ok") & rows["median_ms"].between(0, math.inf, "neither") & ~wrong]
 
 
+def with_ranking(rows: pd.DataFrame) -> pd.DataFrame:
+    """Adds `rivals`: the baseline of the models that a row is ranked among, or "" if it is not ranked.
+
+    A model that does less work is not ranked. Nor is an unchecked one, which may compute something else, unless its
+    baseline is unchecked too, as a ResNet's is. An older run may hold a speed-up for it, which is removed.
+    """
+    is_unchecked = (rows["status"] == "ok") & rows["rel_error"].isna()
+    own, baseline = (pd.MultiIndex.from_frame(rows[[*COMPARISON_GROUP, name]]) for name in ("model", "baseline"))
+    unranked = (rows["caveat"] != "") | (is_unchecked & ~baseline.isin(own[is_unchecked]))
+    return rows.assign(rivals=rows["baseline"].mask(unranked, ""), speedup=rows["speedup"].mask(unranked))
+
+
 def fastest_first(rows: pd.DataFrame) -> pd.DataFrame:
-    """Sorts by time. Models that share a baseline stay together, and models that do less work come last."""
-    return (
-        rows.assign(does_less=rows["caveat"] != "")
-        .sort_values(["does_less", "baseline", "median_ms"])
-        .drop(columns="does_less")
-    )
+    """Sorts rows from `with_ranking` by time. Rivals stay together, and models that are not ranked come last."""
+    ordered = rows.assign(unranked=rows["rivals"] == "").sort_values(["unranked", "rivals", "median_ms"])
+    return ordered.drop(columns="unranked")
+
+
+def rivals_title(rivals: str) -> str:
+    return f"against {rivals}" if rivals else "not ranked"
 
 
 def model_label(row: pd.Series) -> str:

@@ -4,7 +4,7 @@ import io
 import itertools
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -31,7 +31,7 @@ class _Choice:
 
     name: str
     shown: pd.DataFrame
-    overview: bool  # it shows several cases, in the phase that does the most work
+    is_main_sweep: bool  # it shows a swept size, in the phase that does the most work
     drawing: Callable[[], Figure]
 
     def draw(self) -> Figure:
@@ -70,9 +70,11 @@ def save_plots(results: pd.DataFrame, folder: Path) -> list[Path]:
     return paths
 
 
-def overview_figures(results: pd.DataFrame) -> Iterator[Figure]:
-    """The heat maps, and the lines over each swept size, for the phase that does the most work."""
-    return (choice.draw() for choice in _limited(choice for choice in _plots(results) if choice.overview))
+def sweep_figures(runs: Iterable[pd.DataFrame], current: pd.DataFrame) -> Iterator[Figure]:
+    """Each run's lines over its swept sizes, in the phase that does the most work, if they show a `current` row."""
+    keys = ["run_id", *SERIES]
+    sweeps = (choice for run in runs for choice in _plots(run) if choice.is_main_sweep)
+    return (choice.draw() for choice in _limited(one for one in sweeps if len(one.shown[keys].merge(current[keys]))))
 
 
 def encode(figure: Figure, file_format: str) -> bytes:
@@ -99,10 +101,10 @@ def _limited(choices: Iterator[_Choice]) -> list[_Choice]:
 def _heat_maps(results: pd.DataFrame) -> Iterator[_Choice]:
     found = sorted(boards(results), key=lambda board: board.rows["timestamp"].iloc[0], reverse=True)
     for number, board in enumerate(found, 1):
-        for order, one in enumerate(board.phases()):
+        for one in board.phases():
             shown = results.loc[[*one.rows["row_index"], *one.rows["row_index_baseline"].dropna()]]
             name = f"scoreboard{number if number > 1 else ''}-{shown['phase'].iloc[0]}"
-            yield _Choice(name, shown, order == 0, partial(heat_map, one))
+            yield _Choice(name, shown, False, partial(heat_map, one))
 
 
 def _plots(runs: pd.DataFrame) -> Iterator[_Choice]:
@@ -116,7 +118,7 @@ def _plots(runs: pd.DataFrame) -> Iterator[_Choice]:
 
 def _lines_and_bars(results: pd.DataFrame, on_boards: set[int]) -> Iterator[_Choice]:
     """A sweep gets bars for one phase only, and a scoreboard's cases get none."""
-    colours = assign_colours(results["model"])
+    results, colours = labels.with_ranking(results), assign_colours(results["model"])
     timed = labels.rankable(results)
     one_case = len(results.drop_duplicates([name for name in labels.COMPARISON_GROUP if name != "group"])) == 1
 

@@ -78,7 +78,7 @@ class Scoreboard:
 
 
 def boards(results: pd.DataFrame) -> Iterator[Scoreboard]:
-    rows = _contenders(results)
+    rows = _contenders(labels.with_ranking(results))
     rows = rows.assign(line=rows.groupby(_LINE, sort=False).ngroup())
     rows = rows.assign(grid=rows.groupby("line")["precision"].transform(lambda own: " ".join(sorted(set(own)))))
     for part in labels.split(rows, ["run_id", "device_name", "grid"]):
@@ -143,6 +143,8 @@ def _cell(row: pd.Series) -> str:
         return str(row["status"])
     if row["status_baseline"] != "ok":
         return f"baseline {'missing' if pd.isna(row['status_baseline']) else row['status_baseline']}"
+    if pd.isna(row["rel_error"]):
+        return "unchecked"
     return "wrong elsewhere"  # one of the two, in another phase or launch mode
 
 

@@ -13,7 +13,7 @@ from fastrnn_bench.results.schema import FAULTS
 
 
 def render(results: pd.DataFrame) -> Iterator[RenderableType]:
-    for group in labels.split(results, labels.COMPARISON_GROUP):
+    for group in labels.split(labels.with_ranking(results), labels.COMPARISON_GROUP):
         first = group.iloc[0]
         *others, headline = labels.phases_in(group)
         ranks = _ranks(group, headline)
@@ -35,9 +35,9 @@ def _ranks(group: pd.DataFrame, phase: str) -> dict[str, str]:
     ranks: dict[str, str] = {}
     for order, launch in enumerate(reversed(labels.launches_in(timed))):
         rows = labels.fastest_first(timed[timed["launch"] == launch])
-        places = rows.groupby("baseline").cumcount() + 1
-        for model, caveat, place in zip(rows["model"], rows["caveat"], places, strict=True):
-            ranks.setdefault(model, "" if caveat or order else str(place))
+        places = rows.groupby("rivals").cumcount() + 1
+        for model, rivals, place in zip(rows["model"], rows["rivals"], places, strict=True):
+            ranks.setdefault(model, str(place) if rivals and not order else "")
     return ranks | {model: "" for model in group["model"] if model not in ranks}
 
 

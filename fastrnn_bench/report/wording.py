@@ -24,6 +24,12 @@ def number(value: float) -> str:
     return "" if pd.isna(value) else labels.format_number(value)
 
 
+def large_number(value: float) -> str:
+    """In thousands or millions, as in 9.05M."""
+    scale, suffix = (1e6, "M") if value >= 1e6 else (1e3, "k") if value >= 1e3 else (1, "")
+    return number(value / scale) + suffix
+
+
 def change(ratio: float) -> str:
     return "" if pd.isna(ratio) else f"{ratio - 1:+z.1%}"
 

@@ -14,11 +14,13 @@ from fastrnn_bench.errors import InputError
 from fastrnn_bench.results.folder import RESULTS, RUN, SAMPLES, is_incomplete
 from fastrnn_bench.results.read import Columns, read_results, read_samples
 from fastrnn_bench.results.schema import KEY, ROW_TYPES, SAMPLE_TYPES
+from fastrnn_bench.results.throughput import THROUGHPUT
 
 Source = str | os.PathLike[str]
 Sources = Source | Iterable[Source]
 
 SERIES = ["device_name", *KEY]  # rows of different runs that agree on these measure the same thing
+RESULT_TYPES = ROW_TYPES | dict.fromkeys(THROUGHPUT, float | None)
 
 _DTYPES: dict[Any, Any] = {int: "int64", int | None: "Int64", float: "float64", float | None: "float64", bool: "bool"}
 
@@ -35,7 +37,7 @@ def load_results(source: Sources) -> pd.DataFrame:
         if not tables[-1]["run_id"]:
             raise InputError(f"{file} has a header but no rows")
         _warn_if_incomplete(file)
-    return to_frame(tables, ROW_TYPES)
+    return to_frame(tables, RESULT_TYPES)
 
 
 def load_samples(path: Sources) -> pd.DataFrame:

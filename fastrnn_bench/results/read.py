@@ -10,16 +10,21 @@ from typing import Any
 from fastrnn_bench.errors import InputError
 from fastrnn_bench.results.csv_values import field_parser
 from fastrnn_bench.results.schema import OPTIONAL_COLUMNS, ROW_TYPES, SAMPLE_TYPES, SCHEMA_VERSION, Row
+from fastrnn_bench.results.throughput import DERIVED_FROM, THROUGHPUT, throughput
 from fastrnn_bench.text import read_text
 
 LIMIT_MB = 512
 _TITLE_LINES = 20  # the header must be among this many first lines
+_NUMBERS = (int, int | None, float, float | None)
 
 Columns = dict[str, tuple[Any, ...]]  # tuples, because the garbage collector would scan long lists repeatedly
 
 
 def read_results(path: Path) -> Columns:
-    return parse_table(read_text(path, LIMIT_MB), path, ROW_TYPES, OPTIONAL_COLUMNS)
+    """The throughput is computed afresh, so older runs have it too, and it always agrees with the time."""
+    columns = parse_table(read_text(path, LIMIT_MB), path, ROW_TYPES, OPTIONAL_COLUMNS, ignored=THROUGHPUT)
+    records = map(throughput, *(columns[name] for name in DERIVED_FROM))
+    return columns | dict(zip(THROUGHPUT, zip(*records, strict=True), strict=False))
 
 
 def read_rows(path: Path) -> list[Row]:
@@ -34,18 +39,26 @@ def read_samples(path: Path, interrupted: bool) -> Columns:
     return parse_table(text[: text.rfind("\n") + 1] if interrupted else text, path, SAMPLE_TYPES)
 
 
-def parse_table(text: str, path: Path, types: dict[str, Any], optional: Collection[str] = ()) -> Columns:
+def parse_table(
+    text: str, path: Path, types: dict[str, Any], optional: Collection[str] = (), ignored: Collection[str] = ()
+) -> Columns:
     """The columns named in `types`, parsed, and then any others as text."""
-    header, records, delimiter = _split(text, path, types)
+    header, records, delimiter = _split(text, path, [*types, *ignored])
     cells: dict[str, Sequence[str]] = dict.fromkeys(header, ())
     cells.update(zip(header, zip(*records.values(), strict=False), strict=False))
-    cells.pop("", None)
+    for name in ("", *ignored):
+        cells.pop(name, None)
 
     for version in set(cells.get("schema_version", ())):
         if version.strip().isdecimal() and int(version) > SCHEMA_VERSION:
             raise InputError(f"{path} has schema_version {version}; upgrade fastrnn-bench to read it")
     if missing := [name for name in types if name not in cells and name not in optional]:
         raise InputError(f"{path} lacks the column{'s' * (len(missing) > 1)} {', '.join(missing)}")
+
+    if records and types.get(header[-1]) in _NUMBERS and text[-1] not in '\r\n" \t' + delimiter:
+        raise InputError(
+            f"{path} may be cut off inside its last {header[-1]}. If it is whole, add a line break at its end."
+        )
 
     # Between commas, a quoted "1,234" could be either a decimal or a thousand, and is refused.
     decimal_comma = delimiter != "," and any(

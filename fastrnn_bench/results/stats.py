@@ -60,16 +60,25 @@ def with_outcome(row: Row, outcome: Outcome, earlier_rounds: Sequence[Sequence[f
 
 
 def with_speedups(rows: Sequence[Row]) -> Iterator[Row]:
-    """Fills in `speedup`, except where the model or its baseline is wrong in any row of the case."""
+    """Fills in `speedup`, except where the model or its baseline is wrong in any row of the case.
+
+    An unchecked model may compute something else, so it gets none over a baseline that is checked.
+    """
     wrong = {(row.model, case_of(row)) for row in rows if row.status == "wrong"}
-    times = {
-        (row.model, case_of(row), row.launch, row.phase): row.median_ms
-        for row in rows
-        if (row.model, case_of(row)) not in wrong
+    timed = {
+        (row.model, case_of(row), row.launch, row.phase): row for row in rows if (row.model, case_of(row)) not in wrong
     }
     for row in rows:
-        own, other = (times.get((model, case_of(row), row.launch, row.phase)) for model in (row.model, row.baseline))
-        speedup = other / own if own and other else None
+        own, other = (timed.get((model, case_of(row), row.launch, row.phase)) for model in (row.model, row.baseline))
+        speedup = None
+        if (
+            own
+            and other
+            and own.median_ms
+            and other.median_ms
+            and (own.rel_error is not None or other.rel_error is None)
+        ):
+            speedup = other.median_ms / own.median_ms
         yield row if speedup == row.speedup else replace(row, speedup=speedup)
 
 

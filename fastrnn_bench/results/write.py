@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from fastrnn_bench.results.csv_values import format_field
 from fastrnn_bench.results.schema import ROW_TYPES, Row
+from fastrnn_bench.results.throughput import DERIVED_FROM, THROUGHPUT, throughput
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,7 +23,8 @@ def csv_text(records: Iterable[Iterable[Any]]) -> str:
 
 
 def rows_text(rows: Iterable[Row]) -> str:
-    return csv_text([ROW_TYPES, *map(attrgetter(*ROW_TYPES), rows)])
+    stored, derived_from = attrgetter(*ROW_TYPES), attrgetter(*DERIVED_FROM)
+    return csv_text([(*ROW_TYPES, *THROUGHPUT), *((*stored(row), *throughput(*derived_from(row))) for row in rows)])
 
 
 def frame_text(frame: pd.DataFrame) -> str:

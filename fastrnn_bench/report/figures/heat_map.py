@@ -1,6 +1,7 @@
 """Draws one phase of a scoreboard: a cell for each case and precision, and a panel for each launch mode."""
 
 import math
+from copy import copy
 
 from matplotlib import colormaps
 from matplotlib.colors import LogNorm
@@ -11,6 +12,12 @@ from fastrnn_bench.report import labels
 from fastrnn_bench.report.scoreboard import FALLBACK_MARK, Scoreboard, geometric_mean, line_names
 
 FULL_COLOUR = 8  # the ratio, either way, at which the scale ends. It is fixed, so that two maps can be compared
+SCALE, COLOURS = LogNorm(1 / FULL_COLOUR, FULL_COLOUR), colormaps["RdBu"].with_extremes(bad="0.8")
+
+
+def ink(ratio: float) -> str:
+    """The colour of the text on that ratio's cell."""
+    return "white" if abs(math.log(ratio, FULL_COLOUR)) > 0.6 else "black"
 
 
 def heat_map(board: Scoreboard) -> Figure:
@@ -18,15 +25,13 @@ def heat_map(board: Scoreboard) -> Figure:
     width = 4.2 + max(2.9, 1.05 * len(precisions)) * len(launches)
     figure = Figure(figsize=(width, 1.9 + 0.38 * len(lines)), layout="constrained")
     panels = figure.subplots(1, len(launches), squeeze=False, sharey=True)[0]
-    scale, colours = LogNorm(1 / FULL_COLOUR, FULL_COLOUR), colormaps["RdBu"].with_extremes(bad="0.8")
     for axes, (launch, rows) in zip(panels, launches.items(), strict=True):
         ratios = board.grid(launch, rows["speedup"], math.nan)
-        mesh = axes.pcolormesh(ratios, norm=scale, cmap=colours, edgecolors="white", linewidth=1.5)
+        mesh = axes.pcolormesh(ratios, norm=copy(SCALE), cmap=COLOURS, edgecolors="white", linewidth=1.5)
         for line, cells in enumerate(board.cells(launch)):
             for column, text in enumerate(cells):
-                dark = abs(math.log(ratios[line][column], FULL_COLOUR)) > 0.6
-                ink = "white" if dark else "black"
-                axes.text(column + 0.5, line + 0.5, text.replace(" ", "\n"), ha="center", va="center", size=9, c=ink)
+                colour = ink(ratios[line][column])
+                axes.text(column + 0.5, line + 0.5, text.replace(" ", "\n"), ha="center", va="center", size=9, c=colour)
                 if text.endswith(FALLBACK_MARK):
                     axes.add_patch(Rectangle((column, line), 1, 1, hatch="////", fill=False, lw=0, color="0.75"))
         mean, worst = (

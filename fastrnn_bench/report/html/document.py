@@ -1,19 +1,19 @@
 """The HTML report: one file, with no script and nothing to fetch. report.html is its template."""
 
 import base64
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
 
 import jinja2
 import pandas as pd
-from matplotlib.colors import to_hex
 
-from fastrnn_bench.report import labels, wording
-from fastrnn_bench.report.figures.colours import assign_colours
+from fastrnn_bench.report import labels
 from fastrnn_bench.report.html import trends
+from fastrnn_bench.report.html.cases import newest_rows, shapes
+from fastrnn_bench.report.html.heat_tables import heat_tables
 from fastrnn_bench.report.page import TextTable
-from fastrnn_bench.report.plots import encode, newest, overview_figures
+from fastrnn_bench.report.plots import encode, sweep_figures
+from fastrnn_bench.report.scoreboard import Scoreboard, boards
 from fastrnn_bench.report.verdict import verdict_page
 from fastrnn_bench.results.folder import MACHINE_COLUMNS
 from fastrnn_bench.results.load import SERIES
@@ -23,21 +23,11 @@ from fastrnn_bench.results.regression.policy import Policy
 from fastrnn_bench.results.regression.timeline import timeline
 
 
-@dataclass(frozen=True)
-class _Case:
-    title: str
-    date: str
-    rankings: dict[str, dict[str, list[dict[str, Any]]]]  # by phase, the most work first, and by launch mode
-    baselines: str
-    memory: TextTable
-    errors: TextTable
-    notes: list[str]
-
-
 def html_report(history: History, policy: Policy) -> str:
     results = history.results
-    current = newest(results)
-    judgement = _last_verdict(history, policy)
+    current = newest_rows(results)
+    runs = _runs_with(current, results)
+    judgement, all_shapes = _last_verdict(history, policy), shapes(current)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),
         autoescape=True,
@@ -50,17 +40,32 @@ def html_report(history: History, policy: Policy) -> str:
         dates=list(dict.fromkeys(f"{moment:%Y-%m-%d}" for moment in results["timestamp"].agg(["min", "max"]))),
         devices=results["device_name"].unique(),
         verdict=list(verdict_page(judgement)) if judgement else [],
-        cases=[_case(rows) for rows in labels.split(current, labels.COMPARISON_GROUP)],
-        colours={model: to_hex(colour) for model, colour in assign_colours(current["model"]).items()},
+        passed=judgement and judgement.passed,
+        scoreboards=[(board, heat_tables(board)) for board in _scoreboards(runs, current)],
+        headline=max(all_shapes, key=lambda shape: (bool(shape.fastest), shape.models)),
+        shapes=all_shapes,
         sweeps=[
             (figure.get_suptitle(), base64.b64encode(encode(figure, "svg")).decode())
-            for figure in overview_figures(results)
+            for figure in sweep_figures(runs, current)
         ],
         trends=trends.trends(timeline(history, policy)),
         chart=(trends.WIDTH, trends.HEIGHT),
-        machines=list(_machines(current, history)),
-        labels=labels,
+        machines=[_machine(run.iloc[0], history) for run in runs],
     )
+
+
+def _runs_with(current: pd.DataFrame, results: pd.DataFrame) -> list[pd.DataFrame]:
+    """Each whole run that has a current row, the newest first."""
+    rows = results[results["run_id"].isin(current["run_id"])].drop_duplicates(["run_id", *SERIES])
+    runs = labels.split(rows, ["run_id", "device_name"])
+    return sorted(runs, key=lambda run: run["timestamp"].iloc[0], reverse=True)
+
+
+def _scoreboards(runs: list[pd.DataFrame], current: pd.DataFrame) -> Iterator[Scoreboard]:
+    """Those that no later run has wholly replaced. The one with the most ratios comes first."""
+    keys = ["run_id", *SERIES]
+    found = (board for run in runs for board in boards(run) if len(board.rows[keys].merge(current[keys])))
+    yield from sorted(found, key=lambda board: -len(board.rows))
 
 
 def _last_verdict(history: History, policy: Policy) -> Judgement | None:
@@ -74,53 +79,8 @@ def _last_verdict(history: History, policy: Policy) -> Judgement | None:
         return None
 
 
-def _case(rows: pd.DataFrame) -> _Case:
-    timed = labels.rankable(rows)
-    rankings = {
-        phase: {launch: _bars(own[own["launch"] == launch]) for launch in reversed(labels.launches_in(own))}
-        for phase in reversed(labels.phases_in(timed))
-        for own in [timed[timed["phase"] == phase]]
-    }
-    remarks = rows[(rows["status"] != "ok") | (rows["message"] != "")]
-    problems = (f"{row['model']}: {wording.status(row)}" for _, row in remarks.iterrows())
-    return _Case(
-        title=wording.case_title(rows.iloc[0]),
-        date=f"{rows['timestamp'].iloc[0]:%Y-%m-%d %H:%M} UTC",
-        rankings=rankings,
-        baselines=labels.baselines(rows),
-        memory=_by_phase(rows, "peak_mem_mb", labels.format_number),
-        errors=_by_phase(rows, "rel_error", "{:.1e}".format),
-        notes=[*wording.footnotes(rows), *dict.fromkeys(problems)],
-    )
-
-
-def _bars(rows: pd.DataFrame) -> list[dict[str, Any]]:
-    longest = rows["median_ms"].max()
-    return [
-        {"row": row, "percent": round(100 * row["median_ms"] / longest, 1)}
-        for _, row in labels.fastest_first(rows).iterrows()
-    ]
-
-
-def _by_phase(rows: pd.DataFrame, column: str, spell: Callable[[float], str]) -> TextTable:
-    """Each model's worst over the launch modes."""
-    rows = rows[rows[column].notna()]
-    phases = labels.phases_in(rows)
-    cells = []
-    for own in labels.split(rows, ["model"]):
-        worst = own.groupby("phase")[column].max()
-        cells.append(
-            [labels.model_label(own.iloc[0]), *(spell(worst[name]) if name in worst else "" for name in phases)]
-        )
-    return TextTable(
-        wording.case_title(rows.iloc[0]) if cells else "", ["model", *phases], cells, range(1, len(phases) + 1)
-    )
-
-
-def _machines(current: pd.DataFrame, history: History) -> Iterator[TextTable]:
-    for _, row in current.drop_duplicates(["run_id", "device_name"]).iterrows():
-        facts = history.descriptions.get(row["run_id"], {}).get("machine", {}) | {
-            name: row[name] for name in (*MACHINE_COLUMNS, "commit")
-        }
-        cells = [[name.replace("_", " "), str(value)] for name, value in facts.items() if value]
-        yield TextTable(f"Run {row['run_id']}", [], cells, numbers=range(0))
+def _machine(row: pd.Series, history: History) -> TextTable:
+    described = history.descriptions.get(row["run_id"], {}).get("machine", {})
+    facts = described | {name: row[name] for name in (*MACHINE_COLUMNS, "commit")}
+    cells = [[name.replace("_", " "), str(value)] for name, value in facts.items() if value]
+    return TextTable(f"Run {row['run_id']}", [], cells, numbers=range(0))

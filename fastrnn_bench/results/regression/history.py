@@ -10,7 +10,7 @@ import pandas as pd
 
 from fastrnn_bench.errors import InputError
 from fastrnn_bench.results.folder import COMPARISONS, CONFIRMATIONS, RESULTS, RUN, SAMPLES, read_description
-from fastrnn_bench.results.load import SERIES, files_under, load_results, to_frame
+from fastrnn_bench.results.load import RESULT_TYPES, SERIES, files_under, load_results, to_frame
 from fastrnn_bench.results.read import LIMIT_MB, parse_table, read_results
 from fastrnn_bench.results.regression.shift import Software
 from fastrnn_bench.results.schema import ROW_TYPES, SCHEMA_VERSION
@@ -81,7 +81,7 @@ def read_runs(files: Sequence[Path], histories: Iterable[Path]) -> History:
     return History(
         results=load_results(files),
         accepted=_read_accepted(histories),
-        repeats=to_frame([read_results(file) for file in stored(CONFIRMATIONS)], ROW_TYPES),
+        repeats=to_frame([read_results(file) for file in stored(CONFIRMATIONS)], RESULT_TYPES),
         comparisons=to_frame([_read_table(file, COMPARISON_TYPES) for file in stored(COMPARISONS)], COMPARISON_TYPES),
         descriptions={description["run_id"]: description for description in descriptions},
     )

@@ -13,7 +13,7 @@ NOISE_NIGHTS = 90
 MAX_LUCK = 0.15  # a larger gain is taken as real even if the code did not change
 
 _MIN_NIGHTS_FOR_BEST = 5
-_SUSTAINED_ERROR = 0.55  # the standard error of a median of SUSTAINED_NIGHTS, in σ, with some allowance for drift
+_SUSTAINED_ERROR = 0.75  # the standard error of a median of SUSTAINED_NIGHTS, in σ, if the noise drifts
 
 
 class Levels:

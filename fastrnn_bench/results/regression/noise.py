@@ -35,8 +35,8 @@ def own_noise(values: Floats) -> Floats:
     """
     nights, spread = np.isfinite(values).sum(axis=1), _robust_sigma(values)
     apart, adjacent = (_robust_sigma(values[:, lag:] - values[:, :-lag]) / np.sqrt(2) for lag in (_DRIFT_NIGHTS, 1))
-    # Adjacent nights share a drift and understate σ, but by less than this factor. A step disturbs them less.
-    established = np.minimum.reduce([spread, apart, 2.5 * adjacent])
+    # Nights that share a drift understate σ, but by less than these factors. A step disturbs adjacent nights least.
+    established = np.minimum.reduce([spread, 1.3 * apart, 2.5 * adjacent])
     return np.select([nights < _MIN_NIGHTS, nights < _ESTABLISHED_NIGHTS], [np.nan, spread], established)
 
 
@@ -67,7 +67,7 @@ def cautious_noise(own: Floats, nights: Floats, typical: float, sigmas: float) -
     """
     nights = np.maximum(nights, 1)
     widened = own * (1 + sigmas**2 / (2 * np.maximum(nights, _ESTABLISHED_NIGHTS)))
-    plausible = np.where(nights < _ESTABLISHED_NIGHTS, np.inf, own * np.exp(4 / np.sqrt(nights)))
+    plausible = np.where(nights < _ESTABLISHED_NIGHTS, np.inf, own * np.exp(6 / np.sqrt(nights)))
     return np.fmax(widened, np.minimum(typical, plausible))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from fastrnn_bench.results.regression.levels import NOISE_NIGHTS
 from fastrnn_bench.results.regression.noise import MIN_PEERS, Floats, own_noise
 
-_SIGMAS = 4  # σ is estimated from few independent nights when a machine drifts, so this is generous
+_SIGMAS = 4.5  # σ is estimated from few independent nights when a machine drifts, so this is generous
 _QUARTILE_SIGMAS = 0.6745  # how far a normal distribution's lower quartile lies below its median
 
 

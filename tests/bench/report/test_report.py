@@ -54,9 +54,7 @@ def saved(monkeypatch):
 
 
 def test_the_table_ranks_only_right_models_that_do_all_the_work_within_80_columns():
-    console = Console(file=io.StringIO(), width=80)
-    console.print(Group(*render(results())))
-    lines = [" ".join(line.split()) for line in console.file.getvalue().splitlines()]
+    lines = printed(results())
     first = lines.index("1 triton triton-persistent 2.00 3.00× 1.00 3.00× 3.0e-04 150")
     assert lines[first + 1 :] == [
         "2 cudnn cudnn 6.00 1.00× 3.00 1.00× 3.0e-04 150",
@@ -91,14 +89,59 @@ def test_a_sweep_gets_lines_in_the_colours_of_its_bars(saved):
     assert len(set(by_line.values())) == 4
 
 
-def test_a_model_without_a_reference_is_shown_as_unchecked(saved):
-    outcomes = [(row("cudnn"), timed(2.0)), (row("old"), replace(timed(1.0), rel_error=None))]
-    frame = fb.load_results(write_run("run", outcomes))
+def printed(frame):
     console = Console(file=io.StringIO(), width=80)
     console.print(Group(*render(frame)))
-    assert [line.split()[1] for line in console.file.getvalue().splitlines() if "unchecked" in line] == ["old"]
+    return [" ".join(line.split()) for line in console.file.getvalue().splitlines()]
+
+
+def unchecked(time_ms):
+    return replace(timed(time_ms, backend="torch"), rel_error=None)
+
+
+@pytest.mark.parametrize("is_older_run", [False, True])
+def test_an_unchecked_model_is_timed_and_not_ranked(saved, is_older_run):
+    frame = fb.load_results(write_run("run", [(row("cudnn"), timed(2.0)), (row("other"), unchecked(1.0))]))
+    assert list(frame["speedup"].isna()) == [False, True]
+    if is_older_run:
+        frame["speedup"] = [1, 2]
+    assert printed(frame)[-2:] == ["1 cudnn cudnn 2.00 1.00× 3.0e-04 150", "other torch 1.00 unchecked 150"]
+    assert printed(frame[1:])[-1] == "other torch 1.00 unchecked 150"
     save_plots(frame, Path())
-    assert "Unchecked: old" in saved["lstm-train.png"].get_supxlabel()
+    figure = saved["lstm-train.png"]
+    assert [text.get_text() for text in figure.axes[0].texts] == [
+        "2.00  (1.00×)",
+        "against cudnn",
+        "1.00",
+        "not ranked",
+    ]
+    assert "Unchecked: other" in figure.get_supxlabel()
+
+
+def test_models_are_ranked_if_their_baseline_is_unchecked_too():
+    nets = [(row(name, group="cnn", baseline="resnet18"), unchecked(ms)) for name, ms in [("resnet18", 2), ("jit", 1)]]
+    assert printed(fb.load_results(write_run("run", nets)))[-2] == "1 jit torch 1.00 2.00× unchecked 150"
+
+
+def test_plots_keep_two_baselines_apart_and_a_sweep_shows_throughput(saved):
+    times = {("cudnn", "cudnn"): 4, ("triton", "cudnn"): 1, ("jit_zoneout", "jit_zoneout"): 2}
+    outcomes = [
+        (row(model, baseline=baseline, batch=batch), timed(ms))
+        for (model, baseline), ms in times.items()
+        for batch in (8, 16)
+    ]
+    save_plots(fb.load_results(write_run("run", outcomes)), Path())
+    bars = saved["lstm-train-T100-B8-I512-H512-L1-tf32.png"].axes[0]
+    assert [(round(bar.get_center()[1]), bar.get_width()) for bar in bars.patches] == [(1, 1), (2, 4), (4, 2)]
+
+    first, second = saved["lstm-train-by-batch-T100-I512-H512-L1-tf32.png"].subfigs
+    assert [part.get_suptitle() for part in (first, second)] == ["against cudnn", "against jit_zoneout"]
+    assert {axes.get_ylabel(): list(axes.lines[0].get_ydata()) for axes in second.axes if len(axes.lines) == 1} == {
+        "time (ms)": [2, 2],
+        "tokens/s": [400_000, 800_000],
+        "µs per step": [20, 20],
+        "TFLOP/s": pytest.approx([5.03316, 10.0663], rel=1e-5),
+    }
 
 
 def test_an_implementation_has_one_colour_in_every_group():

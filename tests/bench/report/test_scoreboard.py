@@ -85,7 +85,7 @@ def test_a_later_run_of_one_case_leaves_the_board_whole_and_a_report_has_every_b
     ]
     write_run("other", [pair for pairs in other for pair in pairs])
     assert bench("report", "run", "other").status == 0
-    assert Path("report.html").read_text().count('alt="Speed-up of triton over cudnn') == 2
+    assert Path("report.html").read_text().count("<h3>Speed-up of triton over cudnn") == 2
 
 
 def test_lines_of_one_case_are_told_apart(capsys):

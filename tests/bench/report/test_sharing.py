@@ -1,12 +1,8 @@
 """Comparing, exporting, plotting and reporting, from made-up results."""
 
-import base64
 import json
-import re
 import subprocess
 import sys
-from html.parser import HTMLParser
-from pathlib import Path
 
 import pytest
 
@@ -103,47 +99,6 @@ def test_plot_draws_the_newest_run_and_says_what_it_leaves_out():
     assert fb.plot(results[2:])._repr_png_().startswith(b"\x89PNG")
     with pytest.raises(ValueError, match="no times"):
         fb.plot(results[:0])
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.text = [], ""
-        self.feed(Path(path).read_text(encoding="utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.text += f"{data.strip()}\n" * bool(data.strip())
-
-    def values(self, attribute):
-        return [attributes[attribute] for _, attributes in self.tags if attribute in attributes]
-
-
-def test_the_report_needs_nothing_else_and_text_stays_text(bench):
-    sweep = [timed_row(HOSTILE, size / 100, hidden_size=size, rel_error=3e-4) for size in (100, 200)]
-    write_night("run", 0, [*sweep, row("bad", status="wrong", message=HOSTILE)], device_name=HOSTILE)
-    assert bench("report", "run/results.csv", "--out", "out/report.html").status == 0
-    page = Page("out/report.html")
-    assert "script" not in [tag for tag, _ in page.tags]
-    assert all(address.startswith(("#", "data:")) for address in page.values("href") + page.values("src"))
-    for expected in (f"{HOSTILE}\n2.00", f"{HOSTILE}\n100", f"{HOSTILE}\n3.0e-04", f"bad: wrong: {HOSTILE}", "2.11.0"):
-        assert expected in page.text
-    (image,) = page.values("src")
-    assert b"hidden size H" in base64.b64decode(image.partition(",")[2])
-
-
-def test_the_report_marks_regressions_but_tells_apart_what_was_cleared_or_accepted(bench):
-    write_history([1.0] * 6 + [1.3, 1.0, 1.2, 1.2, 1.2, 1.5])
-    spike, step = (f"history/{night * 37}" for night in (6, 9))
-    (write_night("again", 6, rivals()) / "results.csv").rename(f"{spike}/confirmations.csv")
-    assert bench("gate", step, "--history", "history", "--accept", "on purpose").status == 0
-    assert bench("report", "history").status == 0
-    page = Page("report.html")
-    assert page.values("data-verdict") == ["cleared", "slower", "accepted", "slower"]
-    assert "2026-01-10: accepted, on purpose" in page.text
-    assert re.search(r"FAIL: .*\(triton\)", page.text)
 
 
 def test_reading_results_never_imports_torch():

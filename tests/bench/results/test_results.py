@@ -91,6 +91,35 @@ def test_a_spreadsheets_copy_gives_the_same_frame(clean, save):
     pd.testing.assert_frame_equal(fb.load_results("copy.csv"), fb.load_results(clean))
 
 
+def with_last_column(text, name):
+    frame = pd.read_csv(io.StringIO(text), dtype=str)[:2]
+    return frame[[*frame.columns.drop(name), name]].to_csv(index=False)
+
+
+def test_a_missing_last_line_break_is_refused_only_if_it_may_hide_a_cut_number(clean):
+    Path("copy.csv").write_text(with_last_column(clean.read_text(), "tflops")[:-3])
+    pd.testing.assert_frame_equal(fb.load_results("copy.csv"), fb.load_results(clean)[:2])
+    samples = clean.with_name("samples.csv")
+    samples.write_text(samples.read_text()[:-2])
+    with pytest.raises(ValueError, match=r"samples\.csv may be cut off inside its last time_ms"):
+        fb.load_samples(samples)
+
+
+@pytest.mark.parametrize(
+    ("message", "stored", "loaded"),
+    [
+        ("\t=1+1", "'\t=1+1", "\t=1+1"),
+        ("10%\r100%", "10%\\r100%", "10%\\r100%"),
+        ("a\0b\x1b[2J\udce9", "a\\x00b\\x1b[2J\\udce9", "a\\x00b\\x1b[2J\\udce9"),
+    ],
+    ids=["formula", "carriage-return", "unprintable"],
+)
+def test_an_odd_message_stays_text(message, stored, loaded):
+    run = write_run("run", [(row("odd"), Outcome(status="failed", message=message))])
+    assert f",failed,{stored}," in (run / "results.csv").read_text()
+    assert fb.load_results(run)["message"][0] == loaded
+
+
 def test_unknown_columns_are_kept(clean):
     frame = pd.read_csv(clean, dtype=str).assign(Watts=[300, 250.5, None], owner=["a", "b", "7"])
     frame.to_csv("more.csv", index=False)
@@ -107,6 +136,7 @@ def test_unknown_columns_are_kept(clean):
         (lambda text: text.partition("\n")[0], "no rows"),
         (lambda text: text[: text.index("1.25") + 3], r"line 3: 23 cells under a header of \d+"),
         (lambda text: text[: text.index("second line")], "cut off"),
+        (lambda text: with_last_column(text, "low_ms")[:-2], "cut off inside its last low_ms"),
         (lambda text: text.replace("\n1,", "\n2,"), "schema_version 2; upgrade"),
         (lambda text: text.replace("median_ms", "middle"), "lacks the column median_ms"),
         (lambda text: text.replace("1.25", "fast", 1), "line 3: median_ms is 'fast'"),
@@ -142,7 +172,7 @@ def test_a_full_disk_loses_no_finished_row_and_resuming_counts_nothing_twice(mon
         path.write_bytes(text[: len(text) // 2].encode())
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    with monkeypatch.context() as full_disk, pytest.raises(OSError, match="No space"):
+    with monkeypatch.context() as full_disk, pytest.raises(OSError, match=r"run/results\.csv: No space"):
         full_disk.setattr(Path, "write_text", write_half)
         folder.record(key_of(planned), timed(50, 50))
     with Path("run/samples.csv").open("a") as samples:

@@ -1,0 +1,175 @@
+"""The report's rankings: the newest row of every series, by shape, with a shape's precisions side by side."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import pandas as pd
+from matplotlib.colors import to_hex
+
+from fastrnn_bench.report import labels, wording
+from fastrnn_bench.report.figures.colours import assign_colours
+from fastrnn_bench.report.page import TextTable
+from fastrnn_bench.results.load import SERIES
+from fastrnn_bench.results.schema import CASE, PRECISIONS
+
+OLDER_MARK = "‡"
+
+_SHAPE = ["device_name", "group", *(name for name in CASE if name != "precision")]
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str = ""  # the time, or why there is none
+    speedup: str = ""
+    percent: float = 0  # the length of its bar
+    is_fastest: bool = False
+
+
+@dataclass(frozen=True)
+class Line:
+    model: str
+    colour: str
+    cells: list[Cell]  # one for each precision
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """One phase and launch mode."""
+
+    title: str
+    precisions: list[str]
+    sections: dict[str, list[Line]]  # by title; a section holds the models of one baseline
+    details: TextTable
+
+
+@dataclass(frozen=True)
+class Shape:
+    anchor: str
+    group: str  # with the device
+    name: str
+    sizes: str
+    models: int
+    fastest: str
+    phases: dict[str, list[Ranking]]  # by title, the most work first
+    notes: list[str]
+
+
+def newest_rows(results: pd.DataFrame) -> pd.DataFrame:
+    """The last row of each series, in the order in which the series first appear."""
+    results = results.reset_index(drop=True)
+    ordered = results.assign(series=results.groupby(SERIES, sort=False).ngroup()).sort_values(
+        "timestamp", kind="stable"
+    )
+    return ordered.drop_duplicates("series", keep="last").sort_values("series")
+
+
+def shapes(current: pd.DataFrame) -> list[Shape]:
+    """`current` holds `newest_rows`. The shapes of a group stay together."""
+    # One ranking may take rows from several runs. Each row keeps the speed-up that its own run measured.
+    rows = labels.with_ranking(current.assign(run_id=""))
+    colours = {model: to_hex(colour) for model, colour in assign_colours(rows["model"]).items()}
+    rows = rows.assign(
+        colour=rows["model"].map(colours),
+        time_ms=labels.rankable(rows)["median_ms"],
+        is_older=rows["timestamp"] < rows.groupby(_SHAPE)["timestamp"].transform("max"),
+    )
+    parts = (part for group in labels.split(rows, _SHAPE[:2]) for part in labels.split(group, _SHAPE))
+    return [_shape(f"case-{number}", part) for number, part in enumerate(parts, 1)]
+
+
+def _shape(anchor: str, rows: pd.DataFrame) -> Shape:
+    first = rows.iloc[0]
+    timed = rows[rows["time_ms"].notna()]
+    # A phase in which nothing has a time comes last.
+    order = dict.fromkeys([*reversed(labels.phases_in(timed)), *reversed(labels.phases_in(rows))])
+    phases = {labels.PHASE_TITLES[phase]: list(_rankings(rows[rows["phase"] == phase])) for phase in order}
+    return Shape(
+        anchor=anchor,
+        group=f"{first['group']} on {first['device_name']}",
+        name=", ".join(filter(None, rows["case_name"].unique())),
+        sizes=", ".join(filter(None, [*labels.shape_parts(first), first["variant"]])),
+        models=rows["model"].nunique(),
+        fastest=_fastest(timed),
+        phases=phases,
+        notes=list(dict.fromkeys(_notes(rows))),
+    )
+
+
+def _rankings(rows: pd.DataFrame) -> Iterator[Ranking]:
+    for launch in reversed(labels.launches_in(rows)):
+        own = rows[rows["launch"] == launch]
+        precisions = [name for name in PRECISIONS if (own["precision"] == name).any()]
+        # The precision with the most models decides their order, and a model's section is that of its first row.
+        own = own.assign(peers=own.groupby("precision")["time_ms"].transform("count"), untimed=own["time_ms"].isna())
+        own = own.sort_values(["untimed", "peers", "precision", "time_ms"], ascending=[True, False, True, True])
+        own = own.assign(section=own.groupby("model")["rivals"].transform("first"))
+        sections = sorted(
+            labels.split(own, ["section"]), key=lambda part: (not part["section"].iloc[0], -part["model"].nunique())
+        )
+        yield Ranking(
+            title=labels.LAUNCH_TITLES[launch],
+            precisions=precisions,
+            sections={labels.rivals_title(part["section"].iloc[0]): _lines(part, precisions) for part in sections},
+            details=_details(pd.concat(lines for part in sections for lines in labels.split(part, ["model"]))),
+        )
+
+
+def _lines(rows: pd.DataFrame, precisions: list[str]) -> list[Line]:
+    longest, shortest = rows["time_ms"].max(), rows.groupby("precision")["time_ms"].min()
+
+    def cell(row: pd.Series) -> Cell:
+        if pd.isna(row["time_ms"]):
+            is_wrong_elsewhere = row["status"] == "ok" and row["median_ms"] > 0
+            return Cell("wrong elsewhere" if is_wrong_elsewhere else row["status"].replace("ok", "no time"))
+        return Cell(
+            text=labels.format_number(row["time_ms"]) + OLDER_MARK * bool(row["is_older"]),
+            speedup=labels.format_speedup(row["speedup"]),
+            percent=round(100 * row["time_ms"] / longest, 1),
+            is_fastest=bool(row["rivals"]) and row["time_ms"] == shortest[row["precision"]],
+        )
+
+    lines = []
+    for own in labels.split(rows, ["model"]):
+        cells, first = {row["precision"]: cell(row) for _, row in own.iterrows()}, own.iloc[0]
+        lines.append(Line(labels.model_label(first), first["colour"], [cells.get(name, Cell()) for name in precisions]))
+    return lines
+
+
+def _details(rows: pd.DataFrame) -> TextTable:
+    header = ["model", "precision", *labels.THROUGHPUT_TITLES.values(), "peak MiB", "rel. error", "backend"]
+    cells = [
+        [
+            *(labels.model_label(row), row["precision"]),
+            wording.large_number(row["tokens_per_s"]),
+            *(wording.number(row[name]) for name in ("us_per_step", "tflops", "peak_mem_mb")),
+            *("unchecked" if pd.isna(row["rel_error"]) else f"{row['rel_error']:.1e}", row["backend"]),
+        ]
+        for _, row in rows[rows["time_ms"].notna()].iterrows()
+    ]
+    return TextTable("", header, cells, numbers=range(2, len(header) - 1))
+
+
+def _fastest(timed: pd.DataFrame) -> str:
+    """The models that win a ranking in the phase that does the most work, with the range of their speed-ups."""
+    ranked = timed[timed["rivals"] != ""]
+    if ranked.empty:
+        return ""
+    ranked = ranked[ranked["phase"] == labels.phases_in(ranked)[-1]]
+    ranked = ranked[ranked["launch"] == labels.launches_in(ranked)[-1]]
+    winners = ranked.sort_values("time_ms").drop_duplicates(["rivals", "precision"])
+    texts = []
+    for own in labels.split(winners.sort_values("rivals"), ["model"]):
+        speedups = own.loc[own["model"] != own["baseline"], "speedup"]
+        ends = dict.fromkeys(labels.format_speedup(end) for end in (speedups.min(), speedups.max()))
+        texts.append(f"{own['model'].iloc[0]} {' to '.join(ends)}".strip())
+    return ", ".join(texts)
+
+
+def _notes(rows: pd.DataFrame) -> Iterator[str]:
+    moments = rows["timestamp"].drop_duplicates().sort_values(ascending=False).dt.strftime("%Y-%m-%d %H:%M UTC")
+    yield f"Measured on {moments.iloc[0]}."
+    if len(moments) > 1:
+        yield f"{OLDER_MARK} From an earlier run ({wording.names(moments[1:])}), with that run's speed-up"
+    yield from wording.footnotes(rows)
+    for _, row in rows[(rows["status"] != "ok") | (rows["message"] != "")].iterrows():
+        yield f"{row['model']}: {wording.status(row)}"
