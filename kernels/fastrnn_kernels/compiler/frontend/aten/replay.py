@@ -1,0 +1,168 @@
+"""Runs the graph that Dynamo captured on fake tensors, to record it in ATen's operators.
+
+The fake tensors are on the real device, so autocast and dtype promotion do exactly what they do in the loop.
+"""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from .. import _compat, trees
+from ..refusal import Refusal
+from . import graph
+from .graph import Backward, Kind, Value
+from .recorder import Recorder
+
+FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n(?:    (.+))?')
+LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[3]))
+PROTECTED = {
+    Kind.FIXED: "a parameter, buffer or captured tensor",
+    Kind.SEQUENCE: "its input",
+    Kind.RECURRENT: "its state",
+}
+
+
+def users_line(stack_trace: str) -> str:
+    """The innermost frame of a formatted stack that is neither torch's nor ours. Failing that, the innermost of torch's."""
+    frames = [frame for frame in FRAME.findall(stack_trace) if not frame[0].startswith(LIBRARIES[1])]
+    frames = [frame for frame in frames if not frame[0].startswith(LIBRARIES[0])] or frames
+    if not frames:
+        return ""
+    file, number, code = frames[-1]
+    return f"{file}:{number}" + (f" ({code.strip()})" if code else "")
+
+
+def record(module: fx.GraphModule, arguments: Sequence[Any], strides: Sequence[Any]) -> list[Value]:
+    """The values that the module returns for these arguments, which are values of the graph or numbers."""
+    fake_mode, needs_data = _compat.fake_tensors()
+    recorder = Recorder()
+    # The caller may be in inference mode, or inside a checkpoint that counts the tensors that autograd saves.
+    unchanged = torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor)
+    grad_mode = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(grad_mode), unchanged, fake_mode:
+        tensors = list(arguments)
+        for position, (value, stride) in enumerate(zip(arguments, strides, strict=True)):
+            if isinstance(value, Value):
+                tensors[position] = torch.empty_strided(value.shape, stride, dtype=value.dtype, device=value.device)
+                recorder.bind(tensors[position], value, PROTECTED[value.kind])
+        with recorder:
+            results = _run(module, tensors, recorder, needs_data)
+    return [recorder.value_of(tensor) for tensor in trees.leaves(results)]
+
+
+def _run(module: fx.GraphModule, tensors: list[Any], recorder: Recorder, needs_data: Any) -> Any:
+    interpreter = fx.Interpreter(module)
+    interpreter.args_iter = iter(tensors)
+    autocasts = []  # that the cell has entered, and which a refusal must not leave open
+    token = graph.current_line.set("")
+    try:
+        for node in module.graph.nodes:
+            graph.current_line.set(users_line(node.meta.get("stack_trace") or ""))
+            name = getattr(node.target, "__name__", str(node.target))
+            if name == _compat.APPLY_FUNCTION:
+                result = _apply_function(node, interpreter.fetch_args_kwargs_from_env(node), recorder)
+            elif getattr(node.target, "namespace", "") == "higher_order":
+                raise Refusal(f"{name} cannot run inside the kernels")
+            else:
+                result = interpreter.run_node(node)
+            if name == _compat.ENTER_AUTOCAST:
+                autocasts.append(result)
+            elif name == _compat.EXIT_AUTOCAST:
+                autocasts.pop()
+            interpreter.env[node] = result
+    except needs_data as error:
+        raise Refusal(f"the result of {name} depends on a tensor's data", graph.current_line.get()) from error
+    except Refusal as refusal:
+        refusal.line = refusal.line or graph.current_line.get()
+        raise
+    finally:
+        graph.current_line.reset(token)
+        for autocast in reversed(autocasts):
+            autocast.__exit__(None, None, None)
+    return result
+
+
+def _apply_function(node: fx.Node, call: tuple[Any, Any], recorder: Recorder) -> list[Any]:
+    """Records both passes of an autograd.Function, on leaves of their own so that autograd runs nothing else."""
+    inputs: list[tuple[Value, Tensor]] = []
+
+    def as_leaf(given: Any) -> Any:
+        if not isinstance(given, Tensor):
+            return given
+        value = recorder.value_of(given)
+        leaf = torch.empty_like(given, requires_grad=value.differentiable)
+        recorder.bind(leaf, graph.detach(value), "an input of an autograd.Function")
+        if value.differentiable:
+            inputs.append((value, leaf))
+        return leaf
+
+    assert callable(node.target)
+    results = list(node.target(*[as_leaf(given) for given in call[0]], **call[1]))
+    used = [user.args[1] for user in node.users if user.target is operator.getitem and user.users]
+    differentiable = {i for i in used if isinstance(i, int) and getattr(results[i], "requires_grad", False)}
+    if len(differentiable) > 1:
+        raise Refusal("an autograd.Function has several outputs that need a gradient")
+    for position in differentiable:
+        value = _with_backward(results[position], inputs, recorder)
+        results[position] = torch.empty_like(results[position])
+        recorder.bind(results[position], value)
+    return results
+
+
+def _with_backward(result: Tensor, inputs: list[tuple[Value, Tensor]], recorder: Recorder) -> Value:
+    value = recorder.value_of(result)
+    kind = max(value.kind, *(given.kind for given, _ in inputs))
+    cotangent = Value("cotangent", (), value.shape, value.dtype, value.device, kind)
+    arriving = torch.empty_like(result)
+    recorder.bind(arriving, cotangent)
+    with torch.autograd.set_multithreading_enabled(False):
+        found = torch.autograd.grad(result, [leaf for _, leaf in inputs], arriving, allow_unused=True)
+    reached = [(given, tensor) for (given, _), tensor in zip(inputs, found, strict=True) if tensor is not None]
+    gradients = tuple(recorder.value_of(tensor) for _, tensor in reached)
+
+    dependent, saved = {cotangent}, []
+    for step in graph.ancestors(gradients):
+        if any(operand in dependent for operand in step.operands):
+            dependent.add(step)
+            saved += [operand for operand in step.operands if operand not in dependent]
+    saved += [gradient for gradient in gradients if gradient not in dependent]
+    args = value, tuple(given for given, _ in reached), tuple(dict.fromkeys(saved))
+    custom = graph.derive("custom", args, value.shape)
+    if custom.kind == Kind.FIXED and not _is_linear(dependent, gradients):
+        raise Refusal("an autograd.Function of parameters alone has a backward that is not linear in the gradient")
+    cotangent.kind = custom.kind
+    for step in dependent:
+        step.kind = custom.kind
+    custom.backward = Backward(cotangent, gradients)
+    return custom
+
+
+def _is_linear(dependent: set[Value], gradients: tuple[Value, ...]) -> bool:
+    """Only then is one backward pass over the sum of all steps' gradients the same as one pass for each step."""
+
+    def is_linear_or_zero(given: Any) -> bool:
+        if isinstance(given, Value):
+            return given in dependent or (given.op == "full" and given.args == (0,))
+        return given == 0
+
+    def is_linear(value: Value) -> bool:
+        linear = [isinstance(given, Value) and given in dependent for given in value.args]
+        if value.name in (*graph.VIEWS, "cotangent", "neg", "sum", "mean"):
+            return True
+        if value.name == "cast":
+            return value.dtype.is_floating_point
+        if value.name in ("mul", "mm"):
+            return sum(linear) == 1
+        if value.name == "div":
+            return not linear[1] and not value.kwargs.get("rounding_mode")
+        terms = {"add": value.args, "sub": value.args, "where": value.args[1:], "masked_fill": value.args[::2]}
+        return value.name in terms and all(map(is_linear_or_zero, terms[value.name]))
+
+    return all(map(is_linear, dependent)) and all(map(is_linear_or_zero, gradients))

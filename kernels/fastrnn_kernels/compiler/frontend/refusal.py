@@ -1,0 +1,12 @@
+"""The one way in which the front end says that a cell cannot be fused."""
+
+
+class Refusal(Exception):
+    """The cell has to run as its loop. `line` is the place in the user's source, if that is known."""
+
+    def __init__(self, reason: str, line: str = "") -> None:
+        super().__init__(reason)
+        self.reason, self.line = reason, line
+
+    def __str__(self) -> str:
+        return f"{self.reason}, at {self.line}" if self.line else self.reason
