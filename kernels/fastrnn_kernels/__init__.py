@@ -3,6 +3,7 @@
 from .nn.convert import convert
 from .nn.modules import GRU, LSTM, RNN, IndRNN, LayerNormGRU, LayerNormIndRNN, LayerNormLSTM
 from .nn.recurrent import explain
+from .nn.scan import Scan, scan
 from .nn.weight_layouts import export_weights, load_weights
 
 __version__ = "0.1.0"
@@ -15,8 +16,10 @@ __all__ = [
     "LayerNormGRU",
     "LayerNormIndRNN",
     "LayerNormLSTM",
+    "Scan",
     "convert",
     "explain",
     "export_weights",
     "load_weights",
+    "scan",
 ]

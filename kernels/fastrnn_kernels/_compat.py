@@ -6,8 +6,10 @@ functions as `_compat.name()`, because the tests reload this module with one nam
 
 import functools
 import os
+import pkgutil
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 
@@ -181,3 +183,100 @@ def register_weights(module: nn.RNNBase, names: list[list[str]]) -> None:
     module._all_weights = names
     if hasattr(module, "_init_flat_weights"):
         module._init_flat_weights()
+
+
+# Capturing a user's cell. Dynamo takes seconds to import, so each of these names is imported when it is first needed.
+
+CAPTURE_NAMES = (
+    "torch._dynamo.config.optimize_ddp",
+    "torch._dynamo.config.recompile_limit",
+    "torch._dynamo.config.skip_nnmodule_hook_guards",
+    "torch._dynamo.config.suppress_errors",
+    "torch._dynamo.exc.FailOnRecompileLimitHit",
+    "torch._dynamo.exc.TorchDynamoException",
+    "torch._dynamo.symbolic_convert.InstructionTranslator",
+    "torch._dynamo.variables.base.AttributeMutationExisting",
+    "torch._dynamo.variables.base.ValueMutationExisting",
+    "torch._higher_order_ops.wrap.dynamo_bypassing_wrapper",
+    "torch._subclasses.fake_tensor.DataDependentOutputException",
+    "torch._subclasses.fake_tensor.DynamicOutputShapeException",
+    "torch._subclasses.fake_tensor.FakeTensorMode",
+    "torch.ops.aten.add.Tensor._schema",
+    "torch.utils._python_dispatch.TorchDispatchMode",
+    "torch.utils._python_dispatch._disable_current_modes",
+)
+# The names of nodes in Dynamo's graphs.
+APPLY_FUNCTION, ENTER_AUTOCAST, EXIT_AUTOCAST = "autograd_function_apply", "_enter_autocast", "_exit_autocast"
+
+DispatchMode: Any = _find(torch, "utils._python_dispatch.TorchDispatchMode", object)
+
+
+def capture_missing() -> str:
+    """Why this torch cannot capture a cell, which then runs as its loop. Call nothing below unless this is empty."""
+    for name in CAPTURE_NAMES:
+        try:
+            pkgutil.resolve_name(name)
+        except (ImportError, AttributeError):
+            return f"capturing a cell needs {name}, which this version of torch lacks"
+    return ""
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def written_arguments(op: Any) -> list[int]:
+    """The positions of the arguments that an ATen operator changes."""
+    aliases = [argument.alias_info for argument in op._schema.arguments]
+    return [position for position, alias in enumerate(aliases) if alias is not None and alias.is_write]
+
+
+def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An ATen operator's arguments by name, with its defaults."""
+    declared = op._schema.arguments
+    defaults = {argument.name: argument.default_value for argument in declared}
+    return defaults | {argument.name: given for argument, given in zip(declared, args, strict=False)} | kwargs
+
+
+def fake_tensors() -> tuple[AbstractContextManager[Any], tuple[type[Exception], ...]]:
+    """A mode in which tensors have no data, and the errors of operators that need some."""
+    from torch._subclasses import fake_tensor
+
+    errors = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True), errors
+
+
+def dynamo_settings(recompile_limit: int) -> AbstractContextManager[Any]:
+    """Dynamo then sees a hook that is added to a module later, keeps a graph whole under DDP, and hides no error."""
+    return torch._dynamo.config.patch(
+        skip_nnmodule_hook_guards=False, optimize_ddp=False, suppress_errors=False, recompile_limit=recompile_limit
+    )
+
+
+def dynamo_errors() -> tuple[type[Exception], type[Exception]]:
+    """What Dynamo raises for code that it cannot trace, and for code that it has traced too often."""
+    return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
+
+
+def side_effect() -> str:
+    """What the function that Dynamo is compiling does besides computing tensors, if anything. A backend may ask."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+
+    try:
+        output = InstructionTranslator.current_tx().output
+        effects = output.side_effects
+        for variable in effects._get_modified_vars():
+            if isinstance(variable.mutation_type, (AttributeMutationExisting, ValueMutationExisting)):
+                names = list(effects.store_attr_mutations.get(variable, ()))
+                return f"assigns to `{names[0]}`" if names else "changes a container that outlives the step"
+        if effects.tensor_hooks or output.backward_state:
+            return "registers a hook"
+        return "draws from Python's `random`" if output.random_calls else ""
+    except AttributeError as error:
+        return f"may have side effects, which this version of torch does not show ({error})"
+
+
+def call_with_graph(wrapper: Callable[..., Any], function: Callable[[], Any]) -> Any:
+    """Under torch.compile this becomes `wrapper(the function's graph)(*all that the graph reads)`."""
+    return torch._higher_order_ops.wrap.dynamo_bypassing_wrapper(wrapper, function)

@@ -58,7 +58,7 @@ def read_call(module: nn.RNNBase, weight: Tensor, input: Any, hx: Any, lengths: 
     states = [] if hx is None else _read_states(module, hx, x, batch if batched else None, autocast)
     if packed is not None and packed.sorted_indices is not None:
         states = [state.index_select(1, packed.sorted_indices) for state in states]
-    lengths = None if lengths is None else _read_lengths(lengths, x, batched)
+    lengths = None if lengths is None else read_lengths(lengths, x, batched)
     dtype = torch.get_autocast_dtype(kind) if autocast else weight.dtype
     return Call(x, packed, batched, batch, states, lengths, resets, dtype, autocast)
 
@@ -118,9 +118,9 @@ def _read_states(module: nn.RNNBase, hx: Any, x: Tensor, batch: int | None, auto
     return [state.unsqueeze(1) for state in states] if batch is None else states
 
 
-def _read_lengths(given: Any, x: Tensor, batched: bool) -> Tensor:
+def read_lengths(given: Any, x: Tensor, batched: bool) -> Tensor:
     """Values on a GPU are not read, since that would wait for it. They act as if clamped to 0..T."""
-    T, B, _ = x.shape
+    T, B = x.shape[:2]
     lengths = given if isinstance(given, Tensor) else torch.tensor(given, device="cpu")
     if lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool:
         raise TypeError(f"lengths must be integers, got {lengths.dtype}")
@@ -139,10 +139,14 @@ def _read_lengths(given: Any, x: Tensor, batched: bool) -> Tensor:
 def _read_resets(module: nn.RNNBase, resets: Any, x: Tensor) -> Tensor:
     if module.bidirectional:
         raise ValueError("resets need a module with one direction: in reverse, 'before a step' has no clear meaning")
+    return read_resets(resets, x.shape[:-1], x)
+
+
+def read_resets(resets: Any, shape: torch.Size, x: Tensor) -> Tensor:
     if not isinstance(resets, Tensor) or resets.dtype != torch.bool:
         raise TypeError(f"resets must be a bool tensor, got {getattr(resets, 'dtype', type(resets).__name__)}")
-    if resets.shape != x.shape[:-1]:
-        raise ValueError(f"resets must have shape {list(x.shape[:-1])}, like the input, got {list(resets.shape)}")
+    if resets.shape != shape:
+        raise ValueError(f"resets must have shape {list(shape)}, like the input, got {list(resets.shape)}")
     return _moved(resets, x)
 
 

@@ -15,6 +15,7 @@ from .base import RecurrentBase
 from .call import Call, format_results, read_call, unpack
 from .fallback import run_builtin
 from .route import BUILTIN, CUDNN, LOOP, Choice, Route, route, runs_as_one_stack
+from .scan import Scan, explain_scan
 
 
 class Recurrent(RecurrentBase):
@@ -83,8 +84,12 @@ class Recurrent(RecurrentBase):
         return Direction(weights, masks)
 
 
-def explain(module: Recurrent, input: Any, hx: Any = None, lengths: Any = None, resets: Tensor | None = None) -> Route:
+def explain(
+    module: Recurrent | Scan, input: Any, hx: Any = None, lengths: Any = None, resets: Tensor | None = None
+) -> Route:
     """What `module(input, ...)` would run, as `.backend`, and why, as `.reason`. Nothing is compiled or launched."""
+    if isinstance(module, Scan):
+        return explain_scan(module, input, hx, lengths, resets)
     if not isinstance(module, Recurrent):
         raise TypeError(
             f"explain takes a module of fastrnn_kernels, got {type(module).__module__}.{type(module).__name__}"

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from torch import Tensor
+
 
 def leaves(tree: Any) -> list[Any]:
     """A dict's leaves come in the dict's own order."""
@@ -27,14 +29,19 @@ def with_leaves(tree: Any, new_leaves: Iterable[Any]) -> Any:
     return map_leaves(lambda _: next(remaining), tree)
 
 
+def nesting_of(tree: Any) -> Any:
+    """The tree with None for each leaf."""
+    return map_leaves(lambda _: None, tree)
+
+
 def in_order_of(model: Any, tree: Any) -> list[Any] | None:
-    """The tree's leaves in the order of the model's, or None if they are nested differently. Lists count as tuples."""
+    """The tree's tensors in the order of the model's, or None if they are nested differently. Lists count as tuples."""
     if isinstance(model, dict):
         if not isinstance(tree, dict) or set(tree) != set(model):
             return None
         return in_order_of(list(model.values()), [tree[key] for key in model])
     if not isinstance(model, (tuple, list)):
-        return None if isinstance(tree, (tuple, list, dict)) else [tree]
+        return [tree] if isinstance(tree, Tensor) else None
     if not isinstance(tree, (tuple, list)) or len(tree) != len(model):
         return None
     found = []
@@ -53,13 +60,17 @@ def split_result(result: Any, state: Any) -> tuple[Any, list[Any]]:
         return new_state[0], new_state
     if isinstance(result, (tuple, list)) and len(result) == 2:
         new_state = in_order_of(state, result[1])
-        if new_state is not None:
+        if new_state is not None and all(isinstance(leaf, Tensor) for leaf in leaves(result[0])):
             return result[0], new_state
     raise TypeError(
-        f"a cell must return its new state or (output, new state), but for the state {outline(state)} "
-        f"it returned {outline(result)}"
+        f"a cell must return tensors, as its new state or as (output, new state), but for the state "
+        f"{_as_text(map_leaves(lambda _: 'Tensor', state))} it returned {outline(result)}"
     )
 
 
 def outline(tree: Any) -> str:
-    return str(map_leaves(lambda leaf: type(leaf).__name__, tree)).replace("'", "")
+    return _as_text(map_leaves(lambda leaf: "Tensor" if isinstance(leaf, Tensor) else type(leaf).__name__, tree))
+
+
+def _as_text(names: Any) -> str:
+    return str(names).replace("'", "")

@@ -35,6 +35,8 @@ import torch
 
 from .. import trees
 
+Row = tuple[tuple[int, ...], torch.dtype, torch.device]  # the shape, dtype and device of one step's input or state
+
 VIEWS = ("reshape", "narrow", "permute", "expand")
 
 current_line = ContextVar("current_line", default="")  # of the user's source, for the values that are being made
@@ -90,7 +92,7 @@ class Graph(NamedTuple):
 
     inputs: list[Value]
     states: list[Value]
-    tensors: list[Value]
+    captured: list[Value]
     outputs: list[Value]
     new_states: list[Value]
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .. import _compat, trees
+from .... import _compat
+from .. import trees
 from . import graph
 from .graph import Graph, Kind, Value
 

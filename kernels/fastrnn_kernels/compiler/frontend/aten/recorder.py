@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _compat, trees
+from .... import _compat
+from .. import trees
 from ..refusal import Refusal
 from . import graph
 from .decompositions import DECOMPOSITIONS
@@ -108,15 +109,12 @@ class Recorder(_compat.DispatchMode):
         return result
 
     def _bind_results(self, value: Value, result: Any, is_view: bool) -> None:
-        if (
-            is_view
-        ):  # one that views.py does not know, such as `diagonal`, so a write to it or to its base would be lost
+        protected = ""
+        if is_view:  # one that views.py does not know, such as `unfold`, so a write to it or its base would be lost
             protected = f"the memory that {value.name} views"
             for tensor, alias in self._aliases.values():
                 if alias.base is None and tensor.untyped_storage() is trees.leaves(result)[0].untyped_storage():
                     alias.protected = alias.protected or protected
-        else:
-            protected = ""
         if isinstance(result, Tensor):
             self.bind(result, value, protected)
             return

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from .. import _compat, trees
+from .... import _compat
+from .. import trees
 from ..refusal import Refusal
 from . import graph
-from .graph import Backward, Kind, Value
+from .graph import Backward, Graph, Kind, Row, Value
 from .recorder import Recorder
 
 FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n(?:    (.+))?')
@@ -39,22 +40,40 @@ def users_line(stack_trace: str) -> str:
     return f"{file}:{number}" + (f" ({code.strip()})" if code else "")
 
 
-def record(module: fx.GraphModule, arguments: Sequence[Any], strides: Sequence[Any]) -> list[Value]:
-    """The values that the module returns for these arguments, which are values of the graph or numbers."""
+def record(module: fx.GraphModule, inputs: Sequence[Row], states: Sequence[Row], captured: Sequence[Any]) -> Graph:
+    """The graph of `module(*inputs, *states, *captured)`, which returns its outputs and its new states."""
     fake_mode, needs_data = _compat.fake_tensors()
     recorder = Recorder()
+    grad_mode = torch.is_grad_enabled()
+
+    def argument(tensor: Tensor, kind: Kind, requires_grad: bool) -> Tensor:
+        recorder.bind(tensor, graph.argument(tensor, kind, grad_mode and requires_grad), PROTECTED[kind])
+        return tensor
+
+    def row_stand_in(row: Row, kind: Kind) -> Tensor:
+        shape, dtype, device = row
+        return argument(torch.empty(shape, dtype=dtype, device=device), kind, dtype.is_floating_point)
+
+    def captured_stand_in(given: Any) -> Any:
+        if not isinstance(given, Tensor):
+            return given
+        if given.layout != torch.strided or hasattr(given, "__tensor_flatten__"):
+            raise Refusal(f"the cell reads a {type(given).__name__} of layout {given.layout}, not a plain tensor")
+        shape, strides = ([int(size) for size in sizes] for sizes in (given.shape, given.stride()))
+        tensor = torch.empty_strided(shape, strides, dtype=given.dtype, device=given.device)
+        return argument(tensor, Kind.FIXED, given.requires_grad)
+
     # The caller may be in inference mode, or inside a checkpoint that counts the tensors that autograd saves.
     unchanged = torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor)
-    grad_mode = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(grad_mode), unchanged, fake_mode:
-        tensors = list(arguments)
-        for position, (value, stride) in enumerate(zip(arguments, strides, strict=True)):
-            if isinstance(value, Value):
-                tensors[position] = torch.empty_strided(value.shape, stride, dtype=value.dtype, device=value.device)
-                recorder.bind(tensors[position], value, PROTECTED[value.kind])
+        arguments = [
+            [row_stand_in(row, Kind.SEQUENCE) for row in inputs],
+            [row_stand_in(row, Kind.RECURRENT) for row in states],
+            [captured_stand_in(given) for given in captured],
+        ]
         with recorder:
-            results = _run(module, tensors, recorder, needs_data)
-    return [recorder.value_of(tensor) for tensor in trees.leaves(results)]
+            results = _run(module, trees.leaves(arguments), recorder, needs_data)
+    return Graph(*([recorder.value_of(x) for x in group if isinstance(x, Tensor)] for group in (*arguments, *results)))
 
 
 def _run(module: fx.GraphModule, tensors: list[Any], recorder: Recorder, needs_data: Any) -> Any:
@@ -98,7 +117,7 @@ def _apply_function(node: fx.Node, call: tuple[Any, Any], recorder: Recorder) ->
             return given
         value = recorder.value_of(given)
         leaf = torch.empty_like(given, requires_grad=value.differentiable)
-        recorder.bind(leaf, graph.detach(value), "an input of an autograd.Function")
+        recorder.bind(leaf, value, "an input of an autograd.Function")
         if value.differentiable:
             inputs.append((value, leaf))
         return leaf
@@ -123,7 +142,7 @@ def _with_backward(result: Tensor, inputs: list[tuple[Value, Tensor]], recorder:
     arriving = torch.empty_like(result)
     recorder.bind(arriving, cotangent)
     with torch.autograd.set_multithreading_enabled(False):
-        found = torch.autograd.grad(result, [leaf for _, leaf in inputs], arriving, allow_unused=True)
+        found = torch.autograd.grad(result, [leaf for _, leaf in inputs], arriving, allow_unused=True, create_graph=True)
     reached = [(given, tensor) for (given, _), tensor in zip(inputs, found, strict=True) if tensor is not None]
     gradients = tuple(recorder.value_of(tensor) for _, tensor in reached)
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import trees
 from . import graph
@@ -79,7 +78,15 @@ def _aten_call(value: Value) -> Call:
     op, args, name, rank = value.op, value.args, value.name, len(value.shape)
     varying = [operand for operand in value.operands if _varies(operand)]
 
+    positions = [position for position, given in enumerate(args) if isinstance(given, Value)]
+    is_flat = len(positions) == len(value.operands)
+
     def apply(lookup: Callable[[Value], Any]) -> Any:
+        if is_flat:  # which is several times quicker
+            flat = list(args)
+            for position in positions:
+                flat[position] = lookup(args[position])
+            return op(*flat, **value.kwargs)
         given = trees.map_leaves(lambda leaf: lookup(leaf) if isinstance(leaf, Value) else leaf, (args, value.kwargs))
         return op(*given[0], **given[1])
 
@@ -133,13 +140,13 @@ def _custom(value: Value) -> Call:
 
     class Custom(torch.autograd.Function):
         @staticmethod
-        def forward(ctx: Any, T: int, result: Tensor, *tensors: Tensor) -> Tensor:
-            ctx.T = T
-            ctx.save_for_backward(*tensors[len(inputs) :])
-            return result.clone()
+        def forward(ctx: Any, T: int, given: Tensor, *tensors: Tensor) -> Tensor:
+            ctx.T, output = T, given.clone()
+            pairs = zip(saved, tensors[len(inputs) :], strict=True)
+            ctx.save_for_backward(*(output if x is result and x.kind == value.kind else tensor for x, tensor in pairs))
+            return output
 
         @staticmethod
-        @once_differentiable
         def backward(ctx: Any, arriving: Tensor) -> Any:
             tensors = {cotangent: arriving, **dict(zip(saved, ctx.saved_tensors, strict=True))}
             schedule.run(tensors, ctx.T)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..refusal import Refusal
@@ -29,6 +30,10 @@ def views_of(name: str, given: dict[str, Any], results: Sequence[Tensor]) -> lis
     if name == "expand":
         shape = results[0].shape
         return [View(lambda base: graph.expand(base, shape), _write_whole)]
+    if name == "diagonal":
+        return [_diagonal(results[0].shape, given["offset"], given["dim1"], given["dim2"])]
+    if name == "as_strided" and _is_main_diagonal(results[0], given["self"]):  # as `fill_diagonal_` takes it
+        return [_diagonal(results[0].shape, 0, 0, 1)]
     if name not in ("t", "transpose", "permute", "slice", "select", "unbind", *SPLITS):
         return None
     rank = given["self"].dim()
@@ -75,6 +80,18 @@ def _sliced(dim: int, start: int, length: int, step: int, shape: Sequence[int]) 
         return graph.cat([before, middle, after], dim)
 
     return View(lambda base: graph.reshape(graph.narrow(base, dim, start, length, step), shape), write)
+
+
+def _diagonal(shape: Sequence[int], *place: int) -> View:
+    return View(
+        lambda base: graph.derive(torch.ops.aten.diagonal.default, (base, *place), shape),
+        lambda base, new: graph.derive(torch.ops.aten.diagonal_scatter.default, (base, new, *place), base.shape),
+    )
+
+
+def _is_main_diagonal(view: Tensor, base: Tensor) -> bool:
+    diagonal = (min(base.shape, default=0),), (sum(base.stride()),), base.storage_offset()
+    return base.dim() == 2 and (view.shape, view.stride(), view.storage_offset()) == diagonal
 
 
 def _write_whole(base: Value, new: Value) -> Value:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ... import ir
 from ...ir import Node
-from ..aten.graph import Kind
+from ..aten.graph import Kind, Value
 from . import draft
 
 
@@ -39,8 +39,11 @@ def fold_biases(roots: Sequence[Node]) -> list[Node]:
     projections = [node for node in nodes if node.op == "projection"]
     taken = {}
     for projection in projections:
-        count = min(len(offered.get(gate, ())) for gate in projections if gemm_of(gate) == gemm_of(projection))
-        taken[projection] = offered.get(projection, [])[:count]
+        offers = [offered.get(gate, []) for gate in projections if gemm_of(gate) == gemm_of(projection)]
+        # A tensor that serves all gates comes first, since torch can then take it whole.
+        gates_served = Counter(_tensor_at(place) for places in offers for place in places)
+        ranked = sorted(offered.get(projection, []), key=lambda x: (-gates_served[_tensor_at(x)], _tensor_at(x).serial))
+        taken[projection] = ranked[: min(map(len, offers))]
     removed = {place for places in taken.values() for place in places}
     nothing = ir.constant(0.0)
 
@@ -53,6 +56,11 @@ def fold_biases(roots: Sequence[Node]) -> list[Node]:
         return node if len(kept) == 2 else kept[0] if kept else nothing
 
     return draft.rewrite(roots, rule)
+
+
+def _tensor_at(place: tuple[Node, int]) -> Value:
+    add, side = place
+    return add.args[side].attr.value
 
 
 def _is_bias(term: Node, projection: Node) -> bool:

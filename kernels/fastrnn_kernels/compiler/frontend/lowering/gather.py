@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from ..aten import graph
 from ..aten.graph import Value
 from ..refusal import Refusal
-from .indexing import MAX_PARTS, Index, Offsets, Selection, grid
+from .indexing import MAX_PARTS, Index, Offsets, Selection, grid, whole
 
 Axis = tuple[int, int]  # size and stride
 
@@ -28,6 +28,18 @@ def gather(selections: Sequence[Selection], dim: int) -> Value:
         else:
             raise Refusal("the cell reads a tensor in an order that no view gives", value.line)
     return graph.cat(parts, dim)
+
+
+def take_part(value: Value, units: Offsets) -> Value:
+    """The matrix [B, len(units)] of some units of a value that starts with the batch."""
+    B = value.shape[0]
+    return gather([Selection(value, whole(B, value.numel // B).take(units))], 1)
+
+
+def join_parts(parts: Sequence[Value], units: Sequence[Offsets]) -> Value:
+    """The inverse of `take_part`, given every part and its units."""
+    order = list(itertools.chain(*units))
+    return take_part(graph.cat(parts, 1), tuple(sorted(range(len(order)), key=order.__getitem__)))
 
 
 def position(selection: Selection) -> tuple[int, int]:

@@ -36,9 +36,9 @@ class Lowered(NamedTuple):
     output_parts: list[list[Offsets]]
 
 
-def lower(step: Graph, outputs: Sequence[Value], precisions: Iterable[torch.dtype], hoist: bool = True) -> Lowered:
+def lower(step: Graph, outputs: Sequence[Value], precisions: Iterable[torch.dtype]) -> Lowered:
     """A cast to one of `precisions` is left out, since the kernels compute in fp32 whatever the cell's dtype."""
-    lowering = _Lowering(step, frozenset(precisions), hoist)
+    lowering = _Lowering(step, frozenset(precisions))
     try:
         while True:  # until a round has learnt nothing new about where tensors are cut, and which are computed anyway
             before = lowering.progress()
@@ -50,8 +50,8 @@ def lower(step: Graph, outputs: Sequence[Value], precisions: Iterable[torch.dtyp
 
 
 class _Lowering:
-    def __init__(self, step: Graph, precisions: frozenset[torch.dtype], hoist: bool) -> None:
-        self.step, self.precisions, self.hoist = step, precisions, hoist
+    def __init__(self, step: Graph, precisions: frozenset[torch.dtype]) -> None:
+        self.step, self.precisions = step, precisions
         self.B = step.states[0].shape[0]
         self.partitions: dict[Value, Partition] = defaultdict(Partition)
         self.computed: set[Value] = set()  # by torch before the loop, so there is no use in computing them again
@@ -142,8 +142,8 @@ class _Lowering:
     def is_loaded(self, value: Value, index: Index) -> bool:
         """Pointwise work on a sequence stays in the kernels, which saves a pass over it. Products are lowered too, but
         only to be merged with each other, and with their biases, before torch computes them."""
-        if value.kind == Kind.RECURRENT or not self.hoist:
-            return value.op == "argument" and value.kind != Kind.RECURRENT
+        if value.kind == Kind.RECURRENT:
+            return False
         if value.kind == Kind.FIXED or value in self.computed or _is_float_cast(value):
             return True
         if value.name in ("mm", "addmm"):
@@ -198,7 +198,7 @@ class _Lowering:
                 raise _ByHead
             matrix = self.resolve(weight.value, weight.at.take(columns), value.dtype)
             source = self.resolve(operand.value, part, value.dtype)
-            if self.hoist and heads == 1 and source.value.kind != Kind.RECURRENT:
+            if heads == 1 and source.value.kind != Kind.RECURRENT:
                 self.needs(source.value)
                 return Node("projection", (), draft.Projection(source, matrix, value.dtype), width)
             return Node("product", (self.block(*source),), draft.Product(matrix, heads, value.dtype), width)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -17,9 +18,9 @@ from .biases import gemm_of
 from .gather import gather, position
 from .indexing import Index, Selection
 from .lower import Lowered
-from .pointwise import FLOATS
 
 MAX_GATES = 8
+Spec = TypeVar("Spec")
 
 
 class Packed(NamedTuple):
@@ -31,7 +32,7 @@ class Packed(NamedTuple):
     weights: list[Value]
 
 
-def pack(lowered: Lowered, device: torch.device) -> Packed:
+def pack(lowered: Lowered, device: torch.device, dtype: torch.dtype) -> Packed:
     nodes = draft.all_nodes(lowered.nodes)
     inputs: list[tuple[ir.Input, Value]] = []
     params: list[tuple[ir.Param, Value]] = []
@@ -54,22 +55,28 @@ def pack(lowered: Lowered, device: torch.device) -> Packed:
         value, index = blocks[0].attr
         batched = value.kind != Kind.FIXED or any(index.rows)
         selections = [block.attr for block in blocks]
-        add_tensor(blocks, _loadable(gather(selections, 1) if batched else _vector(selections), device), batched)
-    for group in _groups(
-        nodes, "product", lambda node: (node.args, node.width, node.attr.heads), lambda x: x.attr.weight
-    ):
+        tensor = gather(selections, 1) if batched else _vector(selections)
+        add_tensor(blocks, _loadable(tensor, device, dtype), batched)
+    heads = _common_heads(nodes)
+    for group in _groups(nodes, "product", _matmul_of, lambda node: node.attr.weight):
         for first in range(0, len(group), MAX_GATES):
             gates = group[first : first + MAX_GATES]
             places.update({node: ("matmul", len(weights), gate) for gate, node in enumerate(gates)})
-            weight = ir.Weight(gates[0].args[0].width, gates[0].width, len(gates), gates[0].attr.heads)
-            weights.append((weight, gather([gate.attr.weight for gate in gates], 0)))
+            weight = ir.Weight(gates[0].args[0].width, gates[0].width, len(gates), heads)
+            matrix = gather([gate.attr.weight for gate in gates], 0)
+            weights.append((weight, _with_fewer_heads(matrix, weight, gates[0].attr.heads // heads)))
 
-    step = finish(lowered, places, *([spec for spec, _ in pairs] for pairs in (inputs, params, weights)))
+    roots, count = _placed(lowered, places), sum(map(len, lowered.state_parts))
+    step = ir.Step(_specs(inputs), _specs(params), _specs(weights), roots[:count], roots[count:])
     return Packed(step, *([value for _, value in pairs] for pairs in (inputs, params, weights)))
 
 
-def finish(lowered: Lowered, places: dict[Node, tuple[str, int, int]], *tensors: Iterable[Hashable]) -> ir.Step:
-    """The step, given its inputs, params and weights, and for each leaf or product its op, tensor and block."""
+def _specs(pairs: Sequence[tuple[Spec, Value]]) -> tuple[Spec, ...]:
+    return tuple(spec for spec, _ in pairs)
+
+
+def _placed(lowered: Lowered, places: dict[Node, tuple[str, int, int]]) -> tuple[Node, ...]:
+    """The draft's results in the IR, given the op, the tensor and the block of each leaf and product."""
     states = [(state, units) for state, parts in enumerate(lowered.state_parts) for units in parts]
 
     def rule(old: Node, node: Node) -> Node:
@@ -82,8 +89,33 @@ def finish(lowered: Lowered, places: dict[Node, tuple[str, int, int]], *tensors:
             return Node("item", (Node(op, node.args, number, old.width),), block, old.width)
         return Node(op, (), (number, block), old.width, old.is_bool)
 
-    nodes = tuple(draft.rewrite(lowered.nodes, rule))
-    return ir.Step(*map(tuple, tensors), nodes[: len(states)], nodes[len(states) :])  # type: ignore[call-arg, arg-type]
+    return tuple(draft.rewrite(lowered.nodes, rule))
+
+
+def _matmul_of(product: Node) -> Hashable:
+    """Products for which this is equal are the gates of one matmul."""
+    return product.args, product.width, product.attr.heads
+
+
+def _common_heads(nodes: Sequence[Node]) -> int:
+    """All weights of a step have the same heads, and every width is a multiple of that number."""
+    heads = [node.attr.heads for node in nodes if node.op == "product"]
+    return math.gcd(*heads, *(node.width for node in nodes)) if heads else 1
+
+
+def _with_fewer_heads(matrix: Value, weight: ir.Weight, merged: int) -> Value:
+    """The matrix of `weight`, from one in which each of its heads is `merged` heads. The new blocks are zeros."""
+    if merged == 1:
+        return matrix
+    columns = matrix.shape[1]
+    blocks = graph.reshape(matrix, (weight.gates * weight.heads, merged, weight.width // weight.heads // merged, columns))
+    own = [graph.narrow(blocks, 1, head, 1) for head in range(merged)]
+    rows = [
+        graph.derive(torch.ops.aten.constant_pad_nd.default, (block, pads), (*block.shape[:3], merged * columns))
+        for head, block in enumerate(own)
+        for pads in [(head * columns, (merged - 1 - head) * columns)]
+    ]
+    return graph.reshape(graph.cat(rows, 1), (matrix.shape[0], merged * columns))
 
 
 def _groups(
@@ -120,7 +152,7 @@ def _add(first: Value, second: Value) -> Value:
     return graph.derive(torch.ops.aten.add.Tensor, (first, second), first.shape)
 
 
-def _loadable(value: Value, device: torch.device) -> Value:
+def _loadable(value: Value, device: torch.device, dtype: torch.dtype) -> Value:
     """Torch lets a tensor without axes be on the CPU. Adding it to zeros moves it without waiting for the GPU."""
     if value.device != device:
         scalar = value
@@ -128,4 +160,5 @@ def _loadable(value: Value, device: torch.device) -> Value:
             scalar = scalar.args[0]
         zeros = graph.derive("full", (0,), value.shape, value.dtype, device)
         value = _add(zeros, graph.reshape(scalar, ()))
-    return value if value.dtype in (*FLOATS, torch.bool) else graph.cast(value, torch.float32)
+    widest = torch.promote_types(dtype, torch.float32)
+    return value if value.dtype in (torch.bool, torch.float16, torch.bfloat16, torch.float32) else graph.cast(value, widest)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from ... import ir
 from ...ir import Node
-from .. import _compat, trees
+from .... import _compat
+from .. import trees
 from ..aten.graph import Value
 from . import draft
 from .pointwise import Term, apply, root_or_zero

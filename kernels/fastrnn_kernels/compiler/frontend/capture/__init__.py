@@ -1,0 +1,9 @@
+"""Has Dynamo capture one step of a cell. Importing this package imports Dynamo, which takes seconds."""
+
+from .... import _compat
+from .eager import capture
+from .markers import StepModule, cut, trace_step
+
+MISSING = _compat.capture_missing()
+
+__all__ = ["MISSING", "StepModule", "capture", "cut", "trace_step"]

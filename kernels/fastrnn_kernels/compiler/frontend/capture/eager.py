@@ -1,0 +1,117 @@
+"""Captures a cell outside torch.compile. Dynamo's guards decide at every call whether the capture still holds.
+
+The graph is never run. What the backend returns in its place hands back the tensors that the graph would have read, so
+each call gets the cell's parameters, buffers and captured tensors as they are now.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import traceback
+import weakref
+from collections.abc import Callable, Hashable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from .... import _compat
+from ..aten.graph import Row
+from ..aten.replay import users_line
+from ..refusal import Refusal
+from .markers import StepModule, cut, trace_step
+
+# For one kind of cell and one set of shapes. A Python number that changes at every call would compile without end.
+MAX_VARIANTS = 32
+
+
+def capture(
+    cell: Callable[..., Any], nesting: tuple[Any, Any], inputs: tuple[Row, ...], states: tuple[Row, ...], retry: bool
+) -> tuple[StepModule, list[Any], Any]:
+    """The step, the values that it captures, and how its outputs are nested. An unchanged cell gives the same module.
+
+    A failed trace leaves no guards, so a cell that failed once is traced again only if `retry` is set.
+    """
+    tracer = _tracer(getattr(cell, "__code__", type(cell)), inputs, states)
+    if tracer.failures and not retry and (failure := tracer.failures.get(_identity(cell))):
+        raise Refusal(*failure)
+    try:
+        with tracer.settings():
+            found = tracer.traced(cell, nesting, inputs, states)
+    except tracer.errors as error:
+        tracer.failures[_identity(cell)] = failure = _explain(error)
+        raise Refusal(*failure) from error
+    if found is None:
+        raise Refusal("Dynamo, which captures the cell, is switched off")
+    if tracer.failures:
+        tracer.failures.pop(_identity(cell), None)
+    (step, arguments), output_nesting = found
+    return step, [arguments[position] for position in step.captured], output_nesting
+
+
+def _call_cell(cell: Callable[..., Any], nesting: Any, inputs: Any, states: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        return None
+    results, output_nesting = trace_step(cell, nesting, inputs, states)
+    return results[0], output_nesting
+
+
+def _backend(traced: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+    effect = _compat.side_effect()
+    is_symbolic = any(isinstance(example, (torch.SymInt, torch.SymFloat)) for example in examples)
+
+    def refuse(*arguments: Any) -> Any:  # Raising here also keeps Dynamo from replaying the side effect.
+        raise Refusal(f"the cell {effect or 'reads a tensor that is marked as dynamic'}")
+
+    if effect or is_symbolic:
+        return refuse
+    step = cut(traced)
+    return lambda *arguments: [(step, arguments)]
+
+
+class _Tracer:
+    """Dynamo keeps its captures on a code object and tries them in turn, so each tracer has a copy of its own."""
+
+    def __init__(self) -> None:
+        function = FunctionType(_call_cell.__code__.replace(), globals())
+        self.traced = torch.compile(function, backend=_backend, fullgraph=True, dynamic=False)
+        self.settings = functools.partial(_compat.dynamo_settings, MAX_VARIANTS)
+        self.errors = _compat.dynamo_errors()
+        self.failures: dict[Hashable, tuple[str, str]] = {}
+
+
+@functools.lru_cache(maxsize=1024)
+def _tracer(kind: Hashable, inputs: tuple[Row, ...], states: tuple[Row, ...]) -> _Tracer:
+    return _Tracer()
+
+
+def _identity(cell: Any) -> Hashable:
+    """Equal for the closures, partials and bound methods that a caller makes anew at each call."""
+    if isinstance(cell, nn.Module):
+        return weakref.ref(cell), cell.training
+    if inspect.ismethod(cell):
+        return _identity(cell.__func__), _identity(cell.__self__)
+    if isinstance(cell, functools.partial):
+        code, parts = _identity(cell.func), [*cell.args, *cell.keywords.values()]
+    elif inspect.isfunction(cell):
+        code, parts = cell.__code__, [variable.cell_contents for variable in cell.__closure__ or ()]
+    else:
+        return type(cell)
+    return code, *(_identity(part) for part in parts if isinstance(part, nn.Module))
+
+
+def _explain(error: Exception) -> tuple[str, str]:
+    """The reason for a refusal, and the user's line."""
+    if isinstance(error, _compat.dynamo_errors()[1]):
+        return (
+            f"the cell has changed {MAX_VARIANTS} times between calls. If a Python number that it reads keeps changing, "
+            "make that a tensor",
+            "",
+        )
+    lines = [line.strip() for line in str(error).partition("from user code:")[0].splitlines() if line.strip()]
+    details = [line.removeprefix("Explanation: ") for line in lines if line.startswith("Explanation: ")]
+    summary = ": ".join([*lines[:1], *details[:1]])
+    stack = "".join(traceback.format_list(getattr(error, "real_stack", None) or []))
+    return f"Dynamo cannot trace the cell ({summary})", users_line(stack)

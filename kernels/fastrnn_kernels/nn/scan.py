@@ -1,0 +1,100 @@
+"""`scan` and `Scan`: any recurrent cell in plain PyTorch, run over a sequence in fused kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..compiler.frontend import trees
+from ..compiler.frontend.program import Program
+from ..compiler.frontend.refusal import Refusal
+from ..ops import steps
+from .base import check_engine
+from .route import LOOP, Route
+from .scan_call import read_scan_call
+from .scan_route import fuse_cell, loop_reason, refused, run_scan
+
+
+def scan(
+    cell: Callable[..., Any],
+    xs: Any,
+    state: Any,
+    lengths: Any = None,
+    resets: Tensor | None = None,
+    reverse: bool = False,
+    engine: str = "auto",
+) -> tuple[Any, Any]:
+    """The stacked outputs and the last state of the loop `for x in xs: ... cell(x, state)`, with all its gradients.
+
+    `xs` is a tensor [T, B, ...] and `state` a tensor [B, ...], or each a tuple or dict of them. The cell returns its new
+    state, whose first tensor is then the output, or `(output, new state)`.
+
+    Past its entry in `lengths` [B], a sequence keeps its state and has zero outputs. Where `resets` [T, B] is true, the
+    state that enters the step is zero. `reverse` walks from the last step to the first. A cell that cannot be fused
+    runs as the loop under `engine="auto"`, and raises under `"triton"`. `"torch"` always runs the loop.
+    """
+    return _scan(cell, xs, state, lengths, resets, reverse, engine, batch_first=False)
+
+
+class Scan(nn.Module):
+    """`scan` as a layer. With `batch_first`, the inputs, the outputs and `resets` are [B, T, ...]."""
+
+    def __init__(
+        self, cell: Callable[..., Any], batch_first: bool = False, reverse: bool = False, engine: str = "auto"
+    ) -> None:
+        super().__init__()
+        check_engine(engine)
+        if not callable(cell):
+            raise TypeError(f"Scan takes a module or a function as its cell, got {type(cell).__name__}")
+        self.cell, self.batch_first, self.reverse, self.engine = cell, batch_first, reverse, engine
+
+    def forward(self, xs: Any, state: Any, lengths: Any = None, resets: Tensor | None = None) -> tuple[Any, Any]:
+        return _scan(self.cell, xs, state, lengths, resets, self.reverse, self.engine, self.batch_first)
+
+    def triton_source(self, xs: Any, state: Any) -> str:
+        """The Triton code of the step and its gradient, as generated for these arguments. Nothing is launched."""
+        program = _program_or_reason(self, xs, state, None, None)
+        if isinstance(program, str):
+            raise RuntimeError(f"this call has no Triton code: {program}")
+        return steps.kernel_source(program.step)
+
+    def extra_repr(self) -> str:
+        return f"batch_first={self.batch_first}, reverse={self.reverse}, engine={self.engine!r}"
+
+
+def explain_scan(layer: Scan, xs: Any, state: Any, lengths: Any, resets: Tensor | None) -> Route:
+    program = _program_or_reason(layer, xs, state, lengths, resets)
+    if isinstance(program, str):
+        return Route(LOOP, program)
+    backend, reason = steps.explain_steps(program.step, program.B, program.dtype, program.device)
+    return Route(backend or LOOP, reason)
+
+
+def _scan(
+    cell: Callable[..., Any],
+    xs: Any,
+    state: Any,
+    lengths: Any,
+    resets: Tensor | None,
+    reverse: bool,
+    engine: str,
+    batch_first: bool,
+) -> tuple[Any, Any]:
+    call = read_scan_call(xs, state, lengths, resets, reverse, batch_first)
+    outputs, states = run_scan(cell, trees.nesting_of((xs, state)), call, engine)
+    if batch_first:
+        outputs = trees.map_leaves(lambda y: y.transpose(0, 1), outputs)
+    return outputs, trees.with_leaves(state, states)
+
+
+def _program_or_reason(layer: Scan, xs: Any, state: Any, lengths: Any, resets: Tensor | None) -> Program | str:
+    """Raises what the call itself would."""
+    call = read_scan_call(xs, state, lengths, resets, layer.reverse, layer.batch_first)
+    if reason := loop_reason(call, layer.engine):
+        return reason
+    try:
+        return fuse_cell(layer.cell, trees.nesting_of((xs, state)), call, retry=True)[0].program
+    except Refusal as refusal:
+        if layer.engine == "triton":
+            raise refused(refusal) from refusal
+        return str(refusal)

@@ -1,0 +1,191 @@
+"""Chooses between the kernels and the loop for a scan, and joins the compiler's front end to its back end.
+
+The capture is imported only where the kernels can run, since it imports Dynamo.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from .. import _compat
+from ..compiler.frontend import trees
+from ..compiler.frontend.aten.graph import Row
+from ..compiler.frontend.aten.replay import record
+from ..compiler.frontend.program import Program
+from ..compiler.frontend.refusal import Refusal
+from ..ops import steps
+from .base import check_engine
+from .route import obstacle
+from .scan_call import ScanCall, run_loop
+
+if TYPE_CHECKING:
+    from ..compiler.frontend.capture import StepModule
+
+Results = tuple[Any, list[Tensor]]  # the outputs, nested as the cell nests them, and the leaves of the last state
+
+
+class Fused(NamedTuple):
+    program: Program
+    run_steps: Callable[..., Any]
+
+
+# For each captured step, and each set of sizes and numbers that it was given: its program, or why there is none.
+_fused: weakref.WeakKeyDictionary[fx.GraphModule, dict[Any, Fused | tuple[str, str]]] = weakref.WeakKeyDictionary()
+
+
+def run_scan(cell: Callable[..., Any], nesting: tuple[Any, Any], call: ScanCall, engine: str) -> Results:
+    if loop_reason(call, engine):
+        return run_loop(cell, nesting, call)
+    if torch.compiler.is_dynamo_compiling():
+        return _run_in_graph(cell, nesting, call, engine)
+    try:
+        fused, captured, output_nesting = fuse_cell(cell, nesting, call, retry=engine == "triton")
+    except Refusal as refusal:
+        _report(refusal, engine)
+    else:
+        outputs, states = fused.program.run(fused.run_steps, captured, *call)
+        return trees.with_leaves(output_nesting, outputs), states
+    return run_loop(cell, nesting, call)
+
+
+def loop_reason(call: ScanCall, engine: str) -> str:
+    """Why the call runs as the loop, whatever the cell. It is empty if the cell decides."""
+    check_engine(engine)
+    if engine == "torch":
+        return 'engine="torch" asks for the loop'
+    if call.states[0].shape[0] == 0:
+        return "an empty batch leaves nothing to launch"
+    cause = _obstacle(call.states[0])
+    if cause and engine == "triton":
+        raise refused(cause)
+    return cause
+
+
+def refused(cause: object) -> RuntimeError:
+    return RuntimeError(f'engine="triton" cannot serve this call: {cause}. engine="auto" would run the loop.')
+
+
+def fuse_cell(
+    cell: Callable[..., Any], nesting: tuple[Any, Any], call: ScanCall, retry: bool
+) -> tuple[Fused, list[Any], Any]:
+    """The cell's program, the tensors that the cell captures, and how its outputs are nested. Raises a `Refusal`."""
+    from ..compiler.frontend import capture
+
+    inputs = tuple([(x.shape[1:], x.dtype, x.device) for x in call.sequences])
+    states = tuple([(x.shape, x.dtype, x.device) for x in call.states])
+    step, captured, output_nesting = capture.capture(cell, nesting, inputs, states, retry)
+    return _fuse(step, captured, None, call), captured, output_nesting
+
+
+def _obstacle(state: Tensor) -> str:
+    if cause := obstacle(state.device, state.dtype):
+        return cause
+    if not torch.compiler.is_dynamo_compiling():
+        if _compat.may_be_in_dispatch_mode():
+            return "a cell cannot be captured under a TorchDispatchMode"
+        if _compat.may_carry_tangents():
+            return "the kernels have no forward-mode derivative"
+    from ..compiler.frontend import capture
+
+    return capture.MISSING
+
+
+def _fuse(step: StepModule, captured: Sequence[Any], variant: Any, call: ScanCall) -> Fused:
+    variants = _fused.setdefault(step.module, {})
+    if variant not in variants:
+        try:
+            with _compat.without_dispatch_modes():
+                program = Program(record(step.module, step.inputs, step.states, captured))
+            if cause := obstacle(program.device, program.dtype):
+                raise Refusal(cause)
+            backend, reason = steps.explain_steps(program.step, program.B, program.dtype, program.device)
+            if backend is None:
+                raise Refusal(reason)
+            variants[variant] = Fused(program, functools.partial(steps.run_steps, steps.register_step(program.step)))
+        except Refusal as refusal:
+            variants[variant] = refusal.reason, refusal.line
+    fused = variants[variant]
+    if not isinstance(fused, Fused):
+        raise Refusal(*fused)
+    if call.lengths is not None:
+        fused.program.check_lengths()
+    return fused
+
+
+def _report(refusal: Refusal, engine: str) -> None:
+    if engine == "triton":
+        raise refused(refusal) from refusal
+    _warn_once(f"fastrnn_kernels runs this cell as a Python loop: {refusal}")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
+
+
+def _run_in_graph(cell: Callable[..., Any], nesting: tuple[Any, Any], call: ScanCall, engine: str) -> Results:
+    """Under torch.compile, the caller's Dynamo captures the step and guards it. `_scan_graph` gets the step's graph."""
+    from ..compiler.frontend import capture
+
+    sequences, states, lengths, resets, reverse = call
+    inputs, first_states = [_static_row(x, 1) for x in sequences], [_static_row(x, 0) for x in states]
+
+    def traced() -> Any:
+        return capture.trace_step(cell, nesting, inputs, first_states, (sequences, states, lengths, resets))
+
+    results, output_nesting = _compat.call_with_graph(
+        functools.partial(_scan_graph, reverse=reverse, engine=engine), traced
+    )
+    if results is None:
+        return run_loop(cell, nesting, call)
+    return trees.with_leaves(output_nesting, results[: -len(states)]), results[-len(states) :]
+
+
+def _static_row(tensor: Tensor, start: int) -> Row:
+    """`operator.index` has Dynamo specialise a symbolic size."""
+    return tuple([operator.index(size) for size in tensor.shape[start:]]), tensor.dtype, tensor.device
+
+
+def _scan_graph(traced: Callable[..., Any], reverse: bool, engine: str) -> Callable[..., Any]:
+    """The function that torch.compile traces in place of a graph of `trace_step`."""
+    from ..compiler.frontend import capture
+
+    if not isinstance(traced, fx.GraphModule):  # after a graph break, it is the Python function itself
+        _report(Refusal("the cell breaks torch.compile's graph"), engine)
+        return lambda: (None, None)
+    step = capture.cut(traced)
+
+    def scan(*arguments: Any) -> tuple[Tensor, ...]:
+        passed = trees.map_leaves(lambda position: None if position is None else arguments[position], step.passed)
+        call = ScanCall(*passed, reverse)
+        captured = [_specialised(arguments[position]) for position in step.captured]
+        variant = tuple(tuple(map(int, x.shape)) if isinstance(x, Tensor) else x for x in captured)
+        try:
+            fused = _fuse(step, captured, variant, call)
+        except Refusal as refusal:
+            _report(refusal, engine)
+            states = [state.to(dtype) for state, (_, dtype, _) in zip(call.states, step.states, strict=True)]
+            outputs, states = run_loop(
+                lambda x, state: step.module(*x, *state, *captured),
+                trees.nesting_of((call.sequences, states)),
+                call._replace(states=states),
+            )
+        else:
+            outputs, states = fused.program.run(fused.run_steps, captured, *call)
+        return *outputs, *states
+
+    return scan
+
+
+def _specialised(argument: Any) -> Any:
+    if isinstance(argument, torch.SymFloat):
+        return float(argument)
+    return int(argument) if isinstance(argument, torch.SymInt) else argument

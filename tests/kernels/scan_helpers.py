@@ -1,0 +1,111 @@
+"""Runs a cell through `fk.scan` forward and backward, and holds the results against its loop in fp64."""
+
+import copy
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+import fastrnn_kernels as fk
+from fastrnn_kernels.compiler import interpreter, ir
+from fastrnn_kernels.compiler.frontend import trees
+from fastrnn_kernels.nn import scan_route
+from fastrnn_kernels.ops import steps
+from tests.kernels.helpers import assert_close
+
+
+@contextmanager
+def interpreted_ir():
+    """The IR's interpreter takes the kernels' place, on any device and in any dtype. Yields the steps that it ran."""
+    ran = []
+
+    def run_steps(step, inputs, params, weights, states, **options):
+        assert_keeps_the_rules(step, inputs, params, weights, states, options["T"])
+        ran.append(step)
+        return interpreter.run_steps(step, inputs, params, weights, states, **options)
+
+    back_end = {"run_steps": run_steps, "register_step": lambda step: step, "explain_steps": lambda *_: ("triton", "")}
+    with (
+        mock.patch.multiple(steps, **back_end),
+        mock.patch.multiple(scan_route, obstacle=lambda device, dtype: "", _fused={}),
+    ):
+        yield ran
+
+
+def assert_keeps_the_rules(step, inputs, params, weights, states, T):
+    """The rules that the kernels rely on, and that the interpreter's broadcasting would forgive."""
+    B = len(states[0])
+    assert [x.shape for x in inputs] == [(T, B, x.blocks * x.width or 1) for x in step.inputs]
+    assert [p.shape for p in params] == [(*[B] * p.batched, p.blocks * p.width or 1) for p in step.params]
+    assert [w.shape for w in weights] == [(w.gates * w.width, w.operand_width // w.heads) for w in step.weights]
+    assert [state.shape for state in states] == [(B, node.width) for node in step.new_states]
+    for tensor, spec in zip([*inputs, *params], [*step.inputs, *step.params], strict=True):
+        assert tensor.dtype == torch.bool if spec.is_bool else tensor.is_floating_point()
+    assert all(param.width or param.batched for param in step.params)
+    assert all(1 <= weight.gates <= 8 for weight in step.weights)
+    assert all(node.width and not node.is_bool for node in [*step.new_states, *step.outputs])
+    nodes = nodes_of(step)
+    assert sorted(node.attr for node in nodes if node.op == "matmul") == list(range(len(weights)))
+    (heads,) = {weight.heads for weight in step.weights} or {1}
+    for node in nodes:
+        assert node.width % heads == 0
+        if node.op in ir.POINTWISE:
+            assert node.width == ir.pointwise(node.op, *node.args).width
+            numbers = node.args[1:] if node.op == "where" else node.args
+            assert all(arg.is_bool == node.op.startswith(("logical", "to_float")) for arg in numbers), node.op
+        elif node.op in ("matmul", "moments", "row_sum", "custom"):
+            assert all(arg.width and not arg.is_bool for arg in node.args), node.op
+        elif node.op == "broadcast":
+            assert node.args[0].width == 0
+
+
+def nodes_of(step):
+    nodes = ir.topological_order([*step.new_states, *step.outputs])
+    gradients = [x for node in nodes if node.op == "custom" for x in node.attr.gradients if x is not None]
+    return nodes + ir.topological_order(gradients, nodes)
+
+
+def build_case(case, T=3, B=2, I=5, H=12, device="cpu", dtype=torch.float64):
+    """The cell, its input and its state. No parameter stays at zero or one, where it would hide a mistake."""
+    cell = case.build(I, H)
+    with torch.no_grad():
+        for parameter in cell.parameters():
+            parameter += 0.05 * torch.randn_like(parameter)
+    xs = case.input(lambda *shape: torch.randn(T, B, *shape), I, H)
+    state = case.state(lambda *shape: torch.randn(B, *shape) / 2, I, H)
+    return cell.to(device, dtype), *converted((xs, state), device, dtype)
+
+
+def converted(tree, device, dtype):
+    return trees.map_leaves(lambda x: x.to(device, dtype if x.is_floating_point() else None), tree)
+
+
+def run_scan(cell, xs, state, engine="triton", scan=fk.scan, captured=(), **options):
+    """The outputs, the last states, and every gradient of a seeded random loss on both, by name."""
+    xs, state = trees.map_leaves(lambda x: x.detach().requires_grad_(x.is_floating_point()), (xs, state))
+    ys, last = scan(cell, xs, state, engine=engine, **options)
+    results = _named("y", ys) | _named("last", last)
+    leaves = _named("x", xs) | _named("state", state) | _named("captured", captured)
+    leaves |= dict(cell.named_parameters()) if isinstance(cell, torch.nn.Module) else {}
+    leaves = {f"d_{name}": leaf for name, leaf in leaves.items() if leaf.requires_grad}
+    generator = torch.Generator().manual_seed(1)
+    incoming = [torch.randn(x.shape, generator=generator).bfloat16().to(x) for x in results.values()]  # exact
+    used = [(x, dx) for x, dx in zip(results.values(), incoming, strict=True) if x.requires_grad]
+    gradients = torch.autograd.grad([x for x, _ in used], [*leaves.values()], [dx for _, dx in used], materialize_grads=True)
+    return {name: x.detach() for name, x in (results | dict(zip(leaves, gradients, strict=True))).items()}
+
+
+def _named(prefix, tree):
+    return {f"{prefix}{position}": leaf for position, leaf in enumerate(trees.leaves(tree))}
+
+
+def run_exact(cell, xs, state, **options):
+    """The loop in fp64."""
+    cell = copy.deepcopy(cell).double() if isinstance(cell, torch.nn.Module) else cell
+    return run_scan(cell, *converted((xs, state), None, torch.float64), engine="torch", **options)
+
+
+def assert_is_the_loop(cell, xs, state, scan=fk.scan, **options):
+    """Within rounding of the loop in fp64, at sizes too small for a ratio of errors to be steady."""
+    tolerance = 1e-11 if trees.leaves(state)[0].dtype == torch.float64 else 3e-5
+    assert_close(run_scan(cell, xs, state, scan=scan, **options), run_exact(cell, xs, state, **options), tolerance)
