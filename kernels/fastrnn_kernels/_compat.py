@@ -8,8 +8,8 @@ import functools
 import os
 import pkgutil
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -188,13 +188,12 @@ def register_weights(module: nn.RNNBase, names: list[list[str]]) -> None:
 # Capturing a user's cell. Dynamo takes seconds to import, so each of these names is imported when it is first needed.
 
 CAPTURE_NAMES = (
-    "torch._dynamo.config.optimize_ddp",
     "torch._dynamo.config.recompile_limit",
-    "torch._dynamo.config.skip_nnmodule_hook_guards",
-    "torch._dynamo.config.suppress_errors",
     "torch._dynamo.exc.FailOnRecompileLimitHit",
     "torch._dynamo.exc.TorchDynamoException",
+    "torch._dynamo.run",
     "torch._dynamo.symbolic_convert.InstructionTranslator",
+    "torch._dynamo.variables.UserMethodVariable.call_function",
     "torch._dynamo.variables.base.AttributeMutationExisting",
     "torch._dynamo.variables.base.ValueMutationExisting",
     "torch._higher_order_ops.wrap.dynamo_bypassing_wrapper",
@@ -205,6 +204,15 @@ CAPTURE_NAMES = (
     "torch.utils._python_dispatch.TorchDispatchMode",
     "torch.utils._python_dispatch._disable_current_modes",
 )
+DYNAMO_SETTINGS = {
+    # By default, Dynamo saves time by not looking for a new hook, a frozen or recast parameter, or a changed default.
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "optimize_ddp": False,  # which would cut the graph into pieces
+    "suppress_errors": False,
+}
 # The names of nodes in Dynamo's graphs.
 APPLY_FUNCTION, ENTER_AUTOCAST, EXIT_AUTOCAST = "autograd_function_apply", "_enter_autocast", "_exit_autocast"
 
@@ -246,11 +254,33 @@ def fake_tensors() -> tuple[AbstractContextManager[Any], tuple[type[Exception], 
     return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True), errors
 
 
-def dynamo_settings(recompile_limit: int) -> AbstractContextManager[Any]:
-    """Dynamo then sees a hook that is added to a module later, keeps a graph whole under DDP, and hides no error."""
-    return torch._dynamo.config.patch(
-        skip_nnmodule_hook_guards=False, optimize_ddp=False, suppress_errors=False, recompile_limit=recompile_limit
-    )
+@contextmanager
+def dynamo_settings(recompile_limit: int) -> Iterator[None]:
+    """For the time in which Dynamo traces a cell and builds its guards."""
+    config = torch._dynamo.config
+    settings = {name: value for name, value in DYNAMO_SETTINGS.items() if hasattr(config, name)}
+    with config.patch(settings | {"recompile_limit": recompile_limit}), _apply_as_attribute():
+        yield
+
+
+def _apply_as_attribute() -> AbstractContextManager[Any]:
+    """Dynamo 2.11 fails on `self.spike = Spike.apply`, where it steps into `apply` as into any other bound method."""
+    method = torch._dynamo.variables.UserMethodVariable
+    call = method.call_function
+
+    def call_function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if self.fn is vars(torch.autograd.Function)["apply"].__func__:
+            return self.obj.call_method(tx, "apply", args, kwargs)
+        return call(self, tx, args, kwargs)
+
+    from unittest import mock
+
+    return mock.patch.object(method, "call_function", call_function) if torch.__version__ < "2.16" else nullcontext()
+
+
+def without_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs what Dynamo has made of the function, if its guards hold, or else the function itself."""
+    return torch._dynamo.run(function)
 
 
 def dynamo_errors() -> tuple[type[Exception], type[Exception]]:

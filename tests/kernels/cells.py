@@ -271,7 +271,16 @@ class NAS(nn.Module):
     def forward(self, x, state):
         h, c = state
         p, q = self.ih(x).chunk(8, 1), self.hh(h).chunk(8, 1)
-        activations = [torch.sigmoid, F.relu, torch.sigmoid, F.relu, torch.tanh, torch.sigmoid, torch.tanh, torch.sigmoid]
+        activations = [
+            torch.sigmoid,
+            F.relu,
+            torch.sigmoid,
+            F.relu,
+            torch.tanh,
+            torch.sigmoid,
+            torch.tanh,
+            torch.sigmoid,
+        ]
         a = [f(p[k] * q[k] if k == 3 else p[k] + q[k]) for k, f in enumerate(activations)]
         c = torch.tanh(torch.tanh(a[0] * a[1]) + c) * torch.tanh(a[2] + a[3])
         return torch.tanh(c * torch.tanh(torch.tanh(a[4] * a[5]) + torch.sigmoid(a[6] + a[7]))), c

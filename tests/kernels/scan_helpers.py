@@ -11,7 +11,7 @@ from fastrnn_kernels.compiler import interpreter, ir
 from fastrnn_kernels.compiler.frontend import trees
 from fastrnn_kernels.nn import scan_route
 from fastrnn_kernels.ops import steps
-from tests.kernels.helpers import assert_close
+from tests.kernels.helpers import EPSILONS, assert_close, error
 
 
 @contextmanager
@@ -70,10 +70,14 @@ def build_case(case, T=3, B=2, I=5, H=12, device="cpu", dtype=torch.float64):
     cell = case.build(I, H)
     with torch.no_grad():
         for parameter in cell.parameters():
-            parameter += 0.05 * torch.randn_like(parameter)
+            parameter += 0.2 * torch.randn_like(parameter) / (H**0.5 if parameter.dim() > 1 else 1)
+    return cell.to(device, dtype), *draw_arguments(case, T, B, I, H, device, dtype)
+
+
+def draw_arguments(case, T, B, I, H, device, dtype):
     xs = case.input(lambda *shape: torch.randn(T, B, *shape), I, H)
     state = case.state(lambda *shape: torch.randn(B, *shape) / 2, I, H)
-    return cell.to(device, dtype), *converted((xs, state), device, dtype)
+    return converted((xs, state), device, dtype)
 
 
 def converted(tree, device, dtype):
@@ -91,7 +95,9 @@ def run_scan(cell, xs, state, engine="triton", scan=fk.scan, captured=(), **opti
     generator = torch.Generator().manual_seed(1)
     incoming = [torch.randn(x.shape, generator=generator).bfloat16().to(x) for x in results.values()]  # exact
     used = [(x, dx) for x, dx in zip(results.values(), incoming, strict=True) if x.requires_grad]
-    gradients = torch.autograd.grad([x for x, _ in used], [*leaves.values()], [dx for _, dx in used], materialize_grads=True)
+    gradients = torch.autograd.grad(
+        [x for x, _ in used], [*leaves.values()], [dx for _, dx in used], materialize_grads=True
+    )
     return {name: x.detach() for name, x in (results | dict(zip(leaves, gradients, strict=True))).items()}
 
 
@@ -105,7 +111,42 @@ def run_exact(cell, xs, state, **options):
     return run_scan(cell, *converted((xs, state), None, torch.float64), engine="torch", **options)
 
 
-def assert_is_the_loop(cell, xs, state, scan=fk.scan, **options):
+def assert_is_the_loop(cell, xs, state, scan=fk.scan, tolerance=1e-11, **options):
     """Within rounding of the loop in fp64, at sizes too small for a ratio of errors to be steady."""
-    tolerance = 1e-11 if trees.leaves(state)[0].dtype == torch.float64 else 3e-5
+    tolerance = tolerance if trees.leaves(state)[0].dtype == torch.float64 else 3e-5
     assert_close(run_scan(cell, xs, state, scan=scan, **options), run_exact(cell, xs, state, **options), tolerance)
+
+
+def assert_as_accurate_as_the_loop(cell, calls, precision, scan=fk.scan):
+    """Within twice the loop's error against fp64, and one rounding. Each call is (xs, state, options).
+
+    The errors are taken over all calls together, since that of a single number, such as a scalar's gradient, is luck.
+    """
+
+    def pooled(run, **fixed):
+        results = [run(cell, xs, state, **options, **fixed) for xs, state, options in calls]
+        return {name: torch.stack([result[name] for result in results]) for name in results[0]}
+
+    ours, loop, exact = pooled(run_scan, scan=scan), pooled(run_scan, scan=scan, engine="torch"), pooled(run_exact)
+    faults = []
+    for name, truth in exact.items():
+        assert (ours[name].dtype, ours[name].shape) == (loop[name].dtype, truth.shape), name
+        if not error(ours[name], truth) <= 2 * error(loop[name], truth) + EPSILONS[precision]:
+            faults.append(f"{name}: off by {error(ours[name], truth):.1e}, the loop by {error(loop[name], truth):.1e}")
+    assert not faults, "; ".join(faults)
+
+
+def under_autocast(dtype):
+    def scan(cell, xs, state, **options):
+        with torch.autocast(trees.leaves(xs)[0].device.type, dtype):
+            return fk.scan(cell, xs, state, **options)
+
+    return scan
+
+
+def ragged(T, B, device):
+    """Options of a scan with a full row, an empty one if there are three, and a reset at about every fourth step."""
+    lengths = torch.tensor([T, T // 2, 0, *torch.randint(T + 1, (B,)).tolist()][:B], device=device)
+    resets = torch.rand(T, B, device=device) < 0.25
+    resets[T // 2, 0] = True
+    return {"lengths": lengths, "resets": resets}

@@ -26,8 +26,8 @@ def scan(
 ) -> tuple[Any, Any]:
     """The stacked outputs and the last state of the loop `for x in xs: ... cell(x, state)`, with all its gradients.
 
-    `xs` is a tensor [T, B, ...] and `state` a tensor [B, ...], or each a tuple or dict of them. The cell returns its new
-    state, whose first tensor is then the output, or `(output, new state)`.
+    `xs` is a tensor [T, B, ...] and `state` a tensor [B, ...], or each a tuple or dict of them. The cell returns its
+    new state, whose first tensor is then the output, or `(output, new state)`.
 
     Past its entry in `lengths` [B], a sequence keeps its state and has zero outputs. Where `resets` [T, B] is true, the
     state that enters the step is zero. `reverse` walks from the last step to the first. A cell that cannot be fused

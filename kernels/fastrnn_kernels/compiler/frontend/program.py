@@ -1,4 +1,4 @@
-"""A captured step as a program for a whole sequence: torch's operators, then the loop over an `ir.Step`, then torch's."""
+"""A captured step as a program for a whole sequence: the loop over an `ir.Step`, between two runs of torch calls."""
 
 from __future__ import annotations
 

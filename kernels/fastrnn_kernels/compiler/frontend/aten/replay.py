@@ -142,7 +142,9 @@ def _with_backward(result: Tensor, inputs: list[tuple[Value, Tensor]], recorder:
     arriving = torch.empty_like(result)
     recorder.bind(arriving, cotangent)
     with torch.autograd.set_multithreading_enabled(False):
-        found = torch.autograd.grad(result, [leaf for _, leaf in inputs], arriving, allow_unused=True, create_graph=True)
+        found = torch.autograd.grad(
+            result, [leaf for _, leaf in inputs], arriving, allow_unused=True, create_graph=True
+        )
     reached = [(given, tensor) for (given, _), tensor in zip(inputs, found, strict=True) if tensor is not None]
     gradients = tuple(recorder.value_of(tensor) for _, tensor in reached)
 

@@ -35,18 +35,7 @@ def capture(
     A failed trace leaves no guards, so a cell that failed once is traced again only if `retry` is set.
     """
     tracer = _tracer(getattr(cell, "__code__", type(cell)), inputs, states)
-    if tracer.failures and not retry and (failure := tracer.failures.get(_identity(cell))):
-        raise Refusal(*failure)
-    try:
-        with tracer.settings():
-            found = tracer.traced(cell, nesting, inputs, states)
-    except tracer.errors as error:
-        tracer.failures[_identity(cell)] = failure = _explain(error)
-        raise Refusal(*failure) from error
-    if found is None:
-        raise Refusal("Dynamo, which captures the cell, is switched off")
-    if tracer.failures:
-        tracer.failures.pop(_identity(cell), None)
+    found = tracer.look_up(cell, nesting, inputs, states) or tracer.trace(cell, nesting, inputs, states, retry)
     (step, arguments), output_nesting = found
     return step, [arguments[position] for position in step.captured], output_nesting
 
@@ -76,10 +65,24 @@ class _Tracer:
 
     def __init__(self) -> None:
         function = FunctionType(_call_cell.__code__.replace(), globals())
-        self.traced = torch.compile(function, backend=_backend, fullgraph=True, dynamic=False)
-        self.settings = functools.partial(_compat.dynamo_settings, MAX_VARIANTS)
-        self.errors = _compat.dynamo_errors()
-        self.failures: dict[Hashable, tuple[str, str]] = {}
+        self.look_up = _compat.without_tracing(function)
+        self._compiled = torch.compile(function, backend=_backend, fullgraph=True, dynamic=False)
+        self._failures: dict[Hashable, tuple[str, str]] = {}
+
+    def trace(self, cell: Callable[..., Any], nesting: Any, inputs: Any, states: Any, retry: bool) -> Any:
+        identity = _identity(cell)
+        if identity in self._failures and not retry:
+            raise Refusal(*self._failures[identity])
+        try:
+            with _compat.dynamo_settings(MAX_VARIANTS):
+                found = self._compiled(cell, nesting, inputs, states)
+        except _compat.dynamo_errors() as error:
+            self._failures[identity] = _explain(error)
+            raise Refusal(*self._failures[identity]) from error
+        if found is None:
+            raise Refusal("Dynamo, which captures the cell, is switched off")
+        self._failures.pop(identity, None)
+        return found
 
 
 @functools.lru_cache(maxsize=1024)

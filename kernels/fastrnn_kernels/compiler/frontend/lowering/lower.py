@@ -114,7 +114,7 @@ class _Lowering:
                 return Selection(value, index)
 
     def rounds(self, cast: Value) -> bool:
-        """Whether the cast rounds to a dtype that the cell does not otherwise work in, and so is part of its meaning."""
+        """Whether the cast rounds to a dtype that the cell does not otherwise work in, and so is meant to round."""
         return cast.dtype not in self.precisions and torch.promote_types(cast.args[0].dtype, cast.dtype) != cast.dtype
 
     def lower(self, value: Value, index: Index) -> Node:

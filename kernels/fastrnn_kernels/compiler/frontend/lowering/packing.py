@@ -108,7 +108,9 @@ def _with_fewer_heads(matrix: Value, weight: ir.Weight, merged: int) -> Value:
     if merged == 1:
         return matrix
     columns = matrix.shape[1]
-    blocks = graph.reshape(matrix, (weight.gates * weight.heads, merged, weight.width // weight.heads // merged, columns))
+    blocks = graph.reshape(
+        matrix, (weight.gates * weight.heads, merged, weight.width // weight.heads // merged, columns)
+    )
     own = [graph.narrow(blocks, 1, head, 1) for head in range(merged)]
     rows = [
         graph.derive(torch.ops.aten.constant_pad_nd.default, (block, pads), (*block.shape[:3], merged * columns))
@@ -161,4 +163,8 @@ def _loadable(value: Value, device: torch.device, dtype: torch.dtype) -> Value:
         zeros = graph.derive("full", (0,), value.shape, value.dtype, device)
         value = _add(zeros, graph.reshape(scalar, ()))
     widest = torch.promote_types(dtype, torch.float32)
-    return value if value.dtype in (torch.bool, torch.float16, torch.bfloat16, torch.float32) else graph.cast(value, widest)
+    return (
+        value
+        if value.dtype in (torch.bool, torch.float16, torch.bfloat16, torch.float32)
+        else graph.cast(value, widest)
+    )

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
+from .... import _compat
 from ... import ir
 from ...ir import Node
-from .... import _compat
 from .. import trees
 from ..aten.graph import Value
 from . import draft
