@@ -188,8 +188,7 @@ def register_weights(module: nn.RNNBase, names: list[list[str]]) -> None:
 # Capturing a user's cell. Dynamo takes seconds to import, so each of these names is imported when it is first needed.
 
 CAPTURE_NAMES = (
-    "torch._dynamo.config.recompile_limit",
-    "torch._dynamo.exc.FailOnRecompileLimitHit",
+    "torch._dynamo.config.patch",
     "torch._dynamo.exc.TorchDynamoException",
     "torch._dynamo.run",
     "torch._dynamo.symbolic_convert.InstructionTranslator",
@@ -212,6 +211,9 @@ DYNAMO_SETTINGS = {
     "skip_guards_on_constant_func_defaults": False,
     "optimize_ddp": False,  # which would cut the graph into pieces
     "suppress_errors": False,
+    # Dynamo counts the captures of all cells of one class together. We count those of each cell.
+    "recompile_limit": sys.maxsize,
+    "accumulated_recompile_limit": sys.maxsize,
 }
 # The names of nodes in Dynamo's graphs.
 APPLY_FUNCTION, ENTER_AUTOCAST, EXIT_AUTOCAST = "autograd_function_apply", "_enter_autocast", "_exit_autocast"
@@ -255,16 +257,23 @@ def fake_tensors() -> tuple[AbstractContextManager[Any], tuple[type[Exception], 
 
 
 @contextmanager
-def dynamo_settings(recompile_limit: int) -> Iterator[None]:
+def dynamo_settings() -> Iterator[None]:
     """For the time in which Dynamo traces a cell and builds its guards."""
     config = torch._dynamo.config
     settings = {name: value for name, value in DYNAMO_SETTINGS.items() if hasattr(config, name)}
-    with config.patch(settings | {"recompile_limit": recompile_limit}), _apply_as_attribute():
+    with config.patch(settings), _mended_tracing() if torch.__version__ < "2.16" else nullcontext():
         yield
 
 
-def _apply_as_attribute() -> AbstractContextManager[Any]:
-    """Dynamo 2.11 fails on `self.spike = Spike.apply`, where it steps into `apply` as into any other bound method."""
+@contextmanager
+def _mended_tracing() -> Iterator[None]:
+    """Torch 2.11 cannot trace two common things.
+
+    With `self.spike = Spike.apply`, Dynamo steps into `apply` as into any other bound method. And for an nn.LSTMCell
+    without biases on a GPU, the check of the fused operator's arguments asks None for its device.
+    """
+    from unittest import mock
+
     method = torch._dynamo.variables.UserMethodVariable
     call = method.call_function
 
@@ -273,9 +282,11 @@ def _apply_as_attribute() -> AbstractContextManager[Any]:
             return self.obj.call_method(tx, "apply", args, kwargs)
         return call(self, tx, args, kwargs)
 
-    from unittest import mock
-
-    return mock.patch.object(method, "call_function", call_function) if torch.__version__ < "2.16" else nullcontext()
+    with (
+        mock.patch.object(method, "call_function", call_function),
+        mock.patch("torch._meta_registrations.rnn_cell_checkSizes", create=True),
+    ):
+        yield
 
 
 def without_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -283,9 +294,9 @@ def without_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch._dynamo.run(function)
 
 
-def dynamo_errors() -> tuple[type[Exception], type[Exception]]:
-    """What Dynamo raises for code that it cannot trace, and for code that it has traced too often."""
-    return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
+def dynamo_error() -> type[Exception]:
+    """What Dynamo raises for code that it cannot trace."""
+    return torch._dynamo.exc.TorchDynamoException
 
 
 def side_effect() -> str:

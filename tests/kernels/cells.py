@@ -25,6 +25,9 @@ class SLSTM(nn.Module):
         B = len(h)
         if self.product == "einsum":
             rh = torch.einsum("bnk,nkgj->bgnj", h.view(B, self.heads, -1), self.recurrent)
+        elif self.product == "matmul":
+            rh = h.view(B, self.heads, 1, -1).matmul(self.recurrent.flatten(2)[None])
+            rh = rh.view(B, self.heads, 4, -1).transpose(1, 2)
         else:
             rh = torch.bmm(h.view(B, self.heads, -1).transpose(0, 1), self.recurrent.flatten(2))
             rh = rh.view(self.heads, B, 4, -1).permute(1, 2, 0, 3)
@@ -339,6 +342,7 @@ def _fast_sigmoid_spike(x):
 CELLS = {
     "slstm": Case(SLSTM, _slstm_state),
     "slstm_bmm": Case(partial(SLSTM, product="bmm"), _slstm_state),
+    "slstm_matmul": Case(partial(SLSTM, product="matmul"), _slstm_state),
     "peephole": Case(Peephole, pair),
     "predictor": Case(Predictor, pair),
     "ligru": Case(LiGRU),

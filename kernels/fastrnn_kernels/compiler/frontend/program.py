@@ -43,6 +43,7 @@ class Program:
         self.step = packed.step
 
         first_states = [graph.argument(state, Kind.FIXED) for state in step.states]
+        self._first_dtypes = [state.dtype for state in step.states]
         first_parts = [
             take_part(state, units)
             for state, parts in zip(first_states, lowered.state_parts, strict=True)
@@ -83,6 +84,8 @@ class Program:
         """The outputs and the last states. `run_steps` is the back end's function, with this program's step bound."""
         T = sequences[0].shape[0]
         captured = [x for x in captured if isinstance(x, Tensor)]
+        # A state may change its dtype in the first step, as under autocast.
+        states = [state.to(dtype) for state, dtype in zip(states, self._first_dtypes, strict=True)]
         tensors = dict(zip(self._arguments, (*sequences, *states, *captured), strict=True))
         # The graph already holds autocast's casts.
         with torch.autocast(self.device.type, enabled=False) if self.autocast else nullcontext():

@@ -17,7 +17,7 @@ from ..refusal import Refusal
 from . import graph
 from .decompositions import DECOMPOSITIONS
 from .graph import Kind, Value
-from .views import DETACHED, View, views_of
+from .views import DETACHED, UNSEEN_CHANGE, View, views_of
 
 # Operators whose result takes no more than its shape from their tensors, with the number or the argument that fills it.
 FILLS: dict[str, float | str] = {
@@ -43,6 +43,8 @@ class Alias:
 
     def read(self) -> Value:
         if self.base is not None and (base_value := self.base.read()) is not self.base_value:
+            if self.view is DETACHED and self.value.differentiable:
+                raise Refusal(UNSEEN_CHANGE)
             self.value, self.base_value = self.view.read(base_value), base_value
         return self.value
 
@@ -53,6 +55,8 @@ class Alias:
             self.value = new
         else:
             self.base.write(self.view.write(self.base.read(), new))
+            if self.view is DETACHED:  # It has a history of its own. Torch's factories return such a view.
+                self.value, self.base_value = new, self.base.read()
 
     def viewed(self, view: View) -> Alias:
         base_value = self.read()

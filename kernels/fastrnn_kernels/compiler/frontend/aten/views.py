@@ -14,6 +14,7 @@ from .graph import Value
 
 RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias")
 SPLITS = ("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
+UNSEEN_CHANGE = "the cell changes a tensor in place where autograd does not see it"
 
 
 class View(NamedTuple):
@@ -101,9 +102,9 @@ def _write_whole(base: Value, new: Value) -> Value:
 
 
 def _write_detached(base: Value, new: Value) -> Value:
-    if base.differentiable or new.differentiable:
-        raise Refusal("the cell changes a tensor in place where autograd does not see it")
-    return new
+    if base.differentiable:
+        raise Refusal(UNSEEN_CHANGE)
+    return graph.detach(new)
 
 
 DETACHED = View(graph.detach, _write_detached)

@@ -10,8 +10,9 @@ import functools
 import inspect
 import traceback
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable
-from types import FunctionType
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from ..aten.replay import users_line
 from ..refusal import Refusal
 from .markers import StepModule, cut, trace_step
 
-# For one kind of cell and one set of shapes. A Python number that changes at every call would compile without end.
+# The captures of one cell at one set of shapes. A Python number that changes at every call would never stop.
 MAX_VARIANTS = 32
 
 
@@ -34,6 +35,9 @@ def capture(
 
     A failed trace leaves no guards, so a cell that failed once is traced again only if `retry` is set.
     """
+    if torch.is_inference_mode_enabled():  # in which Dynamo's guard of a NumPy number fails
+        with torch.inference_mode(False), torch.no_grad():
+            return capture(cell, nesting, inputs, states, retry)
     tracer = _tracer(getattr(cell, "__code__", type(cell)), inputs, states)
     found = tracer.look_up(cell, nesting, inputs, states) or tracer.trace(cell, nesting, inputs, states, retry)
     (step, arguments), output_nesting = found
@@ -68,20 +72,27 @@ class _Tracer:
         self.look_up = _compat.without_tracing(function)
         self._compiled = torch.compile(function, backend=_backend, fullgraph=True, dynamic=False)
         self._failures: dict[Hashable, tuple[str, str]] = {}
+        self._captures: Counter[Hashable] = Counter()
 
     def trace(self, cell: Callable[..., Any], nesting: Any, inputs: Any, states: Any, retry: bool) -> Any:
         identity = _identity(cell)
         if identity in self._failures and not retry:
             raise Refusal(*self._failures[identity])
+        if self._captures[identity] >= MAX_VARIANTS:
+            raise Refusal(
+                f"the cell has changed {MAX_VARIANTS} times between calls. "
+                "If a Python number that it reads keeps changing, make that a tensor"
+            )
         try:
-            with _compat.dynamo_settings(MAX_VARIANTS):
+            with _compat.dynamo_settings():
                 found = self._compiled(cell, nesting, inputs, states)
-        except _compat.dynamo_errors() as error:
+        except _compat.dynamo_error() as error:
             self._failures[identity] = _explain(error)
             raise Refusal(*self._failures[identity]) from error
         if found is None:
             raise Refusal("Dynamo, which captures the cell, is switched off")
         self._failures.pop(identity, None)
+        self._captures[identity] += 1
         return found
 
 
@@ -99,22 +110,21 @@ def _identity(cell: Any) -> Hashable:
     if isinstance(cell, functools.partial):
         code, parts = _identity(cell.func), [*cell.args, *cell.keywords.values()]
     elif inspect.isfunction(cell):
-        code, parts = cell.__code__, [variable.cell_contents for variable in cell.__closure__ or ()]
+        code, parts = cell.__code__, [x.cell_contents for x in cell.__closure__ or () if _is_bound(x)]
     else:
         return type(cell)
     return code, *(_identity(part) for part in parts if isinstance(part, nn.Module))
 
 
+def _is_bound(variable: CellType) -> bool:
+    return variable != CellType()
+
+
 def _explain(error: Exception) -> tuple[str, str]:
     """The reason for a refusal, and the user's line."""
-    if isinstance(error, _compat.dynamo_errors()[1]):
-        return (
-            f"the cell has changed {MAX_VARIANTS} times between calls. If a Python number that it reads keeps changing, "
-            "make that a tensor",
-            "",
-        )
     lines = [line.strip() for line in str(error).partition("from user code:")[0].splitlines() if line.strip()]
+    raised = [line.partition("raised exception ")[2] for line in lines if "context: raised exception " in line]
     details = [line.removeprefix("Explanation: ") for line in lines if line.startswith("Explanation: ")]
-    summary = ": ".join([*lines[:1], *details[:1]])
+    summary = f"it raises {raised[0]}" if raised else ": ".join([*lines[:1], *details[:1]])
     stack = "".join(traceback.format_list(getattr(error, "real_stack", None) or []))
     return f"Dynamo cannot trace the cell ({summary})", users_line(stack)

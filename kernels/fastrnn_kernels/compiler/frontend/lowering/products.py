@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..aten.graph import Kind, Value
+from ..aten.graph import VIEWS, Kind, Value
 from ..refusal import Refusal
-from .indexing import Index, Offsets, Selection, Split, restride
+from .indexing import Index, Offsets, Selection, Split, restride, through_view
 
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 
@@ -31,7 +31,8 @@ def factors(value: Value, index: Index) -> Factors:
     rank = len(value.shape)
     in_operand = restride(index, value.shape, operand_strides[-rank:])
     in_weight = restride(index, value.shape, weight_strides[-rank:])
-    if any(in_weight.rows):
+    last_row = tuple(in_weight.units[-1] + k * weight_step for k in range(K))
+    if _differs_by_row(weight, Index(in_weight.rows, in_weight.units + last_row)):
         raise Refusal(f"{value.name} mixes the rows of the batch, or has a matrix for each of them")
     starts = tuple(dict.fromkeys(in_operand.units))
     head_size = len(index.units) // len(starts)
@@ -40,3 +41,10 @@ def factors(value: Value, index: Index) -> Factors:
     operand_index = Index(in_operand.rows, tuple(start + k * operand_step for start in starts for k in range(K)))
     weight_index = Index(in_weight.units, tuple(range(0, K * weight_step, weight_step)))
     return Factors(Selection(operand, operand_index), Selection(weight, weight_index), len(starts), in_operand.units)
+
+
+def _differs_by_row(value: Value, index: Index) -> bool:
+    """A matmul that broadcasts its weight expands it to a matrix for each row of the batch, all of them the same."""
+    while any(index.rows) and value.op in (*VIEWS, "cast"):
+        value, index = through_view(value, index)
+    return any(index.rows)
