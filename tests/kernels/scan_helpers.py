@@ -24,10 +24,10 @@ def interpreted_ir():
         ran.append(step)
         return interpreter.run_steps(step, inputs, params, weights, states, **options)
 
-    back_end = {"run_steps": run_steps, "register_step": lambda step: step, "explain_steps": lambda *_: ("triton", "")}
+    back_end = {"run_steps": run_steps, "explain_steps": lambda *_: ("triton", "")}
     with (
         mock.patch.multiple(steps, **back_end),
-        mock.patch.multiple(scan_route, obstacle=lambda device, dtype: "", _fused={}),
+        mock.patch.multiple(scan_route, obstacle=lambda device, dtype: "", _programs={}),
     ):
         yield ran
 

@@ -56,7 +56,7 @@ class Scan(nn.Module):
         program = _program_or_reason(self, xs, state, None, None)
         if isinstance(program, str):
             raise RuntimeError(f"this call has no Triton code: {program}")
-        return steps.kernel_source(program.step)
+        return steps.kernel_source(program.step, program.dtype)
 
     def extra_repr(self) -> str:
         return f"batch_first={self.batch_first}, reverse={self.reverse}, engine={self.engine!r}"
@@ -93,7 +93,7 @@ def _program_or_reason(layer: Scan, xs: Any, state: Any, lengths: Any, resets: T
     if reason := loop_reason(call, layer.engine):
         return reason
     try:
-        return fuse_cell(layer.cell, trees.nesting_of((xs, state)), call, retry=True)[0].program
+        return fuse_cell(layer.cell, trees.nesting_of((xs, state)), call, retry=True)[0]
     except Refusal as refusal:
         if layer.engine == "triton":
             raise refused(refusal) from refusal

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from ..compiler.frontend import padding, trees
 from .call import read_lengths, read_resets
@@ -21,6 +22,8 @@ class ScanCall(NamedTuple):
 
 
 def read_scan_call(xs: Any, state: Any, lengths: Any, resets: Any, reverse: bool, batch_first: bool) -> ScanCall:
+    if isinstance(xs, PackedSequence):
+        raise TypeError("scan takes no PackedSequence. Pass the padded tensor and its lengths")
     sequences, states = _tensors_in(xs, "xs"), _tensors_in(state, "the state")
     first = sequences[0]
     for x in sequences:

@@ -10,7 +10,7 @@ import operator
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx
@@ -32,13 +32,8 @@ if TYPE_CHECKING:
 Results = tuple[Any, list[Tensor]]  # the outputs, nested as the cell nests them, and the leaves of the last state
 
 
-class Fused(NamedTuple):
-    program: Program
-    run_steps: Callable[..., Any]
-
-
-# For each captured step, and each set of sizes and numbers that it was given: its program, or why there is none.
-_fused: weakref.WeakKeyDictionary[fx.GraphModule, dict[Any, Fused | tuple[str, str]]] = weakref.WeakKeyDictionary()
+# For each captured step, and each variant of a call that its guards do not tell apart: its program, or why it has none.
+_programs: weakref.WeakKeyDictionary[fx.GraphModule, dict[Any, Program | tuple[str, str]]] = weakref.WeakKeyDictionary()
 
 
 def run_scan(cell: Callable[..., Any], nesting: tuple[Any, Any], call: ScanCall, engine: str) -> Results:
@@ -47,11 +42,11 @@ def run_scan(cell: Callable[..., Any], nesting: tuple[Any, Any], call: ScanCall,
     if torch.compiler.is_dynamo_compiling():
         return _run_in_graph(cell, nesting, call, engine)
     try:
-        fused, captured, output_nesting = fuse_cell(cell, nesting, call, retry=engine == "triton")
+        program, captured, output_nesting = fuse_cell(cell, nesting, call, retry=engine == "triton")
     except Refusal as refusal:
         _report(refusal, engine)
     else:
-        outputs, states = fused.program.run(fused.run_steps, captured, *call)
+        outputs, states = program.run(steps.run_steps, captured, *call)
         return trees.with_leaves(output_nesting, outputs), states
     return run_loop(cell, nesting, call)
 
@@ -75,7 +70,7 @@ def refused(cause: object) -> RuntimeError:
 
 def fuse_cell(
     cell: Callable[..., Any], nesting: tuple[Any, Any], call: ScanCall, retry: bool
-) -> tuple[Fused, list[Any], Any]:
+) -> tuple[Program, list[Any], Any]:
     """The cell's program, the tensors that the cell captures, and how its outputs are nested. Raises a `Refusal`."""
     from ..compiler.frontend import capture
 
@@ -98,26 +93,24 @@ def _obstacle(state: Tensor) -> str:
     return capture.MISSING
 
 
-def _fuse(step: StepModule, captured: Sequence[Any], variant: Any, call: ScanCall) -> Fused:
-    variants = _fused.setdefault(step.module, {})
-    if variant not in variants:
+def _fuse(step: StepModule, captured: Sequence[Any], variant: Any, call: ScanCall) -> Program:
+    programs, ragged = _programs.setdefault(step.module, {}), call.lengths is not None
+    if (variant, ragged) not in programs:
         try:
             with _compat.without_dispatch_modes():
-                program = Program(record(step.module, step.inputs, step.states, captured))
+                program = Program(record(step.module, step.inputs, step.states, captured), ragged)
             if cause := obstacle(program.device, program.dtype):
                 raise Refusal(cause)
             backend, reason = steps.explain_steps(program.step, program.B, program.dtype, program.device)
             if backend is None:
                 raise Refusal(reason)
-            variants[variant] = Fused(program, functools.partial(steps.run_steps, steps.register_step(program.step)))
+            programs[variant, ragged] = program
         except Refusal as refusal:
-            variants[variant] = refusal.reason, refusal.line
-    fused = variants[variant]
-    if not isinstance(fused, Fused):
-        raise Refusal(*fused)
-    if call.lengths is not None:
-        fused.program.check_lengths()
-    return fused
+            programs[variant, ragged] = refusal.reason, refusal.line
+    found = programs[variant, ragged]
+    if not isinstance(found, Program):
+        raise Refusal(*found)
+    return found
 
 
 def _report(refusal: Refusal, engine: str) -> None:
@@ -167,9 +160,11 @@ def _scan_graph(traced: Callable[..., Any], reverse: bool, engine: str) -> Calla
         passed = trees.map_leaves(lambda position: None if position is None else arguments[position], step.passed)
         call = ScanCall(*passed, reverse)
         captured = [_specialised(arguments[position]) for position in step.captured]
-        variant = tuple(tuple(map(int, x.shape)) if isinstance(x, Tensor) else x for x in captured)
+        # The graph is shared by all sizes, and torch's own tracing may run it without gradients.
+        specs = [(*map(int, x.shape), x.requires_grad) if isinstance(x, Tensor) else x for x in captured]
+        variant = *specs, torch.is_grad_enabled()
         try:
-            fused = _fuse(step, captured, variant, call)
+            program = _fuse(step, captured, variant, call)
         except Refusal as refusal:
             _report(refusal, engine)
             states = [state.to(dtype) for state, (_, dtype, _) in zip(call.states, step.states, strict=True)]
@@ -179,7 +174,7 @@ def _scan_graph(traced: Callable[..., Any], reverse: bool, engine: str) -> Calla
                 call._replace(states=states),
             )
         else:
-            outputs, states = fused.program.run(fused.run_steps, captured, *call)
+            outputs, states = program.run(steps.run_steps, captured, *call)
         return *outputs, *states
 
     return scan

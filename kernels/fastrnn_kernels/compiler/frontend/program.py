@@ -13,7 +13,7 @@ from torch import Tensor
 from . import padding
 from .aten import graph
 from .aten.graph import Graph, Kind, Value
-from .aten.readouts import may_mix_rows, split_readouts
+from .aten.readouts import values_to_store
 from .aten.schedule import Schedule
 from .lowering import draft, pointwise
 from .lowering.biases import fold_biases
@@ -24,9 +24,9 @@ from .refusal import Refusal
 
 
 class Program:
-    """It holds no tensor, and serves any T. Making one raises a `Refusal` if the step cannot be fused."""
+    """It holds no tensor, and serves any T. Only a `ragged` one takes lengths. Making one may raise a `Refusal`."""
 
-    def __init__(self, step: Graph) -> None:
+    def __init__(self, step: Graph, ragged: bool) -> None:
         _check_states(step)
         self.B, self.device = step.states[0].shape[0], step.states[0].device
         self.autocast = torch.is_autocast_enabled(self.device.type)
@@ -34,7 +34,7 @@ class Program:
         if self.autocast:
             precisions |= {torch.get_autocast_dtype(self.device.type), torch.float32}
 
-        stored, afterwards = split_readouts(step, pointwise.has_rule)
+        stored = values_to_store(step, pointwise.has_rule, ragged)
         lowered = lower(step, stored, precisions)
         lowered = lowered._replace(nodes=fold_biases(lowered.nodes))
         products = [node.attr.dtype for node in draft.all_nodes(lowered.nodes) if node.op == "product"]
@@ -64,12 +64,6 @@ class Program:
         needed = graph.ancestors(step.outputs, stored)
         self._has_readouts = any(x.kind != Kind.RECURRENT or x.op not in (*graph.VIEWS, "cast", "cat") for x in needed)
         self._shared = _shared_outputs(step.outputs, self._arguments + list(self._before.calls))
-        self._mixes_rows = next((value for value in afterwards if may_mix_rows(value, self.B)), None)
-
-    def check_lengths(self) -> None:
-        """The loop goes on computing a row that has ended, and a read-out that mixes rows would see the difference."""
-        if value := self._mixes_rows:
-            raise Refusal(f"with lengths, {value.name} could mix rows that have ended into the others", value.line)
 
     def run(
         self,
@@ -81,7 +75,7 @@ class Program:
         resets: Tensor | None,
         reverse: bool,
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """The outputs and the last states. `run_steps` is the back end's function, with this program's step bound."""
+        """The outputs and the last states. `run_steps` is the back end's function, or the interpreter's."""
         T = sequences[0].shape[0]
         captured = [x for x in captured if isinstance(x, Tensor)]
         # A state may change its dtype in the first step, as under autocast.
@@ -91,6 +85,7 @@ class Program:
         with torch.autocast(self.device.type, enabled=False) if self.autocast else nullcontext():
             self._before.run(tensors, T)
             output_parts, state_parts = run_steps(
+                self.step,
                 *[[tensors[value] for value in group] for group in self._loop_arguments],
                 T=T,
                 dtype=self.dtype,

@@ -63,7 +63,9 @@ CHANGES = {
     "a parameter, in place": lambda cell, patch: cell.recurrent.weight.data.mul_(2),
     "a parameter, replaced": lambda cell, patch: setattr(cell.input, "bias", nn.Parameter(torch.randn(4).double())),
     "a parameter, removed": lambda cell, patch: setattr(cell.input, "bias", None),
-    "a parameter's data, with another shape": lambda cell, patch: setattr(cell.input.bias, "data", torch.ones(1).double()),
+    "a parameter's data, with another shape": lambda cell, patch: setattr(
+        cell.input.bias, "data", torch.ones(1).double()
+    ),
     "a parameter, thawed": lambda cell, patch: cell.recurrent.bias.requires_grad_(),
     "a buffer": lambda cell, patch: setattr(cell, "decay", torch.rand(2, 1).double()),
     "a plain tensor": lambda cell, patch: cell.plain.neg_(),
@@ -117,7 +119,7 @@ def test_another_length_stride_or_copy_of_the_cell_captures_nothing(steps_run):
     cell = nn.GRUCell(3, 4).double()
     assert_is_current(cell, *arguments())
     for T in 1, 2, 7:
-        assert_is_current(cell, *arguments(T), reverse=True, lengths=[1, T])
+        assert_is_current(cell, *arguments(T), reverse=True, resets=torch.rand(T, 2) < 0.5)
     xs, state = arguments()
     assert_is_current(cell, xs.transpose(0, 1).contiguous().transpose(0, 1), state[:1].expand(2, 4))
     assert_is_current(copy.deepcopy(cell), xs, state)

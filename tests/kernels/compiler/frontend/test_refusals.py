@@ -173,7 +173,7 @@ def test_a_read_out_that_mixes_rows_is_refused_only_with_lengths():
 
     xs, state = torch.randn(2, B, H), torch.randn(B, H)
     assert_close(run_scan(cell, xs, state), run_scan(cell, xs, state, engine="torch"), 1e-6)
-    with pytest.raises(RuntimeError, match="with lengths, mean could mix rows"):
+    with pytest.raises(RuntimeError, match="mean mixes the rows"):
         fk.scan(cell, xs, state, lengths=[2, 1, 1], engine="triton")
 
 

@@ -19,7 +19,15 @@ class Written(nn.Module):
     def __init__(self, function, B):
         super().__init__()
         self.function = function
-        shapes = {"W": (2 * H, H), "R": (2 * H, H), "b": (2 * H,), "v": (H,), "s": (), "rows": (B, H), "heads": (2, 3, 3)}
+        shapes = {
+            "W": (2 * H, H),
+            "R": (2 * H, H),
+            "b": (2 * H,),
+            "v": (H,),
+            "s": (),
+            "rows": (B, H),
+            "heads": (2, 3, 3),
+        }
         for name, shape in shapes.items():
             self.register_parameter(name, nn.Parameter(torch.randn(shape) / 2))
         self.norm, self.groups, self.embedding = nn.BatchNorm1d(H).eval(), nn.GroupNorm(2, H), nn.Embedding(2, H)
@@ -122,6 +130,7 @@ OTHER_CELLS = {
     "embedding": lambda p, x, h: h.tanh() + p.embedding((x[:, 0] > 0).long()),
     "convolution of the input": lambda p, x, h: h * F.conv1d(x[:, None], p.heads[:1, :1], padding=1)[:, 0],
     "read-outs": lambda p, x, h: ((F.linear(h, p.W).softmax(1), h.sum(1), h.argmax(1), h > 0, x), h.tanh() + x),
+    "read-out by heads": lambda p, x, h: (torch.einsum("bnk,nkj->bnj", h.view(-1, 2, 3), p.heads).softmax(2), h + x),
     "reshaped output": lambda p, x, h: ({"a": h.view(-1, 2, 3), "b": torch.cat([h, x], 1)}, h.tanh() + x),
     "detach": lambda p, x, h: h.detach() * h.tanh() + x.detach() * p.v.detach() + x,
     "no_grad": without_grad,
@@ -156,6 +165,22 @@ def test_a_step_is_its_loop(name, B):
 def test_a_norm_that_is_written_out_takes_one_reduction(steps_run):
     assert_fuses(by_hand_norm, B=2)
     assert [node.op for node in nodes_of(steps_run[0]) if node.op in ("moments", "row_sum")] == ["moments"]
+
+
+@pytest.mark.parametrize("place", ["state", "input", "read-out"])
+def test_a_second_derivative_follows_what_a_function_saved(place):
+    def function(p, x, h):
+        if place == "read-out":
+            return Scaled.apply(h @ p.R[:H], p.v), h.tanh() + x
+        return Scaled.apply(h + x, p.v) if place == "state" else h.tanh() * Scaled.apply(x, p.v).cumsum(1)
+
+    cell, xs, state = Written(function, 2).double(), torch.randn(3, 2, H).double(), torch.randn(2, H).double()
+    results, leaves = [], [xs.requires_grad_(), cell.v]
+    for engine in "triton", "torch":
+        loss = fk.scan(cell, xs, state, engine=engine)[0].square().sum()
+        penalty = sum(gradient.square().sum() for gradient in torch.autograd.grad(loss, leaves, create_graph=True))
+        results.append(torch.autograd.grad(penalty, leaves))
+    torch.testing.assert_close(*results)
 
 
 def test_a_state_may_have_several_axes_or_none():

@@ -117,6 +117,15 @@ def ancestors(results: Iterable[Value], known: Iterable[Value] = ()) -> list[Val
     return sorted(found, key=lambda value: value.serial)
 
 
+def descendants(sources: Iterable[Value], results: Iterable[Value]) -> set[Value]:
+    """The sources, and all values on a way from them to the results."""
+    found = set(sources)
+    for value in ancestors(results):
+        if not found.isdisjoint(value.operands):
+            found.add(value)
+    return found
+
+
 def argument(like: torch.Tensor | Value, kind: Kind, differentiable: bool = False) -> Value:
     return Value("argument", (), tuple(like.shape), like.dtype, like.device, kind, differentiable)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from .... import _compat
 from .. import trees
@@ -11,28 +10,27 @@ from . import graph
 from .graph import Graph, Kind, Value
 
 
-class Readouts(NamedTuple):
-    stored: list[Value]  # the values that the kernels give as sequences
-    afterwards: list[Value]  # the recurrent values that torch computes from those
+def values_to_store(step: Graph, can_inline: Callable[[Value], bool], ragged: bool) -> list[Value]:
+    """The values that the kernels give as sequences, from which torch computes the outputs.
 
-
-def split_readouts(step: Graph, can_inline: Callable[[Value], bool]) -> Readouts:
-    """Pointwise work stays in the kernels, where it costs no pass over the sequence, unless it follows a read-out."""
-    feeding = set(graph.ancestors(step.new_states))
-    after: set[Value] = set()
-    for value in graph.ancestors(step.outputs, feeding):
+    Pointwise work stays in the kernels, where it costs no pass over the sequence, unless it follows a read-out. If the
+    batch is `ragged`, a read-out must not see the rows that have ended. So whatever may mix rows stays too, and the
+    lowering refuses it if it does.
+    """
+    B = step.states[0].shape[0]
+    inside = set(graph.ancestors(step.new_states))
+    if ragged:
+        readouts = [value for value in graph.ancestors(step.outputs, inside) if value.kind == Kind.RECURRENT]
+        inside.update(graph.ancestors(value for value in readouts if _may_mix_rows(value, B)))
+    after: dict[Value, None] = {}
+    for value in graph.ancestors(step.outputs, inside):
         is_cheap = value.op in (*graph.VIEWS, "argument", "cat", "custom") or can_inline(value)
         if value.kind == Kind.RECURRENT and (not is_cheap or any(operand in after for operand in value.operands)):
-            after.add(value)
+            after[value] = None
 
-    needed = [
-        *step.outputs,
-        *(operand for value in graph.ancestors(after) if value in after for operand in value.operands),
-    ]
-    B = step.states[0].shape[0]
-    stored = [_storable(value, B) for value in needed if value.kind == Kind.RECURRENT and value not in after]
-    stored = list(dict.fromkeys(stored))
-    return Readouts(stored, [value for value in graph.ancestors(step.outputs, stored) if value.kind == Kind.RECURRENT])
+    needed = [*step.outputs, *(operand for value in after for operand in value.operands)]
+    stored = [value for value in needed if value.kind == Kind.RECURRENT and value not in after]
+    return list(dict.fromkeys(value if ragged else _storable(value, B) for value in stored))
 
 
 def _storable(value: Value, B: int) -> Value:
@@ -50,7 +48,7 @@ def _is_transposed(value: Value) -> bool:
     return value.name in ("bmm", "baddbmm") or (value.op == "permute" and value.args[1][0] != 0)
 
 
-def may_mix_rows(value: Value, B: int) -> bool:
+def _may_mix_rows(value: Value, B: int) -> bool:
     """False only if the operator surely keeps the batch in front, and each row to itself."""
     if value.shape[:1] != (B,):
         return True

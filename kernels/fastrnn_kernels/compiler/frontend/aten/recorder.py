@@ -67,12 +67,17 @@ class Recorder(_compat.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}  # holding the tensor keeps its id from being reused
+        self.in_backward = False
 
     def bind(self, tensor: Tensor, value: Value, protected: str = "") -> None:
         self._aliases[id(tensor)] = tensor, Alias(value, protected=protected)
 
     def value_of(self, tensor: Tensor) -> Value:
         return self._alias(tensor).read()
+
+    def _tracks_gradients(self) -> bool:
+        """Dynamo switches gradients off in the backward of an autograd.Function, but second derivatives need them."""
+        return self.in_backward or torch.is_grad_enabled()
 
     def _alias(self, tensor: Tensor) -> Alias:
         if id(tensor) not in self._aliases:
@@ -101,7 +106,7 @@ class Recorder(_compat.DispatchMode):
         if name == "lift_fresh":
             self.bind(result, _literal(args[0]))
         elif not (written and name in ("t", "transpose")) and (views := views_of(name, given, results)) is not None:
-            base = self._alias(args[0]) if torch.is_grad_enabled() else self._alias(args[0]).viewed(DETACHED)
+            base = self._alias(args[0]) if self._tracks_gradients() else self._alias(args[0]).viewed(DETACHED)
             for tensor, view in zip(results, views, strict=True):
                 self._aliases[id(tensor)] = tensor, base.viewed(view)
         elif torch.Tag.inplace_view in op.tags or name.startswith("as_strided"):
@@ -131,7 +136,7 @@ class Recorder(_compat.DispatchMode):
         if not isinstance(target, Tensor) or not hasattr(torch.ops.aten, name):
             raise Refusal(f"{op.__name__} has no counterpart that leaves its argument as it is")
         alias = self._alias(target)
-        if not torch.is_grad_enabled():
+        if not self._tracks_gradients():
             alias = alias.viewed(DETACHED)
         overloads = getattr(torch.ops.aten, name)
         functional = getattr(overloads, op.__name__.partition(".")[2], overloads)
@@ -164,7 +169,7 @@ class Recorder(_compat.DispatchMode):
     def _operand(self, given: Any) -> Any:
         if not isinstance(given, Tensor):
             return given
-        return self.value_of(given) if torch.is_grad_enabled() else graph.detach(self.value_of(given))
+        return self.value_of(given) if self._tracks_gradients() else graph.detach(self.value_of(given))
 
 
 def _literal(tensor: Tensor) -> Value:

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -31,13 +32,21 @@ PROTECTED = {
 
 
 def users_line(stack_trace: str) -> str:
-    """The innermost frame of a formatted stack that is neither torch's nor ours. Failing that, the innermost of torch's."""
+    """The innermost frame of a formatted stack that is neither torch's nor ours, or else the innermost of torch's."""
     frames = [frame for frame in FRAME.findall(stack_trace) if not frame[0].startswith(LIBRARIES[1])]
     frames = [frame for frame in frames if not frame[0].startswith(LIBRARIES[0])] or frames
     if not frames:
         return ""
     file, number, code = frames[-1]
     return f"{file}:{number}" + (f" ({code.strip()})" if code else "")
+
+
+@contextmanager
+def isolated_autograd(grad_mode: bool) -> Iterator[None]:
+    """The caller may be in inference mode, or inside a checkpoint that counts the tensors that autograd saves."""
+    unchanged = torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor)
+    with torch.inference_mode(False), torch.set_grad_enabled(grad_mode), unchanged:
+        yield
 
 
 def record(module: fx.GraphModule, inputs: Sequence[Row], states: Sequence[Row], captured: Sequence[Any]) -> Graph:
@@ -63,9 +72,7 @@ def record(module: fx.GraphModule, inputs: Sequence[Row], states: Sequence[Row],
         tensor = torch.empty_strided(shape, strides, dtype=given.dtype, device=given.device)
         return argument(tensor, Kind.FIXED, given.requires_grad)
 
-    # The caller may be in inference mode, or inside a checkpoint that counts the tensors that autograd saves.
-    unchanged = torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor)
-    with torch.inference_mode(False), torch.set_grad_enabled(grad_mode), unchanged, fake_mode:
+    with isolated_autograd(grad_mode), fake_mode:
         arguments = [
             [row_stand_in(row, Kind.SEQUENCE) for row in inputs],
             [row_stand_in(row, Kind.RECURRENT) for row in states],
@@ -141,19 +148,20 @@ def _with_backward(result: Tensor, inputs: list[tuple[Value, Tensor]], recorder:
     cotangent = Value("cotangent", (), value.shape, value.dtype, value.device, kind)
     arriving = torch.empty_like(result)
     recorder.bind(arriving, cotangent)
+    recorder.in_backward = True
     with torch.autograd.set_multithreading_enabled(False):
         found = torch.autograd.grad(
             result, [leaf for _, leaf in inputs], arriving, allow_unused=True, create_graph=True
         )
+    recorder.in_backward = False
     reached = [(given, tensor) for (given, _), tensor in zip(inputs, found, strict=True) if tensor is not None]
     gradients = tuple(recorder.value_of(tensor) for _, tensor in reached)
 
-    dependent, saved = {cotangent}, []
-    for step in graph.ancestors(gradients):
-        if any(operand in dependent for operand in step.operands):
-            dependent.add(step)
-            saved += [operand for operand in step.operands if operand not in dependent]
-    saved += [gradient for gradient in gradients if gradient not in dependent]
+    dependent = graph.descendants([cotangent], gradients)
+    # What is made of a saved result is made in the backward pass, where a second derivative can follow it.
+    computed = dependent | (graph.descendants([value], gradients) - {value})
+    read = [operand for step in graph.ancestors(gradients) if step in computed for operand in step.operands]
+    saved = [x for x in (*read, *gradients) if x not in computed]
     args = value, tuple(given for given, _ in reached), tuple(dict.fromkeys(saved))
     custom = graph.derive("custom", args, value.shape)
     if custom.kind == Kind.FIXED and not _is_linear(dependent, gradients):

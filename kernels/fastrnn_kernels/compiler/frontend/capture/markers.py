@@ -6,6 +6,7 @@ needs a gradient even if the first one does not. Otherwise it would drop the bac
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +25,9 @@ class StepModule(NamedTuple):
     states: list[Row]
     captured: list[int]  # positions among the arguments of Dynamo's graph
     passed: Any  # those of the tensors that `trace_step` was given as `passed`, nested alike
+
+
+_steps: weakref.WeakKeyDictionary[fx.GraphModule, StepModule] = weakref.WeakKeyDictionary()
 
 
 @torch.compiler.allow_in_graph
@@ -60,7 +64,13 @@ def trace_step(
 
 
 def cut(traced: fx.GraphModule) -> StepModule:
-    """The part of a graph of `trace_step` that lies between its last two markers."""
+    """The part of a graph of `trace_step` that lies between its last two markers. One graph always gives one module."""
+    if traced not in _steps:
+        _steps[traced] = _cut(traced)
+    return _steps[traced]
+
+
+def _cut(traced: fx.GraphModule) -> StepModule:
     nodes = list(traced.graph.nodes)
     enter, leave = ([node for node in nodes if node.target is marker][-1] for marker in (_enter, _leave))
     inputs, states = ([(tuple(shape), *rest) for shape, *rest in rows] for rows in enter.args)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ import torch
 from ... import ir
 from ...ir import Node
 from ..aten.graph import Value
+from ..aten.replay import isolated_autograd
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # Counts of booleans are exact in floating point, under the operators that keep integers whole.
@@ -92,8 +93,19 @@ def root_or_zero(x: Term) -> Term:
 
 
 def _clamp(x: Term, low: Any = None, high: Any = None) -> Term:
-    x = x if low is None else apply("clamp_min", x, low)
-    return x if high is None else apply("clamp_max", x, high)
+    """Versions of torch differ in the gradient at a bound."""
+    for bound, (whole, half, reaches) in (low, ("clamp_min", "maximum", "le")), (high, ("clamp_max", "minimum", "ge")):
+        if bound is not None:
+            share = _gradient_at_bound(isinstance(bound, Term))
+            x = apply(whole if share == 1 else half, x, bound) if share else where(apply(reaches, x, bound), bound, x)
+    return x
+
+
+@cache
+def _gradient_at_bound(bound_is_tensor: bool) -> float:
+    with isolated_autograd(True):
+        x = torch.ones((), device="cpu", requires_grad=True)
+        return torch.autograd.grad(x.clamp_min(x.detach()) if bound_is_tensor else x.clamp_min(1), x)[0].item()
 
 
 def _hardtanh(x: Term, low: float = -1, high: float = 1) -> Term:
@@ -101,7 +113,7 @@ def _hardtanh(x: Term, low: float = -1, high: float = 1) -> Term:
 
 
 def _hardsigmoid(x: Term) -> Term:
-    return (where((x > -3) & (x < 3), x, detach(_clamp(x, -3, 3))) + 3) / 6
+    return (where((x > -3) & (x < 3), x, detach(_hardtanh(x, -3, 3))) + 3) / 6
 
 
 def _softplus(x: Term, beta: float = 1, threshold: float = 20) -> Term:
@@ -167,6 +179,8 @@ RULES: dict[str, Callable[..., Term]] = {
     "pow": _pow,
     "lerp": _lerp,
     "clamp": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda x, high: _clamp(x, None, high),
     "sgn": partial(apply, "sign"),
     "trunc": lambda x: where(x < 0, apply("ceil", x), apply("floor", x)),
     "isnan": lambda x: apply("ne", x, x),
