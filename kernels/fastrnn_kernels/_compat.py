@@ -7,8 +7,10 @@ functions as `_compat.name()`, because the tests reload this module with one nam
 import functools
 import importlib.util
 import os
+import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -112,6 +114,20 @@ def may_hook_saved_tensors() -> bool:
 def may_carry_tangents() -> bool:
     """False only if forward-mode differentiation is certainly off."""
     return _forward_ad._current_level >= 0
+
+
+def version(tensor: Tensor) -> int:
+    """A count of the tensor's changes in place, or 0 if that is not known."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether this gradient stands for a batch of them, as under vmap or `is_grads_batched`. It then has no storage."""
+    try:
+        tensor.untyped_storage()
+    except (NotImplementedError, RuntimeError):
+        return True
+    return False
 
 
 def release_saved_tensors(ctx: Any) -> None:
@@ -235,3 +251,141 @@ def register_weights(module: nn.RNNBase, names: list[list[str]]) -> None:
     module._all_weights = names
     if hasattr(module, "_init_flat_weights"):
         module._init_flat_weights()
+
+
+# Capturing a user's cell. Dynamo takes seconds to import, so each of these names is imported when it is first needed.
+
+CAPTURE_NAMES = (
+    "torch._dynamo.config.patch",
+    "torch._dynamo.exc.TorchDynamoException",
+    "torch._dynamo.run",
+    "torch._dynamo.symbolic_convert.InstructionTranslator",
+    "torch._dynamo.variables.UserMethodVariable.call_function",
+    "torch._dynamo.variables.base.AttributeMutationExisting",
+    "torch._dynamo.variables.base.ValueMutationExisting",
+    "torch._higher_order_ops.wrap.dynamo_bypassing_wrapper",
+    "torch._subclasses.fake_tensor.DataDependentOutputException",
+    "torch._subclasses.fake_tensor.DynamicOutputShapeException",
+    "torch._subclasses.fake_tensor.FakeTensorMode",
+    "torch.ops.aten.add.Tensor._schema",
+    "torch.utils._python_dispatch.TorchDispatchMode",
+    "torch.utils._python_dispatch._disable_current_modes",
+)
+DYNAMO_SETTINGS = {
+    # By default, Dynamo saves time by not looking for a new hook, a frozen or recast parameter, or a changed default.
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "optimize_ddp": False,  # which would cut the graph into pieces
+    "suppress_errors": False,
+    # Dynamo counts the captures of all cells of one class together. We count those of each cell.
+    "recompile_limit": sys.maxsize,
+    "accumulated_recompile_limit": sys.maxsize,
+}
+# The names of nodes in Dynamo's graphs.
+APPLY_FUNCTION, ENTER_AUTOCAST, EXIT_AUTOCAST = "autograd_function_apply", "_enter_autocast", "_exit_autocast"
+
+DispatchMode: Any = _find(torch, "utils._python_dispatch.TorchDispatchMode", object)
+
+
+def capture_missing() -> str:
+    """Why this torch cannot capture a cell, which then runs as its loop. Call nothing below unless this is empty."""
+    for name in CAPTURE_NAMES:
+        try:
+            pkgutil.resolve_name(name)
+        except (ImportError, AttributeError):
+            return f"capturing a cell needs {name}, which this version of torch lacks"
+    return ""
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def written_arguments(op: Any) -> list[int]:
+    """The positions of the arguments that an ATen operator changes."""
+    aliases = [argument.alias_info for argument in op._schema.arguments]
+    return [position for position, alias in enumerate(aliases) if alias is not None and alias.is_write]
+
+
+def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An ATen operator's arguments by name, with its defaults."""
+    declared = op._schema.arguments
+    defaults = {argument.name: argument.default_value for argument in declared}
+    return defaults | {argument.name: given for argument, given in zip(declared, args, strict=False)} | kwargs
+
+
+def fake_tensors() -> tuple[AbstractContextManager[Any], tuple[type[Exception], ...]]:
+    """A mode in which tensors have no data, and the errors of operators that need some."""
+    from torch._subclasses import fake_tensor
+
+    errors = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True), errors
+
+
+@contextmanager
+def dynamo_settings() -> Iterator[None]:
+    """For the time in which Dynamo traces a cell and builds its guards."""
+    config = torch._dynamo.config
+    settings = {name: value for name, value in DYNAMO_SETTINGS.items() if hasattr(config, name)}
+    with config.patch(settings), _mended_tracing() if torch.__version__ < "2.16" else nullcontext():
+        yield
+
+
+@contextmanager
+def _mended_tracing() -> Iterator[None]:
+    """Torch 2.11 cannot trace two common things.
+
+    With `self.spike = Spike.apply`, Dynamo steps into `apply` as into any other bound method. And for an nn.LSTMCell
+    without biases on a GPU, the check of the fused operator's arguments asks None for its device.
+    """
+    from unittest import mock
+
+    method = torch._dynamo.variables.UserMethodVariable
+    call = method.call_function
+
+    def call_function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if self.fn is vars(torch.autograd.Function)["apply"].__func__:
+            return self.obj.call_method(tx, "apply", args, kwargs)
+        return call(self, tx, args, kwargs)
+
+    with (
+        mock.patch.object(method, "call_function", call_function),
+        mock.patch("torch._meta_registrations.rnn_cell_checkSizes", create=True),
+    ):
+        yield
+
+
+def without_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs what Dynamo has made of the function, if its guards hold, or else the function itself."""
+    return torch._dynamo.run(function)
+
+
+def dynamo_error() -> type[Exception]:
+    """What Dynamo raises for code that it cannot trace."""
+    return torch._dynamo.exc.TorchDynamoException
+
+
+def side_effect() -> str:
+    """What the function that Dynamo is compiling does besides computing tensors, if anything. A backend may ask."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+
+    try:
+        output = InstructionTranslator.current_tx().output
+        effects = output.side_effects
+        for variable in effects._get_modified_vars():
+            if isinstance(variable.mutation_type, (AttributeMutationExisting, ValueMutationExisting)):
+                names = list(effects.store_attr_mutations.get(variable, ()))
+                return f"assigns to `{names[0]}`" if names else "changes a container that outlives the step"
+        if effects.tensor_hooks or output.backward_state:
+            return "registers a hook"
+        return "draws from Python's `random`" if output.random_calls else ""
+    except AttributeError as error:
+        return f"may have side effects, which this version of torch does not show ({error})"
+
+
+def call_with_graph(wrapper: Callable[..., Any], function: Callable[[], Any]) -> Any:
+    """Under torch.compile this becomes `wrapper(the function's graph)(*all that the graph reads)`."""
+    return torch._higher_order_ops.wrap.dynamo_bypassing_wrapper(wrapper, function)

@@ -11,7 +11,8 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import fastrnn_kernels as fk
-from fastrnn_kernels.ops import layer
+from fastrnn_kernels.cells.compiled import layer_cell
+from fastrnn_kernels.device.spec import Recurrence
 
 MODULES = {
     "lstm": fk.LSTM,
@@ -47,7 +48,7 @@ def build(name, I, H, device, precision="fp32", recurrent_gain=0.1, **options):
 
 def recurrence_of(name, H, precision, directions=1):
     module = MODULES[name](1, H, bidirectional=directions == 2, device="meta")
-    return layer.describe(module._layer_config(), module._weights("_l0"), precision)
+    return Recurrence(layer_cell(module._layer_config(), module._weights("_l0"), DTYPES[precision]).cell, precision)
 
 
 def run_python(program, *args, **environment):

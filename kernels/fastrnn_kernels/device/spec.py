@@ -1,4 +1,4 @@
-"""The compile-time argument `S` that every jit function takes: the cell, the shape, and the engine with its config."""
+"""The compile-time arguments of the jit functions: S describes a launch, and P one of its products."""
 
 import functools
 import hashlib
@@ -7,88 +7,80 @@ from pathlib import Path
 from typing import Any
 
 from .._compat import INTERPRETED, tl
-from ..cells import Cell
-from ..sizes import GEMM_ALIGN, MMA_ALIGN, cdiv, next_power_of_2, round_up
+from ..compiler.backend import Cell, Product, Slots
+from ..sizes import MMA_ALIGN, cdiv, next_power_of_2, round_up
 
 
 @dataclass(frozen=True, slots=True)
 class Recurrence:
-    """What a layer computes between one h and the next."""
+    """What the planner plans for: a compiled cell, and the precision of its products."""
 
     cell: Cell
-    H: int
     precision: str  # "fp32", "tf32", "fp16" or "bf16"
-    directions: int = 1
-    norm_rh: bool = False
-    norm_c: bool = False
-    carries_norm: bool = False
-    zoneout_eval: bool = False
+
+    @property
+    def directions(self) -> int:
+        return self.cell.signature.directions
 
     @property
     def element_size(self) -> int:
-        return 2 if self.precision in ("fp16", "bf16") else 4
+        return self.cell.signature.dtype.itemsize
 
     @property
     def weight_bytes(self) -> int:
-        return self.cell.gates * self.H**2 * self.element_size
+        return sum(each.heads * each.G * each.N * each.K for each in self.cell.products) * self.element_size
 
     @property
-    def saves_sum(self) -> bool:
-        """Whether the backward pass needs only wx + rh, and gives both the same gradient."""
-        return self.cell.additive and not self.norm_rh
+    def head_width(self) -> int:
+        """The number of units that the programs of one head share among them."""
+        return round_up(self.cell.width // self.cell.heads, MMA_ALIGN)
 
     @property
     def gates_padded(self) -> int:
-        """The gate count, rounded up to a power of two that the kernels can split."""
-        return 1 if self.cell.gates == 1 else 4
-
-    @property
-    def gates_width(self) -> int:
-        """The width of a row of pre-activations or of their gradients: G * H, padded for cuBLAS."""
-        return round_up(self.cell.gates * self.H, GEMM_ALIGN)
-
-    @property
-    def param_blocks(self) -> int:
-        """How many H-wide gradients the backward pass sums over time: both biases, then the norms' parameters."""
-        return (2 + self.norm_rh) * self.cell.gates + 2 * self.norm_c
+        """The greatest number of gates in a product, rounded up to a power of two."""
+        return next_power_of_2(max(product.G for product in self.cell.products))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:
-    """The sizes of a launch. Each program owns a tile of BB batch rows and BH hidden units."""
+    """The sizes of a launch. Each program owns a tile of BB batch rows and BH units."""
 
-    H: int
-    H_padded: int
-    G: int
-    gates_padded: int
-    gates_width: int
-    y_width: int
     precision: str
     BB: int
     BH: int
     warps: int
-    tiles: int  # how many programs share a batch row
-    tiles_padded: int
-    weight_rows: int  # how many rows of the recurrent weights each program multiplies by
+    heads: int
+    head_span: int  # if one program spans all heads, the part of BH that each takes; otherwise 0
+    tiles: int  # how many programs share a head of a batch row
+    programs: int  # how many share the whole row
+    programs_padded: int
+    products: int
+    gathers: int
+    barriers: int
 
     @staticmethod
-    def of(recurrence: Recurrence, BB: int, BH: int, warps: int) -> "Shape":
-        H, tiles = recurrence.H, cdiv(recurrence.H, BH)
+    def of(recurrence: Recurrence, BB: int, BH: int, warps: int, head_span: int = 0) -> "Shape":
+        cell, tiles = recurrence.cell, cdiv(recurrence.head_width, BH)
+        programs = 1 if head_span else cell.heads * tiles
         return Shape(
-            H=H,
-            H_padded=round_up(H, MMA_ALIGN),
-            G=recurrence.cell.gates,
-            gates_padded=recurrence.gates_padded,
-            gates_width=recurrence.gates_width,
-            y_width=recurrence.directions * H,
             precision=recurrence.precision,
             BB=BB,
             BH=BH,
             warps=warps,
+            heads=cell.heads,
+            head_span=head_span,
             tiles=tiles,
-            tiles_padded=next_power_of_2(tiles),
-            weight_rows=recurrence.gates_padded * BH,
+            programs=programs,
+            programs_padded=next_power_of_2(programs),
+            products=len(cell.products),
+            gathers=cell.gathers,
+            barriers=cell.heads * len(cell.products) + cell.gathers,
         )
+
+    @property
+    def needs_sync(self) -> bool:
+        """Whether programs exchange anything, in an engine whose kernel computes the products."""
+        return self.tiles > 1 or (self.programs > 1 and self.gathers > 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,44 +90,39 @@ class Config:
     needs_sync: bool = False  # programs wait for each other, so all of them must be resident at once
     rounds_to_tf32: bool = False  # the operands of the matmul are rounded in the kernel
     avoids_tensor_memory: bool = False  # see `cooperative.would_exhaust_tensor_memory`
-    keeps_every_h: bool = False  # each step publishes h to memory of its own, even in inference
+    keeps_every_operand: bool = False  # each step publishes its operands to memory of its own, even in inference
+    partials_size: int = 0  # the room for one product's buffer in `Workspace.partials`
+    packed_size: int = 0  # the room for one program's copy of one product's weights in `Workspace.weights`
     steps_per_launch: int = 0  # 0 means the whole sequence
     prefetch_steps: int = 0 if INTERPRETED else 4  # how far ahead the L2 cache is asked for a step's inputs
     max_spins: int = 1 << 25  # a wait traps after this many polls, which take about ten seconds
 
 
 @dataclass(frozen=True, kw_only=True)
-class CellSpec:
-    """A cell's jit functions, with the norms and zoneout around them."""
+class Slices:
+    """How an engine cuts a program's weights for one product. Each engine adds its own fields."""
 
-    name: str
-    step_fwd: Any
-    step_bwd: Any
-    output: Any
-    output_slopes: Any
-    has_c: bool
-    additive: bool
-    norm_rh: bool
-    norm_c: bool
-    carries_norm: bool
-    zoneout_eval: bool
-    saves_sum: bool
-    param_blocks: int
-    shared_bias_grads: int  # how many blocks of bias_ih have the same gradient as those of bias_hh
+    gate_bits: int
+    gates_padded: int  # 2 ** gate_bits
+    weight_rows: int  # gates_padded * BH
+    K_padded: int  # the number of the weights' columns
 
-    @staticmethod
-    def of(recurrence: Recurrence) -> "CellSpec":
-        sources = {field.name: recurrence for field in fields(CellSpec) if hasattr(recurrence, field.name)}
-        sources |= {field.name: recurrence.cell for field in fields(CellSpec) if hasattr(recurrence.cell, field.name)}
-        shared = recurrence.cell.gates if recurrence.cell.additive else 0
-        return CellSpec(**{name: getattr(owner, name) for name, owner in sources.items()}, shared_bias_grads=shared)
+
+@dataclass(frozen=True, eq=False)
+class ProductSpec:
+    product: Product
+    slices: Any
+    shape: Shape
+    engine: Any
+    config: Any
 
 
 @dataclass(frozen=True, eq=False)
 class Spec:
     """Everything about a launch that is fixed when its kernel is compiled. `Engine.spec` makes each one only once."""
 
-    cell: CellSpec
+    cell: Cell
+    products: tuple[ProductSpec, ...]
     shape: Shape
     engine: Any
     config: Any
@@ -143,29 +130,36 @@ class Spec:
     @functools.cached_property
     def constants(self) -> Any:
         """The form that kernels take. Triton caches kernels by its repr, which also covers this package's source."""
-        numbers = [[value for value in vars(part).values() if not callable(value)] for part in (self.cell, self.shape)]
-        digest = hashlib.sha256(repr((_source_digest(), numbers, self.config)).encode()).hexdigest()[:24]
-        return _Constants(self, f"{self.cell.name}_{self.engine.name}_{digest}")
+        facts = _source_digest(), self.cell.digest, self.shape, self.config, [P.slices for P in self.products]
+        return _Constants(self, f"{self.engine.name}_{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}")
 
 
 class _Constants:
-    """A copy of a dataclass with its integers marked as constexpr, without which Triton 3.6 refuses them in shapes."""
+    """A copy of a dataclass with its integers, and the parts that are passed to functions, marked as constexpr.
+
+    Triton 3.6 otherwise refuses the integers in shapes, and the parts as arguments.
+    """
 
     def __init__(self, source: Any, name: str) -> None:
         self._name = name
         for field in fields(source):
-            value = getattr(source, field.name)
-            if is_dataclass(value):
-                value = _Constants(value, f"{name}_{field.name}")
-            setattr(self, field.name, tl.constexpr(value) if type(value) is int and not INTERPRETED else value)
+            setattr(self, field.name, _constant(getattr(source, field.name), f"{name}_{field.name}"))
 
     def __repr__(self) -> str:
         return self._name
+
+
+def _constant(value: Any, name: str) -> Any:
+    if type(value) is tuple and value and isinstance(value[0], ProductSpec):
+        return tuple(_constant(item, f"{name}{index}") for index, item in enumerate(value))
+    is_marked = (type(value) is int or isinstance(value, ProductSpec | Slots)) and not INTERPRETED
+    value = _Constants(value, name) if is_dataclass(value) else value
+    return tl.constexpr(value) if is_marked else value
 
 
 @functools.cache
 def _source_digest() -> str:
     """Triton does not see the source of the functions that a kernel reaches through `S`."""
     package = Path(__file__).parents[1]
-    files = sorted(path for folder in ("cells", "device", "engines") for path in (package / folder).rglob("*.py"))
+    files = sorted(path for folder in ("device", "engines") for path in (package / folder).rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()

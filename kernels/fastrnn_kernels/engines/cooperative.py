@@ -1,19 +1,21 @@
-"""What the engines have in common whose programs exchange h, and so must all be resident at once.
+"""What the engines have in common whose programs exchange operands, and so must all be resident at once.
 
 Times are microseconds for one step of one pass. Each engine's formulas are fitted to an H100, and serve to rank its
 specs on any GPU. A pair in a comment is forward + backward, for an LSTM in fp16 unless it says otherwise.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..device.spec import Recurrence, Spec
-from ..device.sync import COUNTER_STRIDE, NORMS, Workspace
+from ..compiler.backend import Product
+from ..device.spec import Recurrence, Shape, Slices, Spec
+from ..device.sync import COUNTER_STRIDE, Workspace
 from ..planning.gpu import Gpu
-from ..sizes import MB, cdiv
+from ..sizes import MB, cdiv, next_power_of_2
 from .engine import Engine, Launch, Plan
 
 Candidates = Iterator[tuple[Spec, float]]  # each spec with the time of its step
@@ -31,7 +33,7 @@ class CooperativeEngine(Engine):
         raise NotImplementedError
 
     def plan(self, recurrence: Recurrence, B: int, gpu: Gpu | None) -> Plan | None:
-        if gpu is None or recurrence.cell.diagonal:
+        if gpu is None or not recurrence.cell.products:
             return None
         forward, forward_time = self._fastest(recurrence, B, gpu, backward=False)
         backward, backward_time = self._fastest(recurrence, B, gpu, backward=True)
@@ -40,7 +42,7 @@ class CooperativeEngine(Engine):
         shape = forward.spec.shape
         reason = (
             f"{recurrence.weight_bytes / MB:.3g} MiB of recurrent weights {self.weights_location}, forward in "
-            f"{shape.tiles} x {forward.grid_rows} programs of {shape.BH} units and {shape.BB} batch rows"
+            f"{shape.programs} x {forward.grid_rows} programs of {shape.BH} units and {shape.BB} batch rows"
         )
         reason += ", for both directions at once" * forward.bidirectional
         return Plan(forward, backward, recurrence, forward_time + backward_time, reason)
@@ -55,7 +57,7 @@ class CooperativeEngine(Engine):
             if self.shared_bytes(S, backward) > gpu.shared_bytes:
                 continue
             for directions in range(1, min(recurrence.directions, self.max_directions) + 1):
-                groups, room = cdiv(B, S.shape.BB), gpu.multiprocessors // (S.shape.tiles * directions)
+                groups, room = cdiv(B, S.shape.BB), gpu.multiprocessors // (S.shape.programs * directions)
                 if room and (time := step_time * (cdiv(groups, room) / directions)) < least:
                     best, least = Launch(S, min(groups, room), directions == 2), time
         return best, least
@@ -69,26 +71,38 @@ def would_exhaust_tensor_memory(recurrence: Recurrence, gpu: Gpu) -> bool:
     return recurrence.precision == "fp32" and 100 <= gpu.capability < 120
 
 
+def gate_rows(shape: Shape, product: Product, min_rows: int = 1) -> dict[str, int]:
+    """The fields of `Slices` that say how many gates a program's weights are padded to."""
+    gates = max(next_power_of_2(product.G), min_rows // shape.BH)
+    return {"gate_bits": gates.bit_length() - 1, "gates_padded": gates, "weight_rows": gates * shape.BH}
+
+
+def buffer_sizes(shape: Shape, slices: Sequence[Slices]) -> dict[str, Any]:
+    """The fields of `Config` that give each product the room that the largest needs."""
+    units = max(shape.tiles * shape.BH, *(each.K_padded for each in slices))
+    packed = max(each.weight_rows * each.K_padded for each in slices)
+    return {"partials_size": shape.tiles * shape.BB * units, "packed_size": packed}
+
+
 def stats_size(planned: Launch) -> int:
     """The number of floats in `Workspace.stats`."""
-    S = planned.spec
-    gathers = S.config.needs_sync and (S.cell.norm_rh or S.cell.norm_c)
-    return planned.grid_rows * NORMS * 2 * S.shape.BB * S.shape.tiles_padded * 2 if gathers else 0
+    shape = planned.spec.shape
+    return planned.grid_rows * shape.gathers * 2 * shape.BB * shape.programs_padded * 2 if shape.programs > 1 else 0
 
 
 def partials_size(planned: Launch) -> int:
-    """The number of floats in `Workspace.partials` in the backward pass: two buffers for each program."""
-    shape = planned.spec.shape
-    return planned.grid_rows * 2 * shape.tiles * shape.BB * max(planned.spec.config.K_padded, shape.tiles * shape.BH)
+    """The number of floats in `Workspace.partials` in the backward pass: two buffers for each product in each head."""
+    S = planned.spec
+    return int(planned.grid_rows * S.shape.heads * S.shape.products * 2 * S.config.partials_size)
 
 
 def barrier_workspace(planned: Launch, like: Tensor, backward: bool, packs_weights: bool) -> Workspace:
     """The workspace of an engine that uses the barriers of device/sync.py."""
     shape, config = planned.spec.shape, planned.spec.config
-    counters, stats = planned.grid_rows * (1 + NORMS) * COUNTER_STRIDE, stats_size(planned)
+    counters, stats = planned.grid_rows * shape.barriers * COUNTER_STRIDE, stats_size(planned)
     return Workspace(
         like.new_zeros(counters, dtype=torch.int32) if config.needs_sync else None,
         like.new_empty(stats, dtype=torch.float32) if stats else None,
         like.new_empty(partials_size(planned), dtype=torch.float32) if backward else None,
-        like.new_empty(shape.tiles * shape.weight_rows * config.K_padded) if packs_weights else None,
+        like.new_empty(shape.programs * shape.products * config.packed_size) if packs_weights else None,
     )

@@ -24,6 +24,7 @@ class RecurrentBase(nn.RNNBase):
     dropconnect = 0.0
     forget_bias: float | None = None
     engine = "auto"
+    return_state_sequence = False
     eps = 1e-5
     cell_norm: str | None = None
 
@@ -51,11 +52,13 @@ class RecurrentBase(nn.RNNBase):
             super().flatten_parameters()
 
     def extra_repr(self) -> str:
-        names = "zoneout", "dropconnect", "forget_bias", "engine", "eps", "cell_norm"
+        names = "zoneout", "dropconnect", "forget_bias", "engine", "return_state_sequence", "eps", "cell_norm"
         changed = [name for name in names if getattr(self, name) != getattr(type(self), name)]
         return ", ".join([super().extra_repr(), *(f"{name}={getattr(self, name)!r}" for name in changed)])
 
-    def _set_extras(self, num_layers: int, zoneout: float, dropconnect: float, engine: str) -> None:
+    def _set_extras(
+        self, num_layers: int, zoneout: float, dropconnect: float, engine: str, return_state_sequence: bool
+    ) -> None:
         if isinstance(num_layers, bool):  # Haste's third argument is batch_first, and True would pass for 1
             raise TypeError(f"num_layers must be an integer, got {num_layers}. Pass batch_first by name.")
         for name, rate in ("zoneout", zoneout), ("dropconnect", dropconnect):
@@ -63,13 +66,15 @@ class RecurrentBase(nn.RNNBase):
                 raise ValueError(f"{name} must be a number from 0 to 1, got {rate!r}")
         check_engine(engine)
         self.zoneout, self.dropconnect, self.engine = float(zoneout), float(dropconnect), engine
+        self.return_state_sequence = bool(return_state_sequence)
 
     def _cell(self) -> str:
         return self.mode.lower().removeprefix("rnn_")
 
     def _layer_config(self) -> LayerConfig:
         directions, zoneout = 2 if self.bidirectional else 1, 0.0 if self.training else float(self.zoneout)
-        return LayerConfig(self._cell(), directions, self.cell_norm == "carried", float(self.eps), zoneout)
+        flags = self.training and self.zoneout > 0, self.return_state_sequence
+        return LayerConfig(self._cell(), directions, self.cell_norm == "carried", float(self.eps), zoneout, *flags)
 
     def _suffixes(self) -> list[str]:
         """The parameter names' endings, in the order of the states: layer * directions + direction."""

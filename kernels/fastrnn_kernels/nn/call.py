@@ -64,7 +64,7 @@ def read_call(module: nn.RNNBase, weight: Tensor, input: Any, hx: Any, lengths: 
     states = [] if hx is None else _read_states(module, hx, x, batch if batched else None, autocast)
     if packed is not None and packed.sorted_indices is not None:
         states = [state.index_select(1, packed.sorted_indices) for state in states]
-    lengths = None if lengths is None else _read_lengths(lengths, x, batched)
+    lengths = None if lengths is None else read_lengths(lengths, x, batched)
     dtype = torch.get_autocast_dtype(kind) if autocast else weight.dtype
     return Call(x, packed, batched, batch, states, lengths, resets, dtype, autocast)
 
@@ -75,11 +75,13 @@ def format_results(module: nn.RNNBase, call: Call, y: Tensor, states: list[Tenso
     if call.packed is not None:
         _, batch_sizes, order, back = call.packed
         output = PackedSequence(y, batch_sizes, order, back)
-        states = states if back is None else [state.index_select(1, back) for state in states]
+        states = states if back is None else [state.index_select(-2, back) for state in states]
     elif not call.batched:
-        output, states = y.squeeze(1), [state.squeeze(1) for state in states]
+        output, states = y.squeeze(1), [state.squeeze(-2) for state in states]
     elif module.batch_first:
         output = y.transpose(0, 1)
+    if module.batch_first and states[0].dim() == 4:  # a sequence of states
+        states = [state.transpose(1, 2) for state in states]
     return output, tuple(states) if len(states) == 2 else states[0]
 
 
@@ -130,9 +132,9 @@ def _read_states(module: nn.RNNBase, hx: Any, x: Tensor, batch: int | None, auto
     return states
 
 
-def _read_lengths(given: Any, x: Tensor, batched: bool) -> Tensor:
+def read_lengths(given: Any, x: Tensor, batched: bool) -> Tensor:
     """Values on a GPU are not read, since that would wait for it. They act as if clamped to 0..T."""
-    T, B, _ = x.shape
+    T, B = x.shape[:2]
     lengths = given if isinstance(given, Tensor) else torch.tensor(given, device="cpu")
     if lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool:
         raise TypeError(f"lengths must be integers, got {lengths.dtype}")
@@ -151,10 +153,14 @@ def _read_lengths(given: Any, x: Tensor, batched: bool) -> Tensor:
 def _read_resets(module: nn.RNNBase, resets: Any, x: Tensor) -> Tensor:
     if module.bidirectional:
         raise ValueError("resets need a module with one direction: in reverse, 'before a step' has no clear meaning")
+    return read_resets(resets, x.shape[:-1], x)
+
+
+def read_resets(resets: Any, shape: torch.Size, x: Tensor) -> Tensor:
     if not isinstance(resets, Tensor) or resets.dtype != torch.bool:
         raise TypeError(f"resets must be a bool tensor, got {getattr(resets, 'dtype', type(resets).__name__)}")
-    if resets.shape != x.shape[:-1]:
-        raise ValueError(f"resets must have shape {list(x.shape[:-1])}, like the input, got {list(resets.shape)}")
+    if resets.shape != shape:
+        raise ValueError(f"resets must have shape {list(shape)}, like the input, got {list(resets.shape)}")
     return _moved(resets, x)
 
 

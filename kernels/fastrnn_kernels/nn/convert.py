@@ -98,6 +98,8 @@ def _why_not_revertible(module: Recurrent) -> str:
         return f"torch has no {own.__name__}"
     if module.zoneout or module.dropconnect:
         return "torch's modules have neither zoneout nor dropconnect"
+    if module.return_state_sequence:
+        return "torch's modules have no return_state_sequence"
     if "forward" in vars(module):
         return "its forward has been replaced, as accelerate's hooks do. Remove those hooks first"
     return ""

@@ -22,6 +22,8 @@ class LSTM(DropIn, nn.LSTM):
     zoneout: the chance that a unit keeps its old h at a step. In eval, the share of it that every unit keeps.
     dropconnect: dropout on the recurrent weights, with one mask for a whole call.
     engine: "auto", "torch" for the reference loop, or "triton" for our kernels or an error.
+    return_state_sequence: each state is returned for every step, as [L*D, T, B, width], or with batch_first as
+        [L*D, B, T, width].
     forget_bias: for LSTMs, the initial sum of the forget gate's two biases.
     """
 
@@ -42,9 +44,10 @@ class LSTM(DropIn, nn.LSTM):
         dropconnect: float = 0.0,
         forget_bias: float | None = None,
         engine: str = "auto",
+        return_state_sequence: bool = False,
     ) -> None:
         self.forget_bias = _checked_forget_bias(forget_bias, bias)
-        self._set_extras(num_layers, zoneout, dropconnect, engine)
+        self._set_extras(num_layers, zoneout, dropconnect, engine, return_state_sequence)
         stack = num_layers, bias, batch_first, dropout, bidirectional
         super().__init__(input_size, hidden_size, *stack, proj_size, device, dtype)
 
@@ -67,9 +70,10 @@ class GRU(DropIn, nn.GRU):
         zoneout: float = 0.0,
         dropconnect: float = 0.0,
         engine: str = "auto",
+        return_state_sequence: bool = False,
         **unknown: Any,  # torch refuses these in its own words
     ) -> None:
-        self._set_extras(num_layers, zoneout, dropconnect, engine)
+        self._set_extras(num_layers, zoneout, dropconnect, engine, return_state_sequence)
         stack = num_layers, bias, batch_first, dropout, bidirectional
         super().__init__(input_size, hidden_size, *stack, device=device, dtype=dtype, **unknown)
 
@@ -93,9 +97,10 @@ class RNN(DropIn, nn.RNN):
         zoneout: float = 0.0,
         dropconnect: float = 0.0,
         engine: str = "auto",
+        return_state_sequence: bool = False,
         **unknown: Any,  # torch refuses these in its own words
     ) -> None:
-        self._set_extras(num_layers, zoneout, dropconnect, engine)
+        self._set_extras(num_layers, zoneout, dropconnect, engine, return_state_sequence)
         stack = num_layers, nonlinearity, bias, batch_first, dropout, bidirectional
         super().__init__(input_size, hidden_size, *stack, device=device, dtype=dtype, **unknown)
 
@@ -122,8 +127,9 @@ class _OwnCell(Recurrent):
         zoneout: float = 0.0,
         dropconnect: float = 0.0,
         engine: str = "auto",
+        return_state_sequence: bool = False,
     ) -> None:
-        self._set_extras(num_layers, zoneout, dropconnect, engine)
+        self._set_extras(num_layers, zoneout, dropconnect, engine, return_state_sequence)
         stack = num_layers, bias, batch_first, dropout, bidirectional
         super().__init__(self._torch_mode, input_size, hidden_size, *stack, 0, "meta", dtype)
         names = []
@@ -159,12 +165,14 @@ class _LayerNormCell(_OwnCell):
         zoneout: float = 0.0,
         dropconnect: float = 0.0,
         engine: str = "auto",
+        return_state_sequence: bool = False,
     ) -> None:
         if isinstance(eps, bool) or not isinstance(eps, int | float) or not 0 <= eps < math.inf:
             raise ValueError(f"eps must be a finite number that is not negative, got {eps!r}")
         self.eps = float(eps)
         stack = num_layers, bias, batch_first, dropout, bidirectional
         extras: dict[str, Any] = {"zoneout": zoneout, "dropconnect": dropconnect, "engine": engine}
+        extras["return_state_sequence"] = return_state_sequence
         super().__init__(input_size, hidden_size, *stack, device=device, dtype=dtype, **extras)
 
 
@@ -197,12 +205,14 @@ class LayerNormLSTM(_LayerNormCell):
         dropconnect: float = 0.0,
         forget_bias: float | None = None,
         engine: str = "auto",
+        return_state_sequence: bool = False,
     ) -> None:
         if cell_norm not in CELL_NORMS:
             raise ValueError(f"cell_norm must be one of {', '.join(map(repr, CELL_NORMS))}, got {cell_norm!r}")
         self.cell_norm, self.forget_bias = cell_norm, _checked_forget_bias(forget_bias, bias)
         stack = num_layers, bias, batch_first, dropout, bidirectional
         extras: dict[str, Any] = {"eps": eps, "zoneout": zoneout, "dropconnect": dropconnect, "engine": engine}
+        extras["return_state_sequence"] = return_state_sequence
         super().__init__(input_size, hidden_size, *stack, device=device, dtype=dtype, **extras)
 
 

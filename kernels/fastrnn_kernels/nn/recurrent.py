@@ -15,6 +15,7 @@ from .base import RecurrentBase
 from .call import Call, format_results, read_call, unpack
 from .fallback import run_builtin
 from .route import BUILTIN, CUDNN, LOOP, Choice, Route, route, runs_as_one_stack
+from .scan import Scan, explain_scan
 
 
 class Recurrent(RecurrentBase):
@@ -46,7 +47,7 @@ class Recurrent(RecurrentBase):
         self, choice: Choice, config: LayerConfig, call: Call, layers: list[Weights]
     ) -> tuple[Tensor, list[Tensor]]:
         if choice.single_step:
-            return run_step(choice.single_step, config.zoneout, call.x, call.states, layers, call.resets)
+            return run_step(choice.single_step, call.x, call.states, layers, call.resets)
         if choice.backend == BUILTIN:
             return run_builtin(self, call, _present(layers))
         if call.packed is not None:
@@ -62,18 +63,18 @@ class Recurrent(RecurrentBase):
         self, choice: Choice, config: LayerConfig, x: Tensor, states: list[Tensor], layers: list[Weights], masks: Masks
     ) -> tuple[Tensor, list[Tensor]]:
         """Every random mask is drawn here, so the kernels and the reference loop get the same ones from one seed."""
-        run = reference.run_layer if choice.backend == LOOP else partial(autograd.run_layers, choice.plan)
+        run = reference.run_layers if choice.backend == LOOP else partial(autograd.run_layers, choice.plan)
         parts = 1 if runs_as_one_stack(self, choice, x, layers[0]) else self.num_layers
         first: list[Any] = [(state,) if parts == 1 else state.chunk(parts) for state in states]
         h0s, c0s = first + [[None] * parts] * (2 - len(states))
-        lasts, size = [], len(layers) // parts
+        hs, cs, size = [], [], len(layers) // parts
         for part in range(parts):
             if part > 0 and self.training and self.dropout > 0:
                 x = functional.dropout(x.contiguous(), self.dropout)
             directions = [self._regularise(x, weights, masks) for weights in layers[part * size : (part + 1) * size]]
-            x, *last = run(config, x, h0s[part], c0s[part], directions)
-            lasts.append(last)
-        hs, cs = zip(*lasts, strict=True)
+            x, c_sequence, h, c = run(config, x, h0s[part], c0s[part], directions)
+            hs.append(_by_direction(x, config) if self.return_state_sequence else h)
+            cs.append(c if c_sequence is None else _by_direction(c_sequence, config))
         return x, [_joined(hs), _joined(cs)] if self.mode == "LSTM" else [_joined(hs)]
 
     def _regularise(self, x: Tensor, weights: Weights, masks: Masks) -> Direction:
@@ -85,8 +86,12 @@ class Recurrent(RecurrentBase):
         return Direction(weights, masks)
 
 
-def explain(module: Recurrent, input: Any, hx: Any = None, lengths: Any = None, resets: Tensor | None = None) -> Route:
+def explain(
+    module: Recurrent | Scan, input: Any, hx: Any = None, lengths: Any = None, resets: Tensor | None = None
+) -> Route:
     """What `module(input, ...)` would run, as `.backend`, and why, as `.reason`. Nothing is compiled or launched."""
+    if isinstance(module, Scan):
+        return explain_scan(module, input, hx, lengths, resets)
     if not isinstance(module, Recurrent):
         raise TypeError(
             f"explain takes a module of fastrnn_kernels, got {type(module).__module__}.{type(module).__name__}"
@@ -100,5 +105,10 @@ def _present(layers: list[Weights]) -> list[Tensor]:
     return [weight for layer in layers for weight in layer if weight is not None]
 
 
-def _joined(tensors: tuple[Tensor, ...]) -> Tensor:
+def _by_direction(sequence: Tensor, config: LayerConfig) -> Tensor:
+    """Copies [T, B, D*width] to [D, T, B, width]."""
+    return torch.stack(sequence.chunk(config.directions, -1))
+
+
+def _joined(tensors: list[Any]) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(tensors)

@@ -11,7 +11,7 @@ from ..device.spec import Spec
 from ..engines.engine import Plan
 from ..engines.single_step import plan_step
 from ..ops import layer
-from ..ops.autograd import is_traced
+from ..ops.boundary import is_traced
 from ..planning import gpu, planner
 from ..runtime import cublas
 from .base import RecurrentBase, check_engine
@@ -43,13 +43,13 @@ def route(module: RecurrentBase, call: Call, config: LayerConfig, weights: Weigh
         return Choice(LOOP, 'engine="torch" asks for the reference loop')
     if call.batch == 0:
         return Choice(LOOP, "an empty batch leaves nothing to launch")
-    if cause := "the kernels have no proj_size" if module.proj_size else obstacle(call.x.device, call.dtype):
+    if cause := obstacle(call.x.device, call.dtype):
         if module.engine == "triton":
             raise RuntimeError(f'engine="triton" cannot serve this call: {cause}. engine="auto" would use torch.')
         return Choice(_fallback(module, call), cause)
     if is_traced(call.x):
         return Choice("triton", "a traced or compiled graph plans each launch when it runs")
-    recurrence = layer.describe(config, weights, planner.precision(call.dtype, call.x.is_cuda))
+    recurrence = layer.describe(config, weights, call.dtype, call.x.is_cuda)
     one_step = call.packed is None and call.x.shape[0] == 1
     plain_step = one_step and _is_plain_inference(module, call)
     if plain_step and (spec := plan_step(recurrence, call.batch, module.input_size)):
@@ -69,7 +69,8 @@ def runs_as_one_stack(module: RecurrentBase, choice: Choice, x: Tensor, first: W
 
     Layer by layer, a frozen first layer saves nothing, and a hook can offload each layer's saved tensors in turn.
     """
-    if module.num_layers == 1 or choice.backend == LOOP or (module.training and module.dropout > 0):
+    drops_out = module.training and module.dropout > 0
+    if module.num_layers == 1 or choice.backend == LOOP or drops_out or module.return_state_sequence:
         return False
     hooked = not torch.compiler.is_compiling() and _compat.may_hook_saved_tensors()
     return not torch.is_grad_enabled() or (_is_trained(x, first) and not hooked)
@@ -103,12 +104,13 @@ def _is_trained(x: Tensor, first: Weights) -> bool:
 def _is_plain_inference(module: RecurrentBase, call: Call) -> bool:
     """No derivative is asked for, no random mask is drawn, and every row takes every step."""
     random = module.training and (module.zoneout or module.dropconnect or module.dropout)
-    return not (torch.is_grad_enabled() or _compat.may_carry_tangents() or random) and call.lengths is None
+    differentiated = torch.is_grad_enabled() or _compat.may_carry_tangents()
+    return not (differentiated or random or module.return_state_sequence) and call.lengths is None
 
 
 def _fallback(module: RecurrentBase, call: Call) -> str:
     """The fastest of torch's ways that computes the call correctly."""
-    plain_call = call.lengths is None and call.resets is None
+    plain_call = call.lengths is None and call.resets is None and not module.return_state_sequence
     regularised = module.zoneout > 0 or (module.dropconnect > 0 and module.training)
     compiling = torch.compiler.is_compiling() and not _compat.is_exporting()
     if not module._has_builtin or not plain_call or regularised or compiling or _transformed():

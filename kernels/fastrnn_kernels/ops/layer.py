@@ -1,4 +1,4 @@
-"""The forward and backward passes of one layer through the kernels.
+"""The forward and backward passes of one layer of a built-in cell through the kernels.
 
 The recurrence is one launch. Whatever does not depend on an earlier step is computed for the whole sequence at once:
 the input's matmul and norm, and the gradients of the input and of the weight matrices.
@@ -12,66 +12,68 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..arguments import Direction, LayerConfig, Weights
-from ..cells import CELLS
-from ..device import param_grads
-from ..device.loops import Gradients, States
+from ..arguments import Direction, LayerConfig, RowMasks, Weights
+from ..cells.compiled import LayerCell, layer_cell
+from ..compiler.backend import Cell
 from ..device.spec import Recurrence
-from ..device.step import Params, Saved
-from ..engines.diagonal import DIAGONAL
-from ..engines.engine import DirectionArgs, Launch, Plan
+from ..engines.engine import DirectionArgs, Gradients, Launch, Plan
 from ..planning import planner
 from ..runtime import gemm
-from ..runtime.launch import launch as launch_kernel
-from ..sizes import GEMM_ALIGN, MMA_ALIGN, round_up
+from . import recurrence as loop
 
 
 class InputNorm(NamedTuple):
     """What the backward pass of the input's norm needs."""
 
     product: Any = None  # wx before its norm
-    mean: Tensor | None = None  # [T*B, 1] fp32
+    mean: Tensor | None = None  # [T, B, 1] fp32
     rstd: Tensor | None = None
 
 
-Kept = tuple[Saved, InputNorm]  # by one direction, for its backward pass
+class States(NamedTuple):
+    """What enters one direction's first step, and what leaves its last. Backward, their gradients."""
+
+    entering: Sequence[Tensor | None]
+    leaving: Sequence[Tensor | None]
+
+
+Kept = tuple[Sequence[Any], InputNorm]  # for one direction's backward pass: its sequences, but for the zoneout mask
 NO_NORM = InputNorm()
 
 
-def describe(config: LayerConfig, weights: Weights, precision: str) -> Recurrence:
-    norms = weights.gain_hh is not None, weights.gain_c is not None, config.carries_norm
-    return Recurrence(
-        CELLS[config.cell], weights.weight_hh.shape[-1], precision, config.directions, *norms, config.zoneout > 0
-    )
+def describe(config: LayerConfig, weights: Weights, dtype: torch.dtype, on_gpu: bool) -> Recurrence:
+    return Recurrence(layer_cell(config, weights, dtype).cell, planner.precision(dtype, on_gpu))
 
 
 def plan_layer(config: LayerConfig, x: Tensor, weights: Weights) -> Plan:
-    return planner.plan(describe(config, weights, planner.precision(x.dtype, x.is_cuda)), x.shape[1], x.device)
+    return planner.plan(describe(config, weights, x.dtype, x.is_cuda), x.shape[1], x.device)
 
 
 def forward(
     plan: Plan, config: LayerConfig, x: Tensor, states: Sequence[States], directions: Sequence[Direction], save: bool
-) -> tuple[Tensor, list[Kept]]:
-    """Without `save`, each launch's memory is freed before the next launch allocates its own."""
-    (T, B, _), recurrence, launch = x.shape, plan.recurrence, plan.forward
-    y = new_output(recurrence, x)
-    ys, slots = _halved(y, config), T if save or launch.spec.config.keeps_every_h else 2
+) -> tuple[list[Tensor], list[Kept]]:
+    """Returns the cell's outputs. Without `save`, each launch's memory is freed before the next allocates its own."""
+    (T, B, _), launch, own = x.shape, plan.forward, layer_cell(config, directions[0].weights, x.dtype)
+    outputs = new_outputs(own.cell, x)
+    halves, slots = _halved(outputs, config), loop.operand_slots(launch, T, save)
     kept: list[Kept] = []
     for sharing in _by_launch(launch, config):
         args = []
         for index in sharing:
-            kept.append(_project_input(config, recurrence, x, directions[index].weights, save, slots))
-            args.append(DirectionArgs(index, ys[index], states[index], *directions[index], kept[-1][0]))
-        plan.engine.run_forward(launch, config, T, B, args, save)
+            wx, norm = _project_input(plan.recurrence, config, x, directions[index].weights, save)
+            kept.append(([wx, *loop.new_sequences(own.cell, x, T, B, slots, save)], norm))
+            args.append(_direction_args(own, index, directions[index], kept[-1][0], halves[index], states[index]))
+        plan.engine.run_forward(launch, T, B, args, save)
         if not save:
+            del wx, args
             kept.clear()
-    return y, kept
+    return outputs, kept
 
 
 def backward(
     plan: Plan,
     config: LayerConfig,
-    dy: Tensor | None,
+    d_outputs: Sequence[Tensor | None],
     x: Tensor,
     states: Sequence[States],
     directions: Sequence[Direction],
@@ -84,36 +86,39 @@ def backward(
 
     Each direction is taken out of `kept` once the kernel has read it, so that its memory can be reused.
     """
-    (T, B, _), recurrence, launch = x.shape, plan.recurrence, plan.backward
-    dys, dx, d_weights = _halved(dy, config), None, []
+    (T, B, _), launch, own = x.shape, plan.backward, layer_cell(config, directions[0].weights, x.dtype)
+    halves, dx, d_weights = _halved(d_outputs, config), None, []
     for sharing in _by_launch(launch, config):
-        gradients = [_gradients(recurrence, kept[index][0], B, in_place) for index in sharing]
-        args = [
-            DirectionArgs(index, dys[index], states[index], *directions[index], kept[index][0]) for index in sharing
-        ]
-        plan.engine.run_backward(launch, config, T, B, args, gradients)
+        args = [_direction_args(own, n, directions[n], kept[n][0], halves[n], states[n]) for n in sharing]
+        gradients = [loop.new_gradients(own.cell, each.sequences, x, T, B, in_place) for each in args]
+        plan.engine.run_backward(launch, T, B, args, gradients)
         # From here on, clearing and popping free each buffer after its last use, which lowers the peak memory.
+        operands = [[each.sequences[product.sequence] for product in own.cell.products] for each in args]
+        norms = [kept.pop(index)[1] for index in sharing]
         args.clear()
-        rest = [(saved.h, norm) for saved, norm in map(kept.pop, sharing)]
         if needs_x and dx is None:
             dx = torch.empty_like(x)
         for index in sharing:
-            own = directions[index].weights, needed[index]
-            d_weights.append(_weight_gradients(recurrence, gradients.pop(0), *rest.pop(0), x, *own, dx, add=index > 0))
+            weights, need = directions[index].weights, needed[index]
+            found = _recurrent_gradients(plan.recurrence, own, gradients[0], operands.pop(0), weights, need)
+            d_wx = gradients.pop(0).sequences[0]
+            found |= _input_gradients(plan.recurrence, d_wx, norms.pop(0), x, weights, need, dx, add=index > 0)
+            d_weights.append(Weights._make([found.get(name) for name in Weights._fields]))
+            del d_wx
     return dx, d_weights
 
 
-def new_output(recurrence: Recurrence, x: Tensor) -> Tensor:
-    return x.new_empty(*x.shape[:2], recurrence.directions * recurrence.H)
+def new_outputs(cell: Cell, x: Tensor) -> list[Tensor]:
+    return [x.new_empty(*x.shape[:2], slot.row_width) for slot in cell.outputs.items]
 
 
-def fake_outputs(recurrence: Recurrence, x: Tensor, weights: Weights) -> Kept:
+def fake_kept(cell: Cell, x: Tensor, weights: Weights) -> Kept:
     """Tensors like those that `forward` saves for one direction."""
     T, B, _ = x.shape
-    wx, norm = x.new_empty(T * B, recurrence.gates_width), NO_NORM
+    wx, norm = x.new_empty(T, B, cell.buffers[0].row_width), NO_NORM
     if weights.gain_ih is not None:
-        norm = InputNorm(torch.empty_like(wx), *(x.new_empty(T * B, 1, dtype=torch.float32) for _ in range(2)))
-    return _new_saved(recurrence, wx, T, B, True, T), norm
+        norm = InputNorm(torch.empty_like(wx), *(x.new_empty(T, B, 1, dtype=torch.float32) for _ in range(2)))
+    return [wx, *loop.new_sequences(cell, x, T, B, T, True)], norm
 
 
 def _by_launch(launch: Launch, config: LayerConfig) -> Sequence[Sequence[int]]:
@@ -121,104 +126,73 @@ def _by_launch(launch: Launch, config: LayerConfig) -> Sequence[Sequence[int]]:
     return ((0, 1),) if launch.bidirectional else ((0,), (1,))[: config.directions]
 
 
-def _halved(y: Tensor | None, config: LayerConfig) -> Sequence[Tensor | None]:
-    """Each direction's own columns."""
-    return [y] * config.directions if y is None or config.directions == 1 else y.chunk(2, -1)
+def _halved(outputs: Sequence[Tensor | None], config: LayerConfig) -> Sequence[Sequence[Tensor | None]]:
+    """Each direction's own columns of each output."""
+    if config.directions == 1:
+        return [outputs]
+    return list(zip(*[(None, None) if y is None else y.chunk(2, -1) for y in outputs], strict=True))
+
+
+def _direction_args(
+    own: LayerCell, index: int, direction: Direction, kept: Sequence[Any], outputs: Sequence[Any], states: States
+) -> DirectionArgs:
+    weights, (lengths, resets, zoneout_mask) = direction
+    sequences = kept if zoneout_mask is None else [kept[0], zoneout_mask, *kept[1:]]
+    params, matrices = ([getattr(weights, name) for name in names] for names in (own.params, own.matrices))
+    return DirectionArgs(index, sequences, outputs, params, matrices, RowMasks(lengths, resets), *states)
 
 
 def _project_input(
-    config: LayerConfig, recurrence: Recurrence, x: Tensor, weights: Weights, save: bool, slots: int
-) -> Kept:
-    """Computes wx, and allocates the other saved tensors."""
-    T, B, _ = x.shape
-    wx = gemm.linear(x, weights.weight_ih, x.new_empty(T * B, recurrence.gates_width), recurrence.precision == "tf32")
-    wx, norm = _zero_padding(wx, recurrence) if save else wx, NO_NORM
-    if (gain := weights.gain_ih) is not None:
-        normal, mean, rstd = torch.native_layer_norm(wx[:, : len(gain)], gain.shape, gain, None, config.eps)
-        wx, norm = gemm.zero_padded(normal, recurrence.gates_width), InputNorm(wx, mean, rstd) if save else NO_NORM
-    return _new_saved(recurrence, wx, T, B, save, slots), norm
+    recurrence: Recurrence, config: LayerConfig, x: Tensor, weights: Weights, save: bool
+) -> tuple[Tensor, InputNorm]:
+    """Computes wx without its bias, which the cell adds."""
+    row_width, used, _ = recurrence.cell.buffers[0]
+    wx = gemm.linear(x, weights.weight_ih, x.new_empty(*x.shape[:2], row_width), recurrence.precision == "tf32")
+    if save:
+        loop.zero_padding(wx, used)
+    if (gain := weights.gain_ih) is None:
+        return wx, NO_NORM
+    normal, mean, rstd = torch.native_layer_norm(wx[..., :used], gain.shape, gain, None, config.eps)
+    return gemm.zero_padded(normal, row_width), InputNorm(wx, mean, rstd) if save else NO_NORM
 
 
-def _zero_padding(rows: Tensor, recurrence: Recurrence) -> Tensor:
-    """Zeroes the padding, which no kernel writes. cuBLAS reads it, and so may a hook on saved tensors."""
-    if (used := recurrence.cell.gates * recurrence.H) % GEMM_ALIGN:
-        rows[:, used:].zero_()
-    return rows
-
-
-def _weight_gradients(
+def _recurrent_gradients(
     recurrence: Recurrence,
+    own: LayerCell,
     gradients: Gradients,
-    hs: Tensor,
+    operands: Sequence[Tensor],
+    weights: Weights,
+    needed: Weights,
+) -> dict[str, Tensor | None]:
+    """The gradients of the weights that the cell takes."""
+    params, needs = ([getattr(each, name) for name in own.params] for each in (weights, needed))
+    found = dict(zip(own.params, loop.param_gradients(recurrence, gradients.sums, params, needs), strict=True))
+    for name, product, operand in zip(own.matrices, own.cell.products, operands, strict=True):
+        if getattr(needed, name):
+            found[name] = loop.matrix_gradient(recurrence, product, gradients, operand)
+    return found
+
+
+def _input_gradients(
+    recurrence: Recurrence,
+    d_wx: Tensor,
     norm: InputNorm,
     x: Tensor,
     weights: Weights,
     needed: Weights,
     dx: Tensor | None,
     add: bool,
-) -> Weights:
-    """The gradients of one direction's weights. Its share of x's gradient is put into `dx`, or added to it."""
-    (d_wx, d_rh, sums), tf32 = gradients, recurrence.precision == "tf32"
-    d_ih = d_hh = d_gain = None
-    if needed.weight_hh:
-        d_hh = _recurrent_gradient(d_wx if d_rh is None else d_rh, hs, weights, recurrence)
-    gain, product = weights.gain_ih, norm.product
+) -> dict[str, Tensor | None]:
+    """The gradients of the weights that make wx. This direction's share of x's gradient is put into `dx`, or added."""
+    (row_width, used, _), tf32 = recurrence.cell.buffers[0], recurrence.precision == "tf32"
+    gain, d_gain, d_weight = weights.gain_ih, None, None
     if gain is not None and (dx is not None or needed.weight_ih or needed.gain_ih):
         d_wx, d_gain, _ = torch.ops.aten.native_layer_norm_backward(
-            d_wx[:, : len(gain)], product[:, : len(gain)], gain.shape, *norm[1:], gain, None, (True, True, False)
+            d_wx[..., :used], norm.product[..., :used], gain.shape, *norm[1:], gain, None, (True, True, False)
         )
-        d_wx = gemm.zero_padded(d_wx, recurrence.gates_width)
+        d_wx = gemm.zero_padded(d_wx, row_width)
     if dx is not None:
         gemm.input_gradient(d_wx, weights.weight_ih, dx, tf32, add)
     if needed.weight_ih:
-        d_ih = gemm.weight_gradient(d_wx, x, torch.empty_like(weights.weight_ih), tf32)
-    bias_ih, bias_hh, *norms = _sum_over_batch(recurrence, sums, weights, needed)
-    return Weights._make([d_ih, d_hh, bias_ih, bias_hh, d_gain if needed.gain_ih else None, *norms, None])
-
-
-def _new_saved(recurrence: Recurrence, wx: Tensor, T: int, B: int, save: bool, slots: int) -> Saved:
-    """`slots` is the number of steps whose h is kept."""
-    H = recurrence.H
-    h = wx.new_empty(slots, B, round_up(H, MMA_ALIGN))
-    if not save:
-        return Saved(wx, h, None, None, None, None, None)
-    c = wx.new_empty(T, B, H, dtype=torch.float32) if recurrence.cell.has_c else None
-    rh = None if recurrence.saves_sum else _zero_padding(torch.empty_like(wx), recurrence)
-    rh_rstd = wx.new_empty(T, B, dtype=torch.float32) if recurrence.norm_rh else None
-    c_hat = wx.new_empty(T, B, H, dtype=torch.float32) if recurrence.norm_c else None
-    c_rstd = wx.new_empty(T, B, dtype=torch.float32) if recurrence.norm_c else None
-    return Saved(wx, h, c, rh, rh_rstd, c_hat, c_rstd)
-
-
-def _gradients(recurrence: Recurrence, saved: Saved, B: int, in_place: bool) -> Gradients:
-    sums = saved.wx.new_empty(B, recurrence.param_blocks * recurrence.H, dtype=torch.float32)
-    if in_place:
-        return Gradients(saved.wx, saved.rh, sums)
-    d_wx, d_rh = (
-        None if each is None else _zero_padding(torch.empty_like(each), recurrence) for each in (saved.wx, saved.rh)
-    )
-    return Gradients(d_wx, d_rh, sums)
-
-
-def _recurrent_gradient(d_rh: Tensor, hs: Tensor, weights: Weights, recurrence: Recurrence) -> Tensor:
-    """d_rh.T @ hs. In strict fp32, one sum over all T * B rows has 3 times a loop's error, so it is split."""
-    if recurrence.cell.diagonal:
-        return (d_rh[:, : recurrence.H] * hs.flatten(0, 1)[:, : recurrence.H]).sum(0)
-    total = torch.empty_like(weights.weight_hh)
-    if recurrence.precision != "fp32":
-        return gemm.weight_gradient(d_rh, hs, total, recurrence.precision == "tf32")
-    rows = max(512, len(d_rh) // 32)
-    for index, pieces in enumerate(zip(d_rh.split(rows), hs.flatten(0, 1).split(rows), strict=True)):
-        gemm.weight_gradient(*pieces, total, False, add=index > 0)
-    return total
-
-
-def _sum_over_batch(recurrence: Recurrence, sums: Tensor, weights: Weights, needed: Weights) -> Params:
-    """Sums [B, param_blocks * H] into the gradients that are needed. The others are None."""
-    wanted = zip(Params.of(weights), Params.of(needed), strict=True)
-    totals = Params._make([torch.empty_like(like) if need else None for like, need in wanted])
-    if any(total is not None for total in totals):
-        S = DIAGONAL.spec(recurrence, 128, 16, 4)  # any engine whose programs are independent would do
-        grid = S.shape.tiles, recurrence.param_blocks, 1
-        launch_kernel(param_grads.sum_over_batch, grid, (((sums,), totals),), (sums.shape[0],), (), S)
-    return totals
+        d_weight = gemm.weight_gradient(d_wx, x, torch.empty_like(weights.weight_ih), tf32)
+    return {"weight_ih": d_weight, "gain_ih": d_gain if needed.gain_ih else None}

@@ -1,72 +1,62 @@
-"""The reference: one layer as a loop in plain torch, for every device, dtype and order of derivative."""
+"""The reference: layers as loops in plain torch, for every device, dtype and order of derivative."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from ..arguments import Direction, LayerConfig, Masks, Weights
-from ..cells import CELLS
+from .. import cells
+from ..arguments import Direction, LayerConfig, Masks, Outputs, Weights
 
 
-def run_layer(
+def run_layers(
     config: LayerConfig, x: Tensor, h0: Tensor | None, c0: Tensor | None, directions: Sequence[Direction]
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Takes x [T, B, I] and the states [D, B, H] of D directions, or None for zeros. Returns y and the last states."""
-    results = [_run_direction(config, index, x, h0, c0, *direction) for index, direction in enumerate(directions)]
-    ys, hs, cs = zip(*results, strict=True)
-    y = ys[0] if len(ys) == 1 else torch.cat(ys, -1)
-    return y, torch.stack(hs), torch.stack(cs) if CELLS[config.cell].has_c else None
+) -> Outputs:
+    """Takes x [T, B, I] and the states [L*D, B, width] of L layers of D directions, or None for zeros."""
+    outputs, lasts = [x], []
+    for first in range(0, len(directions), config.directions):
+        results = []
+        for index in range(first, first + config.directions):
+            states = _first_states(config, outputs[0], h0, c0, index, directions[index].weights)
+            results.append(_run_direction(config, outputs[0], states, *directions[index], reverse=index > first))
+        outputs = [_side_by_side([own[n] for own, _ in results]) for n in range(len(results[0][0]))]
+        lasts += [last for _, last in results]
+    return Outputs.of(outputs, [torch.stack([last[n] for last in lasts]) for n in range(len(lasts[0]))])
+
+
+def _first_states(
+    config: LayerConfig, x: Tensor, h0: Tensor | None, c0: Tensor | None, index: int, weights: Weights
+) -> tuple[Tensor, ...]:
+    cell, B = cells.CELLS[config.cell], x.shape[1]
+    h = x.new_zeros(B, weights.weight_hh.shape[-1]) if h0 is None else h0[index]
+    if cell.states == 1:
+        return (h,)
+    return h, x.new_zeros(B, weights.weight_hh.shape[0] // cell.gates) if c0 is None else c0[index]
 
 
 def _run_direction(
-    config: LayerConfig, direction: int, x: Tensor, h0: Tensor | None, c0: Tensor | None, weights: Weights, masks: Masks
-) -> tuple[Tensor, Tensor, Tensor]:
-    cell = CELLS[config.cell]
-    T, B, _ = x.shape
-    h = x.new_zeros(B, weights.weight_hh.shape[-1]) if h0 is None else h0[direction]
-    c = x.new_zeros(B, weights.weight_hh.shape[0] // cell.gates) if c0 is None else c0[direction]
-    wxs = _project(x, weights.weight_ih, weights.gain_ih, weights.bias_ih, config.eps).unbind()
-    ys = []
-    for t in reversed(range(T)) if direction else range(T):
-        h_old, c_old = h, c
+    config: LayerConfig, x: Tensor, states: tuple[Tensor, ...], weights: Weights, masks: Masks, reverse: bool
+) -> tuple[list[Tensor], tuple[Tensor, ...]]:
+    T, count = x.shape[0], len(states) if config.outputs_every_state else 1
+    wxs = cells.project(x, weights.weight_ih, weights.gain_ih, weights.bias_ih, config.eps).unbind()
+    rows = []
+    for t in reversed(range(T)) if reverse else range(T):
+        entering = states
         if masks.resets is not None:
-            h_old, c_old = (state.masked_fill(masks.resets[t, :, None], 0) for state in (h, c))
-        h_new, c_new = _step(config, wxs[t], h_old, c_old, weights)
-        if masks.zoneout_mask is not None:
-            h_new = torch.where(masks.zoneout_mask[t], h_new, h_old)
-        elif config.zoneout:
-            h_new = torch.lerp(h_new, h_old, config.zoneout)
+            entering = tuple([state.masked_fill(masks.resets[t, :, None], 0) for state in states])
+        new = cells.step(
+            wxs[t], entering, weights, None if masks.zoneout_mask is None else masks.zoneout_mask[t], config
+        )
         if masks.lengths is None:
-            h, c = h_new, c_new
-            ys.append(h)
+            states = new
+            rows.append(new[:count])
         else:
             active = (t < masks.lengths)[:, None]
-            h, c = torch.where(active, h_new, h), torch.where(active, c_new, c)
-            ys.append(torch.where(active, h_new, 0))
-    return torch.stack(ys[::-1] if direction else ys), h, c
+            states = tuple([torch.where(active, new[n], states[n]) for n in range(len(new))])
+            rows.append(tuple([torch.where(active, state, 0) for state in new[:count]]))
+    rows = rows[::-1] if reverse else rows
+    return [torch.stack([row[n] for row in rows]) for n in range(count)], states
 
 
-def _step(config: LayerConfig, wx: Tensor, h: Tensor, c: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
-    cell = CELLS[config.cell]
-    rh = _project(h, weights.weight_hh, weights.gain_hh, weights.bias_hh, config.eps)
-    new, gates = cell.plain_step(wx.chunk(cell.gates, -1), rh.chunk(cell.gates, -1), c if cell.has_c else h)
-    if cell.plain_output is None:
-        return new, c
-    c_out = new
-    if weights.gain_c is not None:
-        c_out = functional.layer_norm(new, new.shape[-1:], weights.gain_c, weights.bias_c, config.eps)
-    h = cell.plain_output(gates, c_out)
-    if weights.weight_hr is not None:
-        h = functional.linear(h, weights.weight_hr)
-    return h, c_out if config.carries_norm else new
-
-
-def _project(v: Tensor, weight: Tensor, gain: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    """Computes wx or rh: the matmul, its norm if it has one, and then the bias."""
-    if weight.dim() == 1:
-        return v * weight if bias is None else torch.addcmul(bias, v, weight)
-    if gain is None:
-        return functional.linear(v, weight, bias)
-    return functional.layer_norm(functional.linear(v, weight), gain.shape, gain, bias, eps)
+def _side_by_side(halves: Sequence[Tensor]) -> Tensor:
+    return halves[0] if len(halves) == 1 else torch.cat(list(halves), -1)

@@ -40,10 +40,15 @@ def gemm(
     workspace = out.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None
     # cuBLAS is column-major, so it computes b.T @ a.T.
     recorder.call(
-        _gemm_ex, b_transposed, a_transposed, N, M, K, b.data_ptr(), b.shape[-1], a.data_ptr(), a.shape[-1],
+        _gemm_ex, b_transposed, a_transposed, N, M, K, b.data_ptr(), b.shape[-1], a.data_ptr(), row_stride(a),
         _DATA_TYPES[a.dtype], _ONE if add else _ZERO, out.data_ptr(), out.shape[-1], _DATA_TYPES[out.dtype],
         _COMPUTE_TF32 if tf32 else _COMPUTE_FP32, 0 if workspace is None else workspace.data_ptr(), workspace_bytes,
     )  # fmt: skip
+
+
+def row_stride(rows: Tensor) -> int:
+    """A contiguous tensor may have any stride along an axis of size 1."""
+    return rows.shape[-1] if rows.is_contiguous() else rows.stride(-2)
 
 
 def _workspace_bytes(M: int, N: int, K: int) -> int:

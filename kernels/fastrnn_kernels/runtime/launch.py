@@ -35,7 +35,8 @@ def launch(
     16 bytes. So the dtypes must follow from `S`, and the function must not be specialised to any of its numbers.
     """
     addresses: list[Any] = []
-    key = [id(function), directions[0][0][-1].get_device(), S, constants]
+    device = next(t for group in directions[0] for t in group if t is not None).get_device()
+    key = [id(function), device, S, constants]
     for args in directions:
         groups = [tuple([t if t is None else t.data_ptr() for t in group]) for group in args]
         key += [address and address & 15 > 0 for group in groups for address in group]

@@ -9,20 +9,22 @@ import torch
 from torch import Tensor
 
 from ... import _compat
-from ...arguments import LayerConfig
-from ...device.spec import CellSpec, Config, Recurrence, Shape, Spec
+from ...compiler.backend import Product
+from ...device.spec import Config, ProductSpec, Recurrence, Shape, Slices, Spec
 from ...device.sync import Workspace
 from ...planning.gpu import Gpu
-from ...sizes import KB, cdiv, next_power_of_2, power_of_2_slices, round_up, slice_starts
-from ..cooperative import Candidates, CooperativeEngine, partials_size, stats_size
+from ...sizes import KB, MMA_ALIGN, cdiv, next_power_of_2, power_of_2_slices, round_up, slice_starts
+from ..cooperative import Candidates, CooperativeEngine, buffer_sizes, gate_rows, partials_size, stats_size
 from ..engine import DirectionArgs, Launch
 from . import matmul as device
 
-REGISTER_WEIGHTS = 64 * KB  # this many 16-bit weights fill half of a multiprocessor's registers
+WARP_WEIGHTS = 8 * KB  # this many 16-bit weights fill half of a warp's registers
+REGISTER_WEIGHTS = 8 * WARP_WEIGHTS  # and this many half of a multiprocessor's
+WARP_ROWS = 16  # each warp multiplies at least this many rows of the weights
 
 
 class Chunk(NamedTuple):
-    """Units of h that a program polls for at once, and the range of the weights' slices that multiply them."""
+    """Units of an operand that a program polls for at once, and the range of the weights' slices that multiply them."""
 
     start: int
     width: int
@@ -31,13 +33,16 @@ class Chunk(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class HopperConfig(Config):
+class HopperSlices(Slices):
     BK: int  # the greatest width of a slice
-    K_padded: int  # the number of the weights' columns
-    in_registers: int  # how many of those columns stay in registers
+    in_registers: int  # how many of the weights' columns stay in registers
     widths: tuple[int, ...]  # the columns are cut into slices whose widths are powers of two
     starts: tuple[int, ...]
     chunks: tuple[Chunk, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperConfig(Config):
     uses_wgmma: bool
     warps_per_tile_row: int
     warps_per_polled_row: int
@@ -63,70 +68,87 @@ class Hopper(CooperativeEngine):
     def candidates(self, recurrence: Recurrence, gpu: Gpu, backward: bool) -> Candidates:
         if gpu.capability != 90 or recurrence.precision == "fp32":
             return
-        gates, H = recurrence.gates_padded, recurrence.H
-        # One program for all of H needs no exchange. At H 128 it takes 0.7 + 0.6 against 0.8 + 0.7, and with norms
+        products, gates, width = recurrence.cell.products, recurrence.gates_padded, recurrence.head_width
+        # One program for a whole head needs no exchange. At H 128 it takes 0.7 + 0.6 against 0.8 + 0.7, and with norms
         # 1.7 + 1.6 against 3.4 + 3.4.
-        whole = max(64, next_power_of_2(H))
-        if gates * whole * whole <= REGISTER_WEIGHTS:
-            warps, BK = min(8, whole // 16), 64 // gates if backward else 64
+        whole = max(64, next_power_of_2(width))
+        warps = min(8, whole // WARP_ROWS)
+        if sum(next_power_of_2(product.G) for product in products) * whole * whole <= WARP_WEIGHTS * warps:
             for BB in 1, 2, 4, 8:
-                S = self.spec(recurrence, BB, whole, warps, BK=BK, in_registers=whole)
+                S = self.spec(recurrence, BB, whole, warps, backward=backward)
                 yield S, _time_without_exchange(S)
         tiles = [(rows, BB) for rows in (64, 128) for BB in (1, 2, 4, 8)] + [(128, 16), (128, 32)]
         for rows, BB in tiles + [(256, 8)] * (gates > 1):
             # A thread keeps its share of BB * H values in registers while it polls. At H 512, 32 batch rows take
             # 2.8 + 6.6, where two waves of 16 take 3.7 + 5.3.
-            if BB * H <= (8 if BB == 32 and backward else 20) * KB and H > rows // gates:
-                warps, in_registers = min(8, rows // 16), min(512, REGISTER_WEIGHTS // rows)
-                BK = 32 * warps if backward or BB > 8 else 64  # backward, 32 units for each warp give 16-byte stores
-                S = self.spec(recurrence, BB, rows // gates, warps, BK=BK, in_registers=in_registers)
-                yield S, _time_with_exchange(S, in_registers, backward)
+            polled = BB * max(product.K for product in products)
+            if polled <= (8 if BB == 32 and backward else 20) * KB and MMA_ALIGN <= rows // gates < width:
+                S = self.spec(recurrence, BB, rows // gates, min(8, rows // WARP_ROWS), backward=backward)
+                yield S, sum(_time_with_exchange(P, backward) for P in S.products) + 1.3 * S.shape.gathers
 
-    def configure(self, shape: Shape, cell: CellSpec, **choices: int) -> HopperConfig:
-        BK, needs_sync, is_tf32 = choices["BK"], shape.tiles > 1, shape.precision == "tf32"
-        K_padded = round_up(shape.H, min(BK, 16 * shape.warps))  # a slice of dh needs 16 units for each warp
-        in_registers = min(choices["in_registers"], K_padded)
-        widths = power_of_2_slices(0, in_registers, BK) + power_of_2_slices(in_registers, K_padded, BK)
-        # Spare warps share a row. But TF32's scale and a norm each reduce over a whole row, which a single warp does
-        # without a barrier.
-        spare = max(1, shape.warps // shape.BB)
+    def configure(self, shape: Shape, products: Sequence[Product], **choices: int) -> tuple[Config, list[Slices]]:
+        # Spare warps share a row. But TF32's scale and a row's statistics each reduce over a whole row, which a single
+        # warp does without a barrier.
+        is_tf32, spare = shape.precision == "tf32", max(1, shape.warps // shape.BB)
         warps_per_polled_row = 1 if is_tf32 else spare
-        whole = (Chunk(0, shape.BH, 0, len(widths)),)
-        return HopperConfig(
-            needs_sync=needs_sync,
-            keeps_every_h=needs_sync,
+        # The products share the registers, in whole slices of the backward pass.
+        granule = WARP_ROWS * shape.warps
+        rows = sum(gate_rows(shape, product, granule)["weight_rows"] for product in products)
+        room = min(512, WARP_WEIGHTS * shape.warps // rows // granule * granule) if shape.tiles > 1 else shape.BH
+        slices = [_slices(shape, each, room, warps_per_polled_row, bool(choices["backward"])) for each in products]
+        config = HopperConfig(
+            needs_sync=shape.needs_sync,
+            keeps_every_operand=shape.tiles > 1,
             rounds_to_tf32=is_tf32,
-            BK=BK,
-            K_padded=K_padded,
-            in_registers=in_registers,
-            widths=widths,
-            starts=slice_starts(widths),
-            chunks=_chunks(shape, widths, warps_per_polled_row) if needs_sync else whole,
             uses_wgmma=shape.BB > 8,
-            warps_per_tile_row=1 if (is_tf32 or cell.norm_rh) and shape.BH <= 64 else spare,
+            warps_per_tile_row=1 if (is_tf32 or shape.gathers) and shape.BH <= 64 else spare,
             warps_per_polled_row=warps_per_polled_row,
+            **buffer_sizes(shape, slices),
         )
+        return config, slices
 
     def shared_bytes(self, S: Spec, backward: bool) -> int:
-        shape, config, rows = S.shape, S.config, S.shape.weight_rows
-        operand = shape.BB * (rows if backward else config.chunks[0].width) * 2
-        product = shape.BB * rows * 4  # on its way between layouts
-        steady = rows * (config.K_padded - config.in_registers) * 2 + operand + product + 2 * KB
-        return int(max(steady, rows * config.BK * 2))  # a slice for the registers passes through shared memory first
+        BB, all_slices = S.shape.BB, [P.slices for P in S.products]
+        weights = sum(each.weight_rows * (each.K_padded - each.in_registers) * 2 for each in all_slices)
+        operands = sum(BB * (each.weight_rows if backward else each.chunks[0].width) * 2 for each in all_slices)
+        result = max(BB * each.weight_rows * 4 for each in all_slices)  # on its way between layouts
+        # A slice for the registers passes through shared memory first, beside the weights of the products before it.
+        passing = max(each.weight_rows * each.BK * 2 for each in all_slices)
+        if len(all_slices) > 1:
+            return int(weights + operands + max(result, passing) + 2 * KB)
+        return int(max(weights + operands + result + 2 * KB, passing))
 
     def workspace(self, planned: Launch, like: Tensor, backward: bool) -> Workspace:
         """The buffers start as zeros, which no step's phase bit matches (see polling.py)."""
-        partials = partials_size(planned) if backward and planned.spec.config.needs_sync else 0
+        partials = partials_size(planned) if backward and planned.spec.shape.tiles > 1 else 0
         sizes = stats_size(planned), partials
         return Workspace(None, *(like.new_zeros(size, dtype=torch.float32) if size else None for size in sizes))
 
-    def run_forward(
-        self, planned: Launch, config: LayerConfig, T: int, B: int, directions: Sequence[DirectionArgs], save: bool
-    ) -> None:
-        if planned.spec.config.needs_sync:
+    def run_forward(self, planned: Launch, T: int, B: int, directions: Sequence[DirectionArgs], save: bool) -> None:
+        if planned.spec.shape.tiles > 1:
             for direction in directions:
-                direction.saved.h.view(torch.int32).fill_(-1)  # the sentinel (see polling.py)
-        super().run_forward(planned, config, T, B, directions, save)
+                for product in planned.spec.cell.products:
+                    direction.sequences[product.sequence].view(torch.int32).fill_(-1)  # the sentinel (see polling.py)
+        super().run_forward(planned, T, B, directions, save)
+
+
+def _slices(shape: Shape, product: Product, room: int, warps_per_polled_row: int, backward: bool) -> Slices:
+    """`room` is the number of columns that may stay in registers."""
+    rows, columns = gate_rows(shape, product, WARP_ROWS * shape.warps), product.K
+    if shape.tiles > 1:
+        BK = 32 * shape.warps if backward or shape.BB > 8 else 64  # backward, 32 units a warp give 16-byte stores
+    elif backward:  # the slices cut the sum, which runs over the gates' units
+        BK, columns = 64 // rows["gates_padded"], product.N
+    else:
+        BK = 64
+    K_padded = round_up(columns, min(BK, WARP_ROWS * shape.warps))  # a slice of the gradient needs 16 units a warp
+    in_registers = min(room, K_padded)
+    widths = power_of_2_slices(0, in_registers, BK) + power_of_2_slices(in_registers, K_padded, BK)
+    chunks = _chunks(shape, widths, warps_per_polled_row) if shape.tiles > 1 else (Chunk(0, shape.BH, 0, len(widths)),)
+    starts = slice_starts(widths)
+    return HopperSlices(
+        **rows, K_padded=K_padded, BK=BK, in_registers=in_registers, widths=widths, starts=starts, chunks=chunks
+    )
 
 
 def _chunks(shape: Shape, widths: tuple[int, ...], warps_per_row: int) -> tuple[Chunk, ...]:
@@ -142,13 +164,14 @@ def _chunks(shape: Shape, widths: tuple[int, ...], warps_per_row: int) -> tuple[
 
 def _time_without_exchange(S: Spec) -> float:
     """At H 128, a step took 0.7, 0.7, 1.1 and 1.7 with 1, 2, 4 and 8 batch rows. An Elman cell of H 36 took 0.3."""
-    shape = S.shape
-    weights = shape.weight_rows * shape.BH / REGISTER_WEIGHTS
-    extras = 0.25 * (shape.precision == "tf32") + 0.5 * (S.cell.norm_rh + S.cell.norm_c)
-    return 0.3 * weights + 0.33 * _units_per_thread(shape) + 0.01 * shape.BB + extras
+    shape, time = S.shape, 0.0
+    for P in S.products:
+        weights = P.slices.weight_rows * shape.BH / REGISTER_WEIGHTS
+        time += 0.3 * weights + 0.33 * _units_per_thread(P) + 0.01 * shape.BB + 0.25 * (shape.precision == "tf32")
+    return time + shape.gathers * (0.5 if shape.programs == 1 else 1.3)
 
 
-def _time_with_exchange(S: Spec, in_registers: int, backward: bool) -> float:
+def _time_with_exchange(P: ProductSpec, backward: bool) -> float:
     """A least-squares fit to 240 launches from H 128 to 2048, which is a tenth off on average.
 
     Some of them, by weight rows x batch rows:
@@ -158,20 +181,19 @@ def _time_with_exchange(S: Spec, in_registers: int, backward: bool) -> float:
     | 512  | 1.1 + 1.6 | 1.2 + 1.3 | 1.5 + 1.9 | 1.8 + 2.6 |
     | 1024 | 1.8 + 2.7 | 2.2 + 2.4 | 2.5 + 3.2 | 3.2 + 5.2 |
     """
-    shape = S.shape
-    H, is_tf32 = shape.H, shape.precision == "tf32"
-    weights, shared = (shape.weight_rows * columns / REGISTER_WEIGHTS for columns in (H, max(0, H - in_registers)))
-    exchanged, units = shape.BB * H / 4096, _units_per_thread(shape)
-    norms = 1.3 * (S.cell.norm_rh + S.cell.norm_c)
+    shape, K, is_tf32 = P.shape, P.product.K, P.shape.precision == "tf32"
+    in_shared = max(0, K - P.slices.in_registers)
+    weights, shared = (float(P.slices.weight_rows) * columns / REGISTER_WEIGHTS for columns in (K, in_shared))
+    exchanged, units = shape.BB * K / 4096, _units_per_thread(P)
     if backward:
         time = 0.15 + 0.41 * weights + 0.31 * shared + 0.62 * exchanged + 0.43 * units + shape.tiles / 70
-        return time + 0.23 * is_tf32 + norms
-    return 0.49 + 0.38 * weights + 0.48 * shared + 0.33 * exchanged + 0.32 * units + H / 1280 * is_tf32 + norms
+        return time + 0.23 * is_tf32
+    return 0.49 + 0.38 * weights + 0.48 * shared + 0.33 * exchanged + 0.32 * units + K / 1280 * is_tf32
 
 
-def _units_per_thread(shape: Shape) -> float:
+def _units_per_thread(P: ProductSpec) -> float:
     """A unit with one gate counts as a quarter."""
-    return max(1, shape.BB * shape.weight_rows / (4 * 32 * shape.warps))
+    return max(1.0, P.shape.BB * float(P.slices.weight_rows) / (4 * 32 * P.shape.warps))
 
 
 HOPPER = Hopper()

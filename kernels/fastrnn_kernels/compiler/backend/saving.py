@@ -1,0 +1,114 @@
+"""Chooses which values the forward pass saves, so that the two passes move the fewest bytes.
+
+The backward pass reads some values that need no gradient: the residuals. It recomputes them from the saved values while
+it waits for an exchange. The cheapest values to save are a minimum cut between what cannot be recomputed and the
+residuals, as in torch.compile's partitioner.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Collection, Sequence
+from functools import reduce
+
+import torch
+
+from .. import ir
+from ..ir import Node
+from . import schedule
+from .gradient import Graph
+
+
+def residuals(graph: Graph) -> list[Node]:
+    """The values that change from step to step, need no gradient, and are read by a node that does."""
+    order = ir.topological_order(graph.backward)
+    waiting = schedule.dependents(graph.backward, [x for x in order if x.op in ("d_state", "d_output", "matmul_grad")])
+    read = dict.fromkeys([*(arg for node in waiting for arg in node.args), *graph.backward])
+    others = schedule.fixed_nodes(graph.backward).union(waiting)
+    return [node for node in read if node not in others]
+
+
+def storage_dtypes(
+    graph: Graph, product: torch.dtype, inputs: Sequence[torch.dtype], params: Sequence[torch.dtype]
+) -> dict[Node, torch.dtype]:
+    """The dtype in which each value would be saved: the one that torch would give it, with the states in fp32.
+
+    Columns cost next to nothing, and values that only the gradient has may be out of fp16's range. Both stay in fp32.
+    """
+    dtypes: dict[Node, torch.dtype] = {}
+    for node in ir.topological_order(graph.forward):
+        if node.op in ("input", "param"):
+            dtypes[node] = (inputs if node.op == "input" else params)[node.attr[0]]
+        elif node.op in ("state", "matmul"):
+            dtypes[node] = product if node.op == "matmul" else torch.float32
+        else:
+            dtypes[node] = reduce(torch.promote_types, [dtypes[arg] for arg in node.args], torch.bool)
+    return defaultdict(
+        lambda: torch.float32,
+        {
+            node: dtype
+            for node, dtype in dtypes.items()
+            if node.op == "input" or (node.width and dtype.is_floating_point)
+        },
+    )
+
+
+def choose_saved(needed: Sequence[Node], dtypes: dict[Node, torch.dtype], in_memory: Collection[Node]) -> list[Node]:
+    """The values from which the needed ones can be recomputed. Those `in_memory` cost a load, and the rest a store too.
+
+    Among cuts of equal cost it takes the earliest, because rounding a pre-activation loses less than rounding a gate.
+    """
+    fixed = schedule.fixed_nodes(needed)
+    roots = [node for node in ir.topological_order(needed, fixed) if _cannot_be_recomputed(node)]
+    computed = ir.topological_order(needed, [*fixed, *roots])
+    read = {*needed, *(arg for node in computed for arg in node.args)}
+    roots = [node for node in roots if node in read]
+
+    # Each value is an edge from its "in" to its "out", whose capacity is the cost of saving it.
+    capacity: dict[object, dict[object, float]] = defaultdict(lambda: defaultdict(float))
+    for node in (*roots, *computed):
+        if node in in_memory:
+            cost: float = node.width * dtypes[node].itemsize or 1
+        else:
+            cost = math.inf if node.is_bool else 2 * node.width * dtypes[node].itemsize or 1
+        capacity[node, "in"][node, "out"] = cost
+    for node in roots:
+        capacity["source"][node, "in"] = math.inf
+    for node in computed:
+        for arg in node.args:
+            capacity[arg, "out"][node, "in"] = math.inf
+    for node in needed:
+        capacity[node, "out"]["sink"] = math.inf
+    reached = _source_side(capacity)
+    return [node for node in (*roots, *computed) if (node, "in") in reached and (node, "out") not in reached]
+
+
+def _cannot_be_recomputed(node: Node) -> bool:
+    """A value less its row's mean is among these, because rounding the value first could lose all of the difference."""
+    if node.op == "sub" and (mean := node.args[1]).op == "item":
+        return mean.attr == 0 and mean.args[0].op == "moments"
+    return node.op in ("state", "input", "item", "row_sum")
+
+
+def _source_side(capacity: dict[object, dict[object, float]]) -> Collection[object]:
+    """The vertices that the source still reaches after a maximum flow (Edmonds and Karp)."""
+    while True:
+        parents: dict[object, object] = {"source": None}
+        queue: deque[object] = deque(["source"])
+        while queue and "sink" not in parents:
+            vertex = queue.popleft()
+            for neighbour, room in capacity[vertex].items():
+                if room > 0 and neighbour not in parents:
+                    parents[neighbour] = vertex
+                    queue.append(neighbour)
+        if "sink" not in parents:
+            return parents
+        path, vertex = [], "sink"
+        while vertex != "source":
+            path.append((parents[vertex], vertex))
+            vertex = parents[vertex]
+        flow = min(capacity[start][end] for start, end in path)
+        for start, end in path:
+            capacity[start][end] -= flow
+            capacity[end][start] += flow

@@ -1,0 +1,69 @@
+"""A step's products, as a generated cell calls them. Each call masks its tiles, and passes them to the engine.
+
+P describes one product, as S does the launch. Units past a value's width may hold anything, since a cell can make NaN
+of zeros. So they are zeroed here, as are the rows that do not take the step.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from .._compat import jit, tl
+from .matmul import round_to_tf32
+from .tile import first_row_at, masked
+
+
+class StepContext(NamedTuple):
+    """What the exchanges of one step need. A generated cell passes it on as `at`."""
+
+    weights: Any  # for each product, what the engine's `load_weights` returned
+    sequences: Any
+    workspace: Any
+    sync_step: Any  # counts the steps that the program has made in this launch
+    slot: Any  # the time index at which this step's operands are published
+    active: Any  # [BB, 1]: the rows that take this step
+    flows: Any  # [BB, 1]: backward, the rows whose gradient goes on to the step before
+
+
+@jit
+def operand_at(sequences, slot, tile, P: tl.constexpr):
+    """The pointers to this tile of a product's operand, and their mask. It includes the padding of the head."""
+    offsets = tile.rows * P.product.row_width + tile.units
+    return _head_at(sequences, slot, tile, P) + offsets, tile.row_mask & (tile.units < P.product.K_aligned)
+
+
+@jit
+def publish(operand, is_awaited, tile, at, P: tl.constexpr):
+    """Stores a tile of the operand for the other programs. Returns it as the matmul takes it."""
+    operand = round_to_tf32(tl.where(at.active & (tile.units < P.product.K), operand, 0.0), P)
+    pointers, mask = operand_at(at.sequences, at.slot, tile, P)
+    P.engine.publish(pointers, operand, tl.where(is_awaited, mask, False), at.workspace, is_awaited, P)
+    return operand
+
+
+@jit
+def matmul(operand, tile, at, P: tl.constexpr):
+    """Returns a tile for each gate."""
+    published = _head_at(at.sequences, at.slot, tile, P)
+    return P.engine.matmul(at.weights[P.product.index], operand, published, at.workspace, at.sync_step, tile, P)
+
+
+@jit
+def start_matmul_bwd(d_gates, tile, at, P: tl.constexpr):
+    """If the operand is a state, an engine may add the result to that state's gradient after the loop has masked it."""
+    rows = at.active & at.flows if P.product.state >= 0 else at.active
+    d_gates = masked(rows & (tile.units < P.product.N), d_gates)
+    return P.engine.start_matmul_bwd(at.weights[P.product.index], d_gates, at.workspace, at.sync_step, tile, P)
+
+
+@jit
+def finish_matmul_bwd(pending, tile, at, P: tl.constexpr):
+    """Returns this tile of the operand's gradient."""
+    return P.engine.finish_matmul_bwd(pending, at.workspace, at.sync_step, tile, P)
+
+
+@jit
+def _head_at(sequences, slot, tile, P: tl.constexpr):
+    return (
+        first_row_at(sequences[P.product.sequence], slot, tile, P.product.row_width) + tile.head * P.product.K_aligned
+    )

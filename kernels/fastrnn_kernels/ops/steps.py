@@ -1,0 +1,238 @@
+"""Any step of the IR over a whole sequence, as one differentiable function. This is what `scan` calls.
+
+Each pass takes its tensors as one flat list, which starts with the `Arguments`. The forward pass returns the outputs
+and the last states, and then the sequences that it saves. The backward pass takes those next, and then the gradients
+of the outputs and of the last states.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _compat
+from ..arguments import RowMasks, contiguous
+from ..compiler import interpreter, ir
+from ..compiler.backend import CELLS_BY_DIGEST, Cell, Signature, compile_cell, unsupported
+from ..device.spec import Recurrence
+from ..engines.engine import DirectionArgs, Plan
+from ..planning import planner
+from . import boundary
+from . import recurrence as loop
+from .boundary import Tensors, with_placeholders, without_placeholders
+
+_cells: weakref.WeakKeyDictionary[ir.Step, dict[Signature, Cell]] = weakref.WeakKeyDictionary()
+
+
+class Arguments(NamedTuple):
+    states: Sequence[Any]
+    masks: Sequence[Any]
+    inputs: Sequence[Any]
+    params: Sequence[Any]
+    matrices: Sequence[Any]
+
+    @staticmethod
+    def of(cell: Cell, flat: Sequence[Any]) -> Arguments:
+        """Cuts them from the start of a flat list."""
+        signature, parts, start = cell.signature, [], 0
+        for size in len(signature.first_states), 2, len(signature.inputs), len(signature.params), len(cell.products):
+            parts.append(flat[start : start + size])
+            start += size
+        return Arguments(*parts)
+
+    def flat(self) -> list[Any]:
+        return [tensor for part in self for tensor in part]
+
+
+def run_steps(
+    step: ir.Step,
+    inputs: Sequence[Tensor],
+    params: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    states: Sequence[Tensor],
+    *,
+    T: int,
+    dtype: torch.dtype,
+    lengths: Tensor | None = None,
+    resets: Tensor | None = None,
+    reverse: bool = False,
+    output_dtypes: Sequence[torch.dtype],
+    state_dtypes: Sequence[torch.dtype],
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Computes what `interpreter.run_steps` does."""
+    matrices = [weight if weight.dtype == dtype else weight.to(dtype) for weight in weights]
+    tensors: list[Any] = contiguous(Arguments(states, (lengths, resets), inputs, params, matrices).flat())
+    save = boundary.is_differentiated(tensors)
+    facts: list[Any] = [tuple([tensor.dtype for tensor in group]) for group in (inputs, params, states)]
+    facts += [tuple(state_dtypes), tuple(output_dtypes)]
+    facts += [tuple([save and tensor.requires_grad for tensor in group]) for group in (inputs, params)]
+    cell = _compiled(step, Signature(dtype, *facts))
+    plan = None if any(map(boundary.is_traced, (*states, *inputs))) else _plan(cell, states[0])
+    if save:
+        results = FusedSteps.apply(step, cell, plan, T, reverse, *tensors)
+    else:
+        results = _forward(cell, plan, T, reverse, False, tensors)
+    return list(results[: len(step.outputs)]), list(results[len(step.outputs) :])
+
+
+def explain_steps(step: ir.Step, B: int, dtype: torch.dtype, device: torch.device) -> tuple[str | None, str]:
+    """The backend that would run the step and the reason, or None and the reason why none can."""
+    if cause := unsupported(step):
+        return None, cause
+    recurrence = Recurrence(_typical_cell(step, dtype), planner.precision(dtype, device.type == "cuda", of_matmul=True))
+    plan = planner.plan(recurrence, B, device)
+    return plan.backend, plan.reason
+
+
+def kernel_source(step: ir.Step, dtype: torch.dtype) -> str:
+    """The Triton functions that are generated for the step."""
+    return _typical_cell(step, dtype).source
+
+
+class FusedSteps(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, step: ir.Step, cell: Cell, plan: Plan | None, T: int, reverse: bool, *tensors: Any) -> Any:
+        results = _forward(cell, plan, T, reverse, True, list(tensors))
+        count = len(step.outputs) + len(step.new_states)
+        ctx.settings = step, cell, plan, T, reverse
+        ctx.save_for_backward(*tensors, *results[count:])
+        if plan is not None:
+            ctx.set_materialize_grads(False)
+        return tuple(results[:count])
+
+    @staticmethod
+    def backward(ctx: Any, *d_results: Tensor | None) -> tuple[Tensor | None, ...]:
+        (step, cell, plan, T, reverse), needed = ctx.settings, ctx.needs_input_grad[len(ctx.settings) :]
+        saved = [*ctx.saved_tensors, *d_results]
+        if boundary.needs_loop(d_results):
+            as_loop = partial(_loop, step, cell, T, reverse)
+            gradients = boundary.gradients_by_loop(as_loop, saved[: len(needed)], needed, d_results)
+        elif plan is None or boundary.is_traced(saved[0]):
+            gradients = without_placeholders(_backward_op(saved, cell.digest, T, reverse, list(needed)))
+        else:
+            _compat.release_saved_tensors(ctx)  # unless the graph is retained, only `saved` holds them now
+            saved, in_place = contiguous(saved), not _compat.graph_is_retained()
+            gradients = boundary.run_pass(_backward_pass, plan, saved, T, reverse, needed, in_place)
+        return *[None] * len(ctx.settings), *gradients
+
+
+def _compiled(step: ir.Step, signature: Signature) -> Cell:
+    cells = _cells.setdefault(step, {})
+    if signature not in cells:
+        cells[signature] = compile_cell(step, signature)
+    return cells[signature]
+
+
+def _typical_cell(step: ir.Step, dtype: torch.dtype) -> Cell:
+    """The cell for tensors of one dtype. All need a gradient, except for the inputs that are columns, such as masks."""
+    inputs, params = (tuple(torch.bool if x.is_bool else dtype for x in specs) for specs in (step.inputs, step.params))
+    states, outputs = (dtype,) * len(step.new_states), (dtype,) * len(step.outputs)
+    needs_grad = tuple(x.width > 0 and not x.is_bool for x in step.inputs), tuple(not x.is_bool for x in step.params)
+    return _compiled(step, Signature(dtype, inputs, params, states, states, outputs, *needs_grad))
+
+
+def _plan(cell: Cell, state: Tensor) -> Plan:
+    precision = planner.precision(cell.signature.dtype, state.is_cuda, of_matmul=True)
+    return planner.plan(Recurrence(cell, precision), state.shape[0], state.device)
+
+
+def _loop(step: ir.Step, cell: Cell, T: int, reverse: bool, tensors: list[Any]) -> Tensors:
+    (states, (lengths, resets), inputs, params, matrices), signature = Arguments.of(cell, tensors), cell.signature
+    outputs, last_states = interpreter.run_steps(
+        step, inputs, params, matrices, states, T=T, dtype=signature.dtype, lengths=lengths, resets=resets,
+        reverse=reverse, output_dtypes=signature.outputs, state_dtypes=signature.last_states,
+    )  # fmt: skip
+    return [*outputs, *last_states]
+
+
+def _forward(cell: Cell, plan: Plan | None, T: int, reverse: bool, save: bool, tensors: list[Any]) -> list[Any]:
+    if plan is None:
+        return without_placeholders(_forward_op(tensors, cell.digest, T, reverse, save))
+    return boundary.run_pass(_forward_pass, plan, tensors, T, reverse, save)
+
+
+def _forward_pass(plan: Plan, T: int, reverse: bool, save: bool, tensors: list[Any]) -> list[Tensor | None]:
+    cell, like, B = plan.recurrence.cell, tensors[0], tensors[0].shape[0]
+    (outputs, last_states), given = _new_results(cell, like, T), Arguments.of(cell, tensors)
+    buffers = loop.new_sequences(cell, like, T, B, loop.operand_slots(plan.forward, T, save), save)
+    args = _direction_args(given, reverse, buffers, outputs, given.states, last_states)
+    plan.engine.run_forward(plan.forward, T, B, [args], save)
+    return [*outputs, *last_states, *(buffers if save else [])]
+
+
+def _backward_pass(
+    plan: Plan, T: int, reverse: bool, needed: Sequence[bool], in_place: bool, tensors: list[Any]
+) -> list[Tensor | None]:
+    recurrence, cell, like, B = plan.recurrence, plan.recurrence.cell, tensors[0], tensors[0].shape[0]
+    given, needs, states = Arguments.of(cell, tensors), Arguments.of(cell, needed), len(cell.states.items)
+    end = len(tensors) - states - len(cell.outputs.items)
+    d_states = [torch.empty_like(x) if need else None for x, need in zip(given.states, needs.states, strict=True)]
+    args = _direction_args(
+        given, reverse, tensors[len(needed) : end], tensors[end:-states], tensors[-states:], d_states
+    )
+    gradients = loop.new_gradients(cell, args.sequences, like, T, B, in_place)
+    plan.engine.run_backward(plan.backward, T, B, [args], [gradients])
+    places: Any = cell.input_gradients
+    d_inputs = [gradients.sequences[n] if need else None for n, need in zip(places, needs.inputs, strict=True)]
+    d_params = loop.param_gradients(recurrence, gradients.sums, given.params, needs.params)
+    d_matrices = [
+        loop.matrix_gradient(recurrence, product, gradients, args.sequences[product.sequence]) if need else None
+        for product, need in zip(cell.products, needs.matrices, strict=True)
+    ]
+    return Arguments(d_states, (None, None), d_inputs, d_params, d_matrices).flat()
+
+
+def _direction_args(
+    given: Arguments, reverse: bool, buffers: Tensors, outputs: Tensors, entering: Tensors, leaving: Tensors
+) -> DirectionArgs:
+    sequences, masks = [*given.inputs, *buffers], RowMasks(*given.masks)
+    return DirectionArgs(int(reverse), sequences, outputs, given.params, given.matrices, masks, entering, leaving)
+
+
+def _new_results(cell: Cell, like: Tensor, T: int) -> tuple[list[Tensor], list[Tensor]]:
+    B, signature = like.shape[0], cell.signature
+    outputs = zip(cell.outputs.items, signature.outputs, strict=True)
+    states = zip(cell.states.items, signature.last_states, strict=True)
+    return (
+        [like.new_empty(T, B, slot.width, dtype=dtype) for slot, dtype in outputs],
+        [like.new_empty(B, slot.width, dtype=dtype) for slot, dtype in states],
+    )
+
+
+_SETTINGS = "Tensor?[] tensors, str cell, SymInt T, bool reverse"
+
+
+@torch.library.custom_op(
+    "fastrnn_kernels::steps_forward", mutates_args=(), schema=f"({_SETTINGS}, bool save) -> Tensor[]"
+)
+def _forward_op(tensors: Sequence[Any], cell: str, T: int, reverse: bool, save: bool) -> list[Tensor]:
+    plan = _plan(CELLS_BY_DIGEST[cell], tensors[0])
+    return with_placeholders(boundary.run_pass(_forward_pass, plan, contiguous(tensors), T, reverse, save), tensors[0])
+
+
+@_forward_op.register_fake
+def _(tensors: Sequence[Any], digest: str, T: int, reverse: bool, save: bool) -> list[Tensor]:
+    cell, like = CELLS_BY_DIGEST[digest], tensors[0]
+    outputs, last_states = _new_results(cell, like, T)
+    buffers = loop.new_sequences(cell, like, T, like.shape[0], T, True) if save else []
+    return with_placeholders([*outputs, *last_states, *buffers], like)
+
+
+@torch.library.custom_op(
+    "fastrnn_kernels::steps_backward", mutates_args=(), schema=f"({_SETTINGS}, bool[] needed) -> Tensor[]"
+)
+def _backward_op(tensors: Sequence[Any], cell: str, T: int, reverse: bool, needed: Sequence[bool]) -> list[Tensor]:
+    plan = _plan(CELLS_BY_DIGEST[cell], tensors[0])
+    gradients = boundary.run_pass(_backward_pass, plan, contiguous(tensors), T, reverse, tuple(needed), False)
+    return with_placeholders(gradients, tensors[0])
+
+
+@_backward_op.register_fake
+def _(tensors: Sequence[Any], cell: str, T: int, reverse: bool, needed: Sequence[bool]) -> list[Tensor]:
+    gradients = [x.new_empty(x.shape) if need else None for x, need in zip(tensors, needed, strict=False)]
+    return with_placeholders(gradients, tensors[0])
