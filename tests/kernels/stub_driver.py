@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
-from fastrnn_kernels.nn import route
+from fastrnn_kernels.nn import route, scan_route
 from fastrnn_kernels.planning import planner
 from fastrnn_kernels.planning.gpu import Gpu
 from fastrnn_kernels.runtime import launch
@@ -55,8 +55,9 @@ def pretend(gpu, precision, monkeypatch):
     driver = StubDriver(gpu)
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(launch, "_kernels", {})
-    monkeypatch.setattr(route, "obstacle", lambda *args: "")
-    monkeypatch.setattr(planner, "precision", lambda *args: precision)
+    for router in route, scan_route:
+        monkeypatch.setattr(router, "obstacle", lambda *args: "")
+    monkeypatch.setattr(planner, "precision", lambda *args, **options: precision)
     monkeypatch.setattr(planner, "plan", lambda recurrence, B, device: planner.plan_for(recurrence, B, gpu))
     return driver
 

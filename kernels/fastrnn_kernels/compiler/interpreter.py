@@ -106,6 +106,10 @@ class _OneStep:
                 return args[0].detach()
             case "custom":
                 return _Custom.apply(self, node, dict(values), *args)
+            case "clamp_min" | "clamp_max":
+                x, bound = args
+                inside, outside = (x >= bound, x < bound) if node.op == "clamp_min" else (x <= bound, x > bound)
+                return torch.where(inside, x, torch.where(outside, bound, (x + bound).detach()))
             case "to_float":
                 return args[0].to(like.dtype)
         return getattr(torch, node.op)(*args)

@@ -23,7 +23,8 @@ computed in fp32, or are boolean, whatever the dtype of the tensors that they ar
 | cotangent |                 |                  | In a `CustomGradient`, the gradient that arrives                  |
 
 The other operators are those in `POINTWISE`. Each means what torch's function of that name means, in its gradient and
-for NaN, infinity and ties. `to_float` turns a boolean into 0 or 1, and arithmetic takes no booleans.
+for NaN, infinity and ties. `to_float` turns a boolean into 0 or 1, and arithmetic takes no booleans. At a tie,
+`clamp_min` and `clamp_max` give the gradient to the value and none to the bound, which not every torch does.
 """
 
 from __future__ import annotations

@@ -152,7 +152,7 @@ def test_each_hopper_tiling(rows, BB, H, name, precision, force_engine, monkeypa
 
     def chosen(*args, candidates=HOPPER.candidates):
         for S, time in candidates(*args):
-            if S.shape.BB == BB and (S.shape.weight_rows == rows if rows else S.shape.tiles == 1):
+            if S.shape.BB == BB and (S.products[0].slices.weight_rows == rows if rows else S.shape.tiles == 1):
                 yield S, time
 
     monkeypatch.setattr(HOPPER, "candidates", chosen)

@@ -7,7 +7,9 @@ import fastrnn_kernels as fk
 from fastrnn_kernels.planning import planner
 from fastrnn_kernels.runtime import launch
 from fastrnn_kernels.sizes import KB
-from tests.kernels.helpers import as_state, build, inputs_for, run, run_python
+from tests.kernels.engines.awkward_cells import AWKWARD
+from tests.kernels.helpers import DTYPES, as_state, build, inputs_for, run, run_python
+from tests.kernels.scan_helpers import build_case, ragged, run_scan
 from tests.kernels.stub_driver import GPUS, pretend
 
 pytest.importorskip("triton")
@@ -18,14 +20,18 @@ TENSOR_MEMORY_COLUMNS = 512
 
 
 def compile_for(gpu, name, precision, B, H, monkeypatch, bidirectional=False, **call):
-    """Makes a real call. Returns its plan, and the compiled kernels of the forward and the backward loop."""
     pretend(gpu, precision, monkeypatch)
+    module = build(name, 16, H, "cpu", precision, zoneout=0.1 * bool(call), bidirectional=bidirectional)
+    return compiled_by(lambda: run(module, *inputs_for(module, 1, B), **call), monkeypatch)
+
+
+def compiled_by(call, monkeypatch):
+    """Makes a real call. Returns its plan, and the compiled kernels of the forward and the backward loop."""
     plans, plan = [], planner.plan
     monkeypatch.setattr(planner, "plan", lambda *args: plans.append(plan(*args)) or plans[-1])
-    module = build(name, 16, H, "cpu", precision, zoneout=0.1 * bool(call), bidirectional=bidirectional)
-    run(module, *inputs_for(module, 1, B), **call)
+    call()
     kernels = {kernel.name: kernel for kernel in launch._kernels.values()}
-    return plans[0], [kernels["forward_loop"], kernels["backward_loop"]]
+    return plans[-1], [kernels["forward_loop"], kernels["backward_loop"]]
 
 
 def assert_fits(plan, kernels, gpu):
@@ -77,6 +83,25 @@ def test_the_kernels_for_two_directions_at_once_compile_and_fit(gpu, name, preci
     lengths = torch.ones(B, dtype=torch.int64)
     plan, kernels = compile_for(GPUS[gpu], name, precision, B, H, monkeypatch, bidirectional=True, lengths=lengths)
     assert all("%ctaid.z" in kernel.asm["ptx"] for kernel in kernels)
+    assert_fits(plan, kernels, GPUS[gpu])
+
+
+@pytest.mark.parametrize(
+    ("gpu", "name", "precision", "B", "H", "engine"),
+    [
+        ("H100", "heads_with_norms", "tf32", 16, 200, "hopper"),
+        pytest.param("H100", "projected_lstm", "bf16", 40, 1024, "hopper", marks=slow),
+        pytest.param("H100", "bottleneck", "fp16", 300, 200, "hopper", marks=slow),
+        pytest.param("H100", "cornn", "fp32", 32, 200, "persistent", marks=slow),
+        pytest.param("A100", "reset_first_gru", "tf32", 32, 256, "persistent", marks=slow),
+        pytest.param("RTX 4090", "reset_first_gru", "tf32", 32, 650, "streamed", marks=slow),
+    ],
+)
+def test_the_kernels_of_a_user_s_cell_compile_and_fit(gpu, name, precision, B, H, engine, monkeypatch):
+    pretend(GPUS[gpu], precision, monkeypatch)
+    arguments = build_case(AWKWARD[name], 1, B, 16, H, "cpu", DTYPES[precision])
+    plan, kernels = compiled_by(lambda: run_scan(*arguments, **ragged(1, B, "cpu")), monkeypatch)
+    assert plan.backend == f"triton-{engine}"
     assert_fits(plan, kernels, GPUS[gpu])
 
 

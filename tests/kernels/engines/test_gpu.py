@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import fastrnn_kernels as fk
+from fastrnn_kernels import _compat
 from fastrnn_kernels.runtime.replay import RECORDED_RUN
 from tests.kernels.helpers import as_state, assert_close, build, error, flat, inputs_for, run, run_python, twin
 
@@ -131,7 +132,7 @@ def test_seventy_thousand_steps_and_buffers_past_two_to_the_31():
         assert error(whole, part.double()) < 2**-7
 
 
-@pytest.mark.parametrize(("theirs", "H", "options"), [(nn.LSTM, 2500, {}), (nn.LSTM, 64, {"proj_size": 16})])
+@pytest.mark.parametrize(("theirs", "H", "options"), [(nn.LSTM, 2500, {}), (nn.LSTM, 4000, {"proj_size": 2000})])
 def test_a_fallback_to_cudnn_is_labelled_and_right(theirs, H, options):
     theirs = theirs(8, H, device="cuda", **options)
     ours = fk.convert(theirs).eval()
@@ -140,8 +141,9 @@ def test_a_fallback_to_cudnn_is_labelled_and_right(theirs, H, options):
     assert_close(run(ours, x, states), run(theirs, x, states), 1e-6)
 
 
-def test_no_call_that_cudnn_gets_wrong_is_sent_to_it():
-    module = fk.LSTM(40, 40, proj_size=16, device="cuda", dtype=torch.float16)
+def test_no_call_that_cudnn_gets_wrong_is_sent_to_it(monkeypatch):
+    monkeypatch.setattr(_compat, "TRITON_MISSING", "there is no Triton")
+    module = fk.LSTM(40, 40, device="cuda", dtype=torch.float16)
     x, states = inputs_for(module, 5, 8)
     assert fk.explain(module, x).backend == "torch-loop"
     exact = twin(module, dtype=torch.float64)(x.double(), as_state([state.double() for state in states]))

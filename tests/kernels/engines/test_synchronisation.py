@@ -17,7 +17,9 @@ from fastrnn_kernels.device import matmul, sync
 from fastrnn_kernels.engines import persistent
 from fastrnn_kernels.planning import planner
 from fastrnn_kernels.planning.gpu import Gpu
+from tests.kernels.engines.awkward_cells import AWKWARD, WITHOUT_RESETS
 from tests.kernels.helpers import assert_right, build, inputs_for
+from tests.kernels.scan_helpers import assert_is_the_loop, build_case, ragged
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="needs TRITON_INTERPRET=1")
 slow = pytest.mark.slow
@@ -139,14 +141,39 @@ def test_inference_in_reverse_with_two_slots_for_h(engine, force_engine):
         torch.testing.assert_close(module(x), theirs(x))
 
 
+@pytest.mark.parametrize("multiprocessors", [6])
 @pytest.mark.parametrize(
-    ("waiter", "name", "wrong"),
-    [(persistent, "lstm", "y"), (matmul, "lstm", "d_x"), (sync, "ln_lstm_bare", "y")],
-    ids=["forward", "backward", "norm"],
+    ("engine", "name", "H"),
+    [
+        ("persistent", "heads_with_norms", 70),
+        ("streamed", "bottleneck", 70),
+        ("stepwise", "heads_with_norms", 10),
+        ("stepwise", "reset_first_gru", 10),
+        pytest.param("persistent", "cornn", 70, marks=slow),
+        pytest.param("persistent", "nas", 20, marks=slow),
+        pytest.param("stepwise", "bottleneck", 40, marks=slow),
+        pytest.param("stepwise", "slstm", 20, marks=slow),
+    ],
 )
-def test_the_results_are_wrong_without_a_wait(waiter, name, wrong, monkeypatch, force_engine):
+def test_programs_that_wait_for_each_other_in_any_cell(engine, name, H, force_engine):
+    force_engine(engine)
+    options = ragged(3, 3, "cpu") | ({"resets": None} if name in WITHOUT_RESETS else {})
+    assert_is_the_loop(*build_case(AWKWARD[name], T=3, B=3, H=H, dtype=torch.float32), reverse=True, **options)
+
+
+@pytest.mark.parametrize(("waiter", "wrong"), [(persistent, "y"), (matmul, "d_x")], ids=["forward", "backward"])
+def test_the_results_are_wrong_without_a_product_s_wait(waiter, wrong, monkeypatch, force_engine):
     force_engine("persistent")
     monkeypatch.setattr(waiter, "wait", lambda *args: None)
-    module = build(name, 4, 24, "cpu")
+    module = build("lstm", 4, 24, "cpu")
     with pytest.raises(AssertionError, match=f"^{wrong}: off by"):
+        assert_right(module, *inputs_for(module, 2, 2))
+
+
+def test_the_results_are_wrong_without_a_norm_s_wait(monkeypatch, force_engine):
+    force_engine("persistent")
+    wait_for = sync._wait_for
+    monkeypatch.setattr(sync, "_wait_for", lambda counter, count, S: hasattr(S, "cell") or wait_for(counter, count, S))
+    module = build("ln_lstm_bare", 4, 24, "cpu")
+    with pytest.raises(AssertionError, match=r"^y: off by"):
         assert_right(module, *inputs_for(module, 2, 2))

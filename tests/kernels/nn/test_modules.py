@@ -176,7 +176,6 @@ def test_cpu_tensors_run_in_torch_and_explain_says_why():
 def test_explain_names_the_interpreter_and_each_fallback():
     backend, reason = fk.explain(fk.LSTM(4, 6), X)
     assert backend.startswith("triton") and "interpreter" in reason
-    assert fk.explain(fk.LSTM(4, 6, proj_size=2), X) == ("torch", "the kernels have no proj_size")
     assert fk.explain(fk.LSTM(4, 6).double(), X.double()) == ("torch", "the kernels have no torch.float64")
 
 

@@ -182,10 +182,8 @@ def test_backward_in_eval_mode_twice_and_after_the_output_was_changed_in_place(l
     torch.testing.assert_close(*([parameter.grad for parameter in module.parameters()] for module in modules))
 
 
-def test_second_and_forward_derivatives_are_refused(lstm):
+def test_forward_derivatives_are_refused(lstm):
     x = inputs_for(lstm, T, B)[0].requires_grad_()
-    with pytest.raises(RuntimeError, match=r'second derivative.*engine="torch"'):
-        torch.autograd.grad(lstm(x)[0].sum(), x, create_graph=True)
     with torch.autograd.forward_ad.dual_level(), torch.no_grad(), pytest.raises(NotImplementedError, match="jvp"):
         lstm(torch.autograd.forward_ad.make_dual(x, torch.ones_like(x)))
 

@@ -24,7 +24,7 @@ def test_programs_that_wait_are_all_resident_and_few_kernels_cover_every_batch(g
         plans = [planner.plan_for(recurrence, B, gpu) for B in [*range(1, 300), 1000, 10**6]]
         for spec, rows, bidirectional in (launch for plan in plans for launch in (plan.forward, plan.backward)):
             assert 1 <= rows <= 65535
-            assert not spec.config.needs_sync or spec.shape.tiles * rows * (1 + bidirectional) <= gpu.multiprocessors
+            assert not spec.config.needs_sync or spec.shape.programs * rows * (1 + bidirectional) <= gpu.multiprocessors
         assert len({plan.forward.spec for plan in plans}) <= 12
 
 
@@ -54,7 +54,8 @@ def test_a_plan_uses_only_the_multiprocessors_that_it_may(in_context, reserved, 
     monkeypatch.setattr(gpus, "_context_multiprocessors", lambda device: in_context)
     monkeypatch.setenv("FASTRNN_RESERVED_SMS", reserved)
     forward = planner.plan(recurrence_of("lstm", 256, "fp16"), 128, CUDA).forward
-    assert left - forward.spec.shape.tiles < forward.spec.shape.tiles * forward.grid_rows <= left
+    assert gpus.available(CUDA).multiprocessors == left
+    assert left / 2 < forward.spec.shape.programs * forward.grid_rows <= left
 
 
 @pytest.mark.parametrize("reserved", ["-1", "many", "1.5", "132"])

@@ -1,0 +1,56 @@
+"""Every engine takes every cell: heads, stages, several widths and norms, with lengths, resets and direction."""
+
+import pytest
+import torch
+
+import fastrnn_kernels as fk
+from fastrnn_kernels.engines.hopper import HOPPER
+from tests.kernels.engines.awkward_cells import AWKWARD, WITHOUT_RESETS
+from tests.kernels.helpers import DTYPES
+from tests.kernels.scan_helpers import assert_as_accurate_as_the_loop, build_case, draw_arguments, ragged
+
+pytestmark = pytest.mark.gpu
+
+
+def assert_accurate(name, precision, B, H):
+    torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+    sizes = 9, B, 24, H, "cuda", DTYPES[precision]
+    cell, xs, state = build_case(AWKWARD[name], *sizes)
+    options = ragged(9, B, "cuda") | {"reverse": True} | ({"resets": None} if name in WITHOUT_RESETS else {})
+    calls = [(*draw_arguments(AWKWARD[name], *sizes), options) for _ in range(4)]
+    assert_as_accurate_as_the_loop(cell, calls, precision)
+    return cell, xs, state
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+@pytest.mark.parametrize(
+    ("engine", "precision", "B", "H"),
+    [
+        ("hopper", "fp16", 300, 200),  # in waves
+        ("persistent", "fp32", 37, 100),
+        ("streamed", "tf32", 37, 200),
+        ("stepwise", "bf16", 5, 200),
+    ],
+)
+def test_each_engine_runs_each_cell(engine, precision, B, H, name, force_engine):
+    if engine == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    force_engine(engine)
+    cell, xs, state = assert_accurate(name, precision, B, H)
+    with torch.no_grad():
+        inferred = fk.scan(cell, xs, state, engine="triton")
+    torch.testing.assert_close(inferred, fk.scan(cell, xs, state, engine="triton"))
+
+
+@pytest.mark.parametrize("name", ["slstm", "reset_first_gru", "projected_lstm", "heads_with_norms"])
+@pytest.mark.parametrize(("BB", "warps", "H", "precision"), [(2, 4, 36, "tf32"), (16, 8, 600, "bf16")])
+def test_the_smallest_and_the_widest_hopper_tiles(name, BB, warps, H, precision, force_engine, monkeypatch):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+
+    def chosen(*args, candidates=HOPPER.candidates):
+        return ((S, time) for S, time in candidates(*args) if (S.shape.BB, S.shape.warps) == (BB, warps))
+
+    monkeypatch.setattr(HOPPER, "candidates", chosen)
+    force_engine("hopper")
+    assert_accurate(name, precision, BB + 1, H)
