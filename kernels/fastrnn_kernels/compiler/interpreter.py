@@ -72,7 +72,7 @@ def _rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 @dataclass
 class _OneStep:
     step: ir.Step
-    leaves: dict[str, Sequence[Tensor]]
+    leaves: dict[str, list[Tensor]]
     weights: Sequence[Tensor]
     dtype: torch.dtype
     active: Tensor | None

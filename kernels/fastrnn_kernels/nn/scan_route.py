@@ -158,7 +158,7 @@ def _scan_graph(traced: Callable[..., Any], reverse: bool, engine: str) -> Calla
 
     def scan(*arguments: Any) -> tuple[Tensor, ...]:
         passed = trees.map_leaves(lambda position: None if position is None else arguments[position], step.passed)
-        call = ScanCall(*passed, reverse)
+        call = ScanCall._make([*passed, reverse])
         captured = [_specialised(arguments[position]) for position in step.captured]
         # The graph is shared by all sizes, and torch's own tracing may run it without gradients.
         specs = [(*map(int, x.shape), x.requires_grad) if isinstance(x, Tensor) else x for x in captured]

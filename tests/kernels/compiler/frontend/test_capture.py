@@ -13,6 +13,8 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import fastrnn_kernels as fk
+from fastrnn_kernels import _compat
+from fastrnn_kernels.compiler.frontend import capture
 from fastrnn_kernels.compiler.frontend.capture import eager
 from tests.kernels.cells import BoxcarSpike, SigmoidSpike
 from tests.kernels.helpers import assert_close
@@ -182,6 +184,16 @@ def test_a_capture_keeps_no_tensor_of_the_cell_alive():
     del cell
     gc.collect()
     assert weight() is None
+
+
+def test_this_torch_has_all_that_a_capture_needs_and_one_that_lacks_a_name_runs_the_loop(monkeypatch):
+    assert not _compat.capture_missing()
+    assert [name for name in _compat.DYNAMO_SETTINGS if not hasattr(torch._dynamo.config, name)] == []
+    monkeypatch.delattr(torch._dynamo, "run")
+    monkeypatch.setattr(capture, "MISSING", _compat.capture_missing())
+    layer, (xs, state) = fk.Scan(Cell()), arguments()
+    assert "needs torch._dynamo.run" in fk.explain(layer, xs, state).reason
+    torch.testing.assert_close(layer(xs, state), fk.scan(layer.cell, xs, state, engine="torch"))
 
 
 def test_a_capture_outlasts_a_reset_of_the_compiler():

@@ -60,6 +60,8 @@ REFUSED = {
     "changed state": (lambda x, h: h.mul_(0.5) + x, "changes its state in place"),
     "data in a shape": (lambda x, h: h + x[x > 0].sum(), "data|Dynamo"),
     "data in Python": (lambda x, h: h * max(x[0, 0].item(), 0) + x, "data|item"),
+    "printing": (lambda x, h: print(end="") or h + x, "print"),
+    "lookup": (lambda x, h: W[h.argmax(1)] + x, "index of a value"),
     "branch on data": (branching, "Dynamo cannot trace the cell .*ranching"),
 }
 

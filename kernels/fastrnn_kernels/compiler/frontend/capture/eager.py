@@ -38,7 +38,8 @@ def capture(
     if torch.is_inference_mode_enabled():  # in which Dynamo's guard of a NumPy number fails
         with torch.inference_mode(False), torch.no_grad():
             return capture(cell, nesting, inputs, states, retry)
-    tracer = _tracer(getattr(cell, "__code__", type(cell)), inputs, states)
+    kind: Any = getattr(cell, "__code__", type(cell))
+    tracer = _tracer(kind, inputs, states)
     found = tracer.look_up(cell, nesting, inputs, states) or tracer.trace(cell, nesting, inputs, states, retry)
     (step, arguments), output_nesting = found
     return step, [arguments[position] for position in step.captured], output_nesting
@@ -101,7 +102,7 @@ def _tracer(kind: Hashable, inputs: tuple[Row, ...], states: tuple[Row, ...]) ->
     return _Tracer()
 
 
-def _identity(cell: Any) -> Hashable:
+def _identity(cell: Any) -> Any:
     """Equal for the closures, partials and bound methods that a caller makes anew at each call."""
     if isinstance(cell, nn.Module):
         return weakref.ref(cell), cell.training

@@ -73,7 +73,7 @@ def cut(traced: fx.GraphModule) -> StepModule:
 def _cut(traced: fx.GraphModule) -> StepModule:
     nodes = list(traced.graph.nodes)
     enter, leave = ([node for node in nodes if node.target is marker][-1] for marker in (_enter, _leave))
-    inputs, states = ([(tuple(shape), *rest) for shape, *rest in rows] for rows in enter.args)
+    inputs, states = ([(tuple(shape), dtype, device) for shape, dtype, device in rows] for rows in enter.args)
     arguments = [node for node in nodes if node.op == "placeholder"]
 
     kept = set(nodes[nodes.index(enter) + 1 : nodes.index(leave)]) - set(enter.users)

@@ -1,0 +1,27 @@
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+ROOT = Path(__file__).parents[3]
+
+
+def test_the_custom_cell_learns_alike_in_both_loops(fused, uninterpreted, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts" / "examples")  # Dynamo imports the module of each function
+    main = importlib.import_module("custom_cell").main
+    small = "--steps 40 --seq-len 8 --batch 16 --head-size 8"
+    output = CliRunner().invoke(main, small.split(), catch_exceptions=False).output
+    (first, last), (_, fused_last) = ([*map(float, pair)] for pair in re.findall(r"loss (\S+) -> (\S+)", output))
+    assert "runs on triton" in output
+    assert fused_last == pytest.approx(last, rel=1e-3) and last < first - 0.3
+    assert float(output.split()[-1]) < 1e-2
+
+
+@pytest.mark.filterwarnings("error:fastrnn_kernels runs")
+def test_the_code_in_the_docs_runs_fused(fused, uninterpreted):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "cells.md").read_text("utf-8"), re.DOTALL)
+    names = {}
+    exec("".join(blocks), names)
+    assert names["fused_values"].shape == (10, 8, 1)
