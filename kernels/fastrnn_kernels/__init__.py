@@ -1,6 +1,6 @@
 """Fused recurrent layers for PyTorch, written in Triton: drop-ins for nn.LSTM, nn.GRU and nn.RNN, and more cells."""
 
-from .nn.convert import convert
+from .nn.convert import convert, revert
 from .nn.modules import GRU, LSTM, RNN, IndRNN, LayerNormGRU, LayerNormIndRNN, LayerNormLSTM
 from .nn.recurrent import explain
 from .nn.scan import Scan, scan
@@ -21,5 +21,6 @@ __all__ = [
     "explain",
     "export_weights",
     "load_weights",
+    "revert",
     "scan",
 ]

@@ -1,8 +1,5 @@
-"""The cells: each one's step and its gradient for the kernels, with its plain-torch twin beside it."""
+"""The built-in cells. Each is one plain torch function, which the reference loop calls and the compiler traces."""
 
-from . import elman, gru, lstm
-from .cell import Cell
+from .steps import CELLS, project, step
 
-CELLS = {cell.name: cell for cell in (lstm.LSTM, gru.GRU, elman.TANH, elman.RELU, elman.INDEPENDENT)}
-
-__all__ = ["CELLS", "Cell"]
+__all__ = ["CELLS", "project", "step"]

@@ -1,7 +1,11 @@
-"""A program's tile of BB batch rows and BH hidden units, and how it is loaded and stored.
+"""A program's tile of BB batch rows and BH units, and how it is loaded and stored.
 
-Sequences are [T, B, width]. Offsets of whole rows are int64, and those inside a tile int32. Units past H and rows past
-B load as zero and are never stored. A tensor that is None also loads as zero and is never stored.
+A program owns the same units of every value, so it owns nothing of a value that is too narrow to reach them. With
+several heads, each value is cut into that many equal parts, and units are counted within a head.
+
+Sequences are [T, B, width]. Offsets of whole rows are int64, and those inside a tile int32. Units past a value's width
+and rows past B load as zero and are never stored. A tensor that is None also loads as zero and is never stored. A table
+of slots says where each value lies (see compiler/backend/layout.py).
 
 A mask is combined with a scalar condition by `tl.where`, because Triton 3.9's interpreter makes an int32 of their `&`.
 """
@@ -17,9 +21,9 @@ class Tile(NamedTuple):
     first_row: Any  # int64
     B: Any
     rows: Any  # [BB, 1], counted from first_row
+    head: Any  # a number, or [1, BH] if the program spans all heads
     units: Any  # [1, BH]
     row_mask: Any  # [BB, 1]
-    mask: Any  # [BB, BH]
     zero: Any  # [BB, BH] fp32
 
 
@@ -30,17 +34,33 @@ def arange(N: tl.constexpr, DIM: tl.constexpr, S: tl.constexpr):
 
 
 @jit
-def own_units(S: tl.constexpr):
-    return tl.program_id(0) * S.shape.BH + S.engine.arange(S.shape.BH, 1, S)
+def own_head(S: tl.constexpr):
+    if S.shape.heads == 1:
+        return 0
+    else:
+        return tl.program_id(0) // S.shape.tiles
+
+
+@jit
+def own_tile(S: tl.constexpr):
+    """The program's place among those of its head."""
+    if S.shape.heads == 1:
+        return tl.program_id(0)
+    else:
+        return tl.program_id(0) % S.shape.tiles
 
 
 @jit
 def make_tile(group, B, S: tl.constexpr):
     """This program's tile in one group of batch rows."""
-    rows, units = S.engine.arange(S.shape.BB, 0, S), own_units(S)
-    row_mask = rows < B - group * S.shape.BB
+    rows, columns = S.engine.arange(S.shape.BB, 0, S), S.engine.arange(S.shape.BH, 1, S)
+    if S.shape.head_span == 0:
+        head, units = own_head(S), own_tile(S) * S.shape.BH + columns
+    else:
+        head = columns // S.shape.head_span
+        units = tl.where(head < S.shape.heads, columns % S.shape.head_span, S.shape.head_span)
     zero = (0 * rows + 0 * units).to(tl.float32)
-    return Tile(tl.cast(group, tl.int64) * S.shape.BB, B, rows, units, row_mask, row_mask & (units < S.shape.H), zero)
+    return Tile(tl.cast(group, tl.int64) * S.shape.BB, B, rows, head, units, rows < B - group * S.shape.BB, zero)
 
 
 @jit
@@ -51,54 +71,38 @@ def time_of(step, T, reverse):
 
 
 @jit
-def first_row_at(sequence, t, tile, WIDTH: tl.constexpr):
-    return sequence + (tl.cast(t, tl.int64) * tile.B + tile.first_row) * WIDTH
+def first_row_at(sequence, t, tile, ROW_WIDTH: tl.constexpr):
+    return sequence + (tl.cast(t, tl.int64) * tile.B + tile.first_row) * ROW_WIDTH
 
 
 @jit
-def tile_at(sequence, t, tile, WIDTH: tl.constexpr):
-    return first_row_at(sequence, t, tile, WIDTH) + (tile.rows * WIDTH + tile.units)
-
-
-@jit
-def load(sequence, t, tile, WIDTH: tl.constexpr):
-    """Loads in the tensor's own dtype, because a conversion here would make an early load wait for its data."""
-    if sequence is None:
-        return tile.zero
+def locate(sequence, t, tile, ROW_WIDTH: tl.constexpr, WIDTH: tl.constexpr, S: tl.constexpr):
+    """The pointers to this tile of a value that starts each row, and the mask of those that exist."""
+    if WIDTH == 0:
+        return first_row_at(sequence, t, tile, ROW_WIDTH) + tile.rows * ROW_WIDTH, tile.row_mask
     else:
-        return tl.load(tile_at(sequence, t, tile, WIDTH), tile.mask, 0)
+        HEAD_WIDTH: tl.constexpr = WIDTH // S.shape.heads
+        columns, exists = tile.head * HEAD_WIDTH + tile.units, tile.units < HEAD_WIDTH
+        if ROW_WIDTH == 0:
+            return sequence + columns, exists
+        else:
+            offsets = tile.rows * ROW_WIDTH + columns
+            return first_row_at(sequence, t, tile, ROW_WIDTH) + offsets, tile.row_mask & exists
 
 
 @jit
-def store(sequence, t, value, tile, WIDTH: tl.constexpr):
-    if sequence is not None:
-        tl.store(tile_at(sequence, t, tile, WIDTH), value, tile.mask)
+def load(sequence, t, tile, ROW_WIDTH: tl.constexpr, WIDTH: tl.constexpr, S: tl.constexpr):
+    """Loads in the tensor's own dtype, because a conversion here would make an early load wait for its data."""
+    pointers, mask = locate(sequence, t, tile, ROW_WIDTH, WIDTH, S)
+    return tl.load(pointers, mask, 0)
 
 
 @jit
-def load_blocks(sequence, t, tile, N: tl.constexpr, WIDTH: tl.constexpr, S: tl.constexpr):
-    """Loads this tile from each of the first N blocks of a row. A block is H wide, and holds one gate, for example."""
-    blocks = ()
-    for n in tl.static_range(N):
-        blocks += (load(sequence + n * S.shape.H, t, tile, WIDTH),)
-    return blocks
-
-
-@jit
-def store_blocks(sequence, t, blocks, tile, WIDTH: tl.constexpr, S: tl.constexpr):
-    if sequence is not None:
-        for n in tl.static_range(len(blocks)):
-            store(sequence + n * S.shape.H, t, blocks[n], tile, WIDTH)
-
-
-@jit
-def prefetch_l2(sequence, t, tile, N: tl.constexpr, WIDTH: tl.constexpr, S: tl.constexpr):
-    """Prefetches what `load_blocks` will read. Otherwise a step's polls would queue behind a load from DRAM."""
-    PTX: tl.constexpr = "@$2 prefetch.global.L2 [$1]; mov.b32 $0, 0;"
-    if sequence is not None and S.config.prefetch_steps > 0:
-        for n in tl.static_range(N):
-            pointers = tile_at(sequence + n * S.shape.H, t, tile, WIDTH)
-            tl.inline_asm_elementwise(PTX, "=r,l,b", [pointers, tile.mask], tl.int32, is_pure=False, pack=1)
+def store(sequence, t, value, tile, ROW_WIDTH: tl.constexpr, WIDTH: tl.constexpr, S: tl.constexpr):
+    pointers, mask = locate(sequence, t, tile, ROW_WIDTH, WIDTH, S)
+    if WIDTH == 0:  # every program of a group holds the same column
+        mask = tl.where(tl.program_id(0) == 0, mask, False)
+    tl.store(pointers, value, mask)
 
 
 @jit
@@ -111,43 +115,64 @@ def load_column(sequence, t, tile):
 
 
 @jit
-def store_column(sequence, t, value, tile):
-    """Every program of a group holds the same column, so only the first one stores it."""
-    if sequence is not None:
-        mask = tl.where(tl.program_id(0) == 0, tile.row_mask, False)
-        tl.store(first_row_at(sequence, t, tile, 1) + tile.rows, value, mask)
-
-
-@jit
-def load_vector(vector, N: tl.constexpr, S: tl.constexpr):
-    """Loads this program's [1, BH] part of each of a parameter's N blocks, in fp32."""
-    units = own_units(S)
-    blocks = ()
-    for n in tl.static_range(N):
-        if vector is None:
-            blocks += ((0 * units).to(tl.float32),)
+def load_slots(tensors, t, tile, SLOTS: tl.constexpr, S: tl.constexpr):
+    values = ()
+    for n in tl.static_range(len(SLOTS.items)):
+        if tensors[SLOTS.items[n].tensor] is None:
+            values += (tile.zero,)
         else:
-            blocks += (tl.load(vector + n * S.shape.H + units, units < S.shape.H, 0).to(tl.float32),)
-    return blocks
+            first = tensors[SLOTS.items[n].tensor] + SLOTS.items[n].column
+            values += (load(first, t, tile, SLOTS.items[n].row_width, SLOTS.items[n].width, S),)
+    return values
 
 
 @jit
-def add_blocks(a, b):
-    sums = ()
-    for n in tl.static_range(len(a)):
-        sums += (a[n].to(tl.float32) + b[n],)
-    return sums
+def store_slots(tensors, t, values, tile, SLOTS: tl.constexpr, S: tl.constexpr):
+    for n in tl.static_range(len(SLOTS.items)):
+        if tensors[SLOTS.items[n].tensor] is not None:
+            first = tensors[SLOTS.items[n].tensor] + SLOTS.items[n].column
+            store(first, t, values[n], tile, SLOTS.items[n].row_width, SLOTS.items[n].width, S)
 
 
 @jit
-def multiply_blocks(a, b):
-    products = ()
-    for n in tl.static_range(len(a)):
-        products += (a[n].to(tl.float32) * b[n],)
-    return products
+def prefetch_slots(tensors, t, tile, SLOTS: tl.constexpr, S: tl.constexpr):
+    for n in tl.static_range(len(SLOTS.items)):
+        if tensors[SLOTS.items[n].tensor] is not None and SLOTS.items[n].width > 0:
+            first = tensors[SLOTS.items[n].tensor] + SLOTS.items[n].column
+            pointers, mask = locate(first, t, tile, SLOTS.items[n].row_width, SLOTS.items[n].width, S)
+            prefetch_l2(pointers, mask, S)
 
 
 @jit
-def mask_blocks(mask, blocks):
+def prefetch_l2(pointers, mask, S: tl.constexpr):
+    """Prefetches what a later step will load. Otherwise that step's polls would queue behind a load from DRAM."""
+    PTX: tl.constexpr = "@$2 prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+    if S.config.prefetch_steps > 0:
+        tl.inline_asm_elementwise(PTX, "=r,l,b", [pointers, mask], tl.int32, is_pure=False, pack=1)
+
+
+@jit
+def to_fp32(values):
+    return [value.to(tl.float32) for value in values]
+
+
+@jit
+def masked(mask, values):
     """Gives zero where the mask is false, even if the value there is NaN."""
-    return [tl.where(mask, block, 0.0) for block in blocks]
+    return [tl.where(mask, value, 0.0) for value in values]
+
+
+@jit
+def selected(mask, values, otherwise):
+    chosen = ()
+    for n in tl.static_range(len(values)):
+        chosen += (tl.where(mask, values[n], otherwise[n]),)
+    return chosen
+
+
+@jit
+def added(totals, terms):
+    sums = ()
+    for n in tl.static_range(len(totals)):
+        sums += (totals[n] + terms[n],)
+    return sums

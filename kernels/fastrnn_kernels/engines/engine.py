@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._compat import jit
-from ..arguments import LayerConfig, Masks, Weights
+from ..arguments import RowMasks
+from ..compiler.backend import Product
 from ..device import loops, sync, tile
-from ..device.loops import Gradients, States
-from ..device.spec import CellSpec, Config, Recurrence, Shape, Spec
-from ..device.step import Params, Saved
+from ..device.spec import Config, ProductSpec, Recurrence, Shape, Spec
 from ..device.sync import Workspace
 from ..planning.gpu import Gpu
 from ..runtime import launch
 from ..runtime.launch import KernelArgs
-from ..sizes import MMA_ALIGN, cdiv, next_power_of_2, round_up
+from ..sizes import cdiv, next_power_of_2
 
 MAX_GRID_ROWS = 65535
 
@@ -48,30 +47,42 @@ class Plan(NamedTuple):
 
 
 class DirectionArgs(NamedTuple):
-    """The tensors of one direction in one pass. A launch takes one of these, or both if it is bidirectional."""
+    """The tensors of one direction in one pass. A launch takes one of these, or both if it is bidirectional.
+
+    A tensor that is None is read as zeros, or is not written. Backward, the outputs and the states are their gradients.
+    """
 
     reverse: int
-    y: Tensor | None  # this direction's columns of the layer's output, or backward, of that output's gradient
-    states: States
-    weights: Weights
-    masks: Masks
-    saved: Saved
+    sequences: Sequence[Any]  # see compiler/backend/layout.py
+    outputs: Sequence[Tensor | None]  # this direction's columns
+    params: Sequence[Tensor | None]
+    matrices: Sequence[Tensor]
+    masks: RowMasks
+    states_in: Sequence[Tensor | None]  # [B, width] each: what enters the launch's first step
+    states_out: Sequence[Tensor | None]
+
+
+class Gradients(NamedTuple):
+    """What the backward loop fills for one direction."""
+
+    sequences: Sequence[Any]  # each may be the same memory as the saved sequence with its index
+    sums: Tensor | None  # [B, sums_width] fp32: the parameters' gradients, summed over time
 
 
 class Engine:
-    """One way to compute the recurrent matmul. The loops in device/loops.py call these jit functions:
+    """One way to compute a step's products. device/exchange.py calls these jit functions, where P is the product:
 
     Forward:
-        weights = load_weights(weight_hh, workspace, S)                       once for each launch
-        publish(pointers, h, mask, workspace, has_next, S)                    stores the tile of h for the next step
-        rh = matmul(weights, h, published, workspace, sync_step, tile, S)     `published` points to the group's h
+        weights = load_weights(matrix, workspace, P)                          once for each launch
+        publish(pointers, operand, mask, workspace, is_awaited, P)            stores this tile of the operand
+        gates = matmul(weights, operand, published, workspace, sync_step, tile, P)   `published` points to all of it
     Backward:
-        weights = load_weights_bwd(weight_hh, workspace, S)                   once for each launch
-        pending = start_matmul_bwd(weights, d_rh, workspace, sync_step, tile, S)
-        dh = finish_matmul_bwd(pending, workspace, sync_step, tile, S)        the loop does other work in between
+        weights = load_weights_bwd(matrix, workspace, P)                      once for each launch
+        pending = start_matmul_bwd(weights, d_gates, workspace, sync_step, tile, P)
+        d_operand = finish_matmul_bwd(pending, workspace, sync_step, tile, P)   other work is done in between
     Both:
         arange(N, DIM, S)                                                     an index along one dimension of a tile
-        all_gather_stats(a, b, workspace, sync_step, NORM, S)                 two numbers per row from every program
+        all_gather_stats(a, b, workspace, sync_step, GATHER, S)               two numbers per row from every program
 
     `sync_step` counts the steps that the program has made in this launch.
     """
@@ -94,68 +105,69 @@ class Engine:
         return ""
 
     def plan(self, recurrence: Recurrence, B: int, gpu: Gpu | None) -> Plan | None:
-        """The engine's fastest plan, or None if it cannot run the layer. No `gpu` means Triton's interpreter."""
+        """The engine's fastest plan, or None if it cannot run the cell. No `gpu` means Triton's interpreter."""
         raise NotImplementedError
 
-    def configure(self, shape: Shape, cell: CellSpec, **choices: int) -> Config:
-        """Derives the engine's config from the shape and from the choices that it passed to `spec`."""
+    def configure(self, shape: Shape, products: Sequence[Product], **choices: int) -> tuple[Config, Sequence[Any]]:
+        """The engine's config, and its `Slices` for each product, given the choices that it passed to `spec`."""
         raise NotImplementedError
 
     def workspace(self, planned: Launch, like: Tensor, backward: bool) -> Workspace:
+        """`like` has the device and the dtype of the weights."""
         return Workspace()
 
     @functools.cache  # noqa: B019 (engines live as long as the process)
-    def spec(self, recurrence: Recurrence, BB: int, BH: int, warps: int, **choices: int) -> Spec:
+    def spec(self, recurrence: Recurrence, BB: int, BH: int, warps: int, head_span: int = 0, **choices: int) -> Spec:
         """Each spec is made once, because compiled kernels are looked up by its identity."""
-        shape, cell = Shape.of(recurrence, BB, BH, warps), CellSpec.of(recurrence)
-        return Spec(cell, shape, self, self.configure(shape, cell, **choices))
+        shape, products = Shape.of(recurrence, BB, BH, warps, head_span), recurrence.cell.products
+        config, slices = self.configure(shape, products, **choices)
+        specs = tuple(ProductSpec(*each, shape, self, config) for each in zip(products, slices, strict=True))
+        return Spec(recurrence.cell, specs, shape, self, config)
 
-    def run_forward(
-        self, planned: Launch, config: LayerConfig, T: int, B: int, directions: Sequence[DirectionArgs], save: bool
-    ) -> None:
-        """Fills y, the last states and, if `save` is set, the tensors that are saved for the backward pass."""
-        args = [kernel_args(each, self.workspace(planned, each.saved.h, False)) for each in directions]
-        numbers = config.eps, config.zoneout, T, B, 0, T, directions[0].reverse
-        self.launch_loop(loops.forward_loop, planned, args, numbers, save)
+    def run_forward(self, planned: Launch, T: int, B: int, directions: Sequence[DirectionArgs], save: bool) -> None:
+        """Fills the outputs, the last states and, if `save` is set, what is saved for the backward pass."""
+        args = [kernel_args(each, self._workspace_of(planned, each, False)) for each in directions]
+        self.launch_loop(loops.forward_loop, planned, args, (T, B, 0, T, directions[0].reverse), False, save)
 
     def run_backward(
-        self,
-        planned: Launch,
-        config: LayerConfig,
-        T: int,
-        B: int,
-        directions: Sequence[DirectionArgs],
-        gradients: Sequence[Gradients],
+        self, planned: Launch, T: int, B: int, directions: Sequence[DirectionArgs], gradients: Sequence[Gradients]
     ) -> None:
-        """Fills `gradients`, and the gradients of the initial states."""
-        pairs = zip(directions, gradients, strict=True)
-        args = [kernel_args(each, own, self.workspace(planned, own.wx, True)) for each, own in pairs]
-        self.launch_loop(loops.backward_loop, planned, args, (config.zoneout, T, B, 0, T, directions[0].reverse))
+        """Fills `gradients`, and the gradients of the first states."""
+        args = [
+            kernel_args(each, own.sequences, (own.sums,), self._workspace_of(planned, each, True))
+            for each, own in zip(directions, gradients, strict=True)
+        ]
+        self.launch_loop(loops.backward_loop, planned, args, (T, B, 0, T, directions[0].reverse), False)
 
     def launch_loop(
         self,
         loop: Callable[..., None],
         planned: Launch,
         args: list[KernelArgs],
-        numbers: tuple[float, ...],
+        numbers: tuple[int, ...],
         *constants: bool,
     ) -> None:
         S, kernel = planned.spec, loops.kernel(loop, self.compiler)
-        grid = S.shape.tiles, planned.grid_rows, len(args)
+        grid = S.shape.programs, planned.grid_rows, len(args)
         launch.launch(kernel, grid, tuple(args), numbers, (planned.bidirectional, *constants), S)
 
     def row_spec(self, recurrence: Recurrence, max_units: int) -> Spec:
-        """A spec with one batch row for each program. A program takes the whole row if it has to normalise it."""
-        whole = max(32, next_power_of_2(round_up(recurrence.H, MMA_ALIGN)))
-        BH = whole if recurrence.norm_rh else min(whole, max_units)
-        return self.spec(recurrence, 1, BH, min(max(BH // 128, 4), 16, BH // 32))
+        """A spec with one batch row for each program. A program takes the whole row if it has to reduce it."""
+        cell, span = recurrence.cell, max(32, next_power_of_2(recurrence.head_width))
+        BH = next_power_of_2(cell.heads) * span if cell.gathers else min(span, max_units)
+        head_span = span if cell.gathers and cell.heads > 1 else 0
+        return self.spec(recurrence, 1, BH, min(max(BH // 128, 4), 16, BH // 32), head_span)
 
     def independent_plan(self, S: Spec, recurrence: Recurrence, B: int, microseconds: float, reason: str) -> Plan:
         """A plan in which no program waits for another, so that the grid can have any size."""
         planned = Launch(S, min(cdiv(B, S.shape.BB), MAX_GRID_ROWS), recurrence.directions == 2 and self.one_launch)
         return Plan(planned, planned, recurrence, microseconds, reason)
 
+    def _workspace_of(self, planned: Launch, direction: DirectionArgs, backward: bool) -> Workspace:
+        return self.workspace(planned, direction.matrices[0], backward) if direction.matrices else Workspace()
 
-def kernel_args(direction: DirectionArgs, *more: tuple[Any, ...]) -> KernelArgs:
-    _, y, states, weights, masks, saved = direction
-    return (y, weights.weight_hh), Params.of(weights), masks, states, saved, *more
+
+def kernel_args(direction: DirectionArgs, *more: Sequence[Any]) -> KernelArgs:
+    """Triton's launcher takes no empty tuple, so None stands in each group that has no tensor."""
+    groups = *direction[1:], *more
+    return tuple([group if isinstance(group, RowMasks | Workspace) else tuple(group) or (None,) for group in groups])

@@ -10,16 +10,14 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._compat import INTERPRETED, jit, tl
-from ..arguments import Masks, Weights, contiguous
-from ..device.loops import States
+from ..arguments import Weights, contiguous
+from ..compiler.backend import Product
 from ..device.matmul import dot, round_to_tf32
-from ..device.spec import CellSpec, Config, Recurrence, Shape, Spec
-from ..device.step import Params, load_params, step_fwd
-from ..device.tile import first_row_at, load, load_column, make_tile, store
+from ..device.spec import Config, Recurrence, Shape, Spec
+from ..device.tile import first_row_at, load_column, load_slots, make_tile, masked, store_slots, to_fp32
 from ..runtime import replay
 from ..runtime.launch import launch
 from ..sizes import MB, cdiv
@@ -32,23 +30,22 @@ _USED = Weights._fields.index("gain_ih")  # only the matrices and the biases, be
 
 
 @jit(do_not_specialize=["B", "layer"])
-def single_step(directions, zoneout, B, layer, I: tl.constexpr, S: tl.constexpr):
+def single_step(directions, B, layer, I: tl.constexpr, S: tl.constexpr):
     """The states are [layers, B, H]. Above the first layer, x is the new h of all layers. Only the last has a y."""
-    x, y, weight_ih, weight_hh = directions[0][0]
-    vectors, masks, states = directions[0][1:]
-    H: tl.constexpr = S.shape.H
+    x, weight_ih, weight_hh, resets = directions[0][0]
+    outputs, biases, states_in, states_out = directions[0][1:]
+    H: tl.constexpr = S.cell.width
     tile = make_tile(tl.program_id(1), B, S)
-    carried = tile.row_mask & (load_column(masks.resets, 0, tile) == 0)
+    carried = tile.row_mask & (load_column(resets, 0, tile) == 0)
     wx = _linear(first_row_at(x, tl.maximum(layer - 1, 0), tile, I), tile.row_mask, weight_ih, I, tile, S)
     rh = [tile.zero for _ in wx]
-    if states.h_in is not None:
-        rh = _linear(first_row_at(states.h_in, layer, tile, H), carried, weight_hh, H, tile, S)
-    h = tl.where(carried, load(states.h_in, layer, tile, H).to(tl.float32), 0.0)
-    c = tl.where(carried, load(states.c_in, layer, tile, H).to(tl.float32), 0.0)
-    h, c, _ = step_fwd(wx, rh, h, c, None, load_params(vectors, S), masks, None, zoneout, None, 0, tile, S)
-    store(states.h_out, layer, h, tile, H)
-    store(states.c_out, layer, c, tile, H)
-    store(y, 0, h, tile, H)
+    if states_in[0] is not None:
+        rh = _linear(first_row_at(states_in[0], layer, tile, H), carried, weight_hh, H, tile, S)
+    states = masked(carried, to_fp32(load_slots(states_in, layer, tile, S.cell.states, S)))
+    params = load_slots(biases, 0, tile, S.cell.params, S)
+    states, ys, _ = S.cell.step(wx, (rh,), states, params, tile, None, S)
+    store_slots(states_out, layer, states, tile, S.cell.states, S)
+    store_slots(outputs, 0, ys, tile, S.cell.outputs, S)
 
 
 @jit
@@ -56,15 +53,15 @@ def _linear(rows, row_mask, weight, K: tl.constexpr, tile, S: tl.constexpr):
     """Multiplies [BB, K] by this tile's rows of a [G*H, K] weight, and returns a tile for each gate."""
     BK: tl.constexpr = 128 if S.shape.precision == "fp16" or S.shape.precision == "bf16" else 64
     totals = ()
-    for _ in tl.static_range(S.shape.G):
+    for _ in tl.static_range(S.products[0].product.G):
         totals += (tile.zero,)
     for first in tl.range(0, K, BK, num_stages=3):
         k = first + tl.arange(0, BK)
         left = round_to_tf32(tl.load(rows + tile.rows * K + k[None, :], row_mask & (k[None, :] < K), 0.0), S)
         sums = ()
-        for gate in tl.static_range(S.shape.G):
-            pointers = weight + (gate * S.shape.H + tile.units) * K + k[:, None]
-            right = round_to_tf32(tl.load(pointers, (tile.units < S.shape.H) & (k[:, None] < K), 0.0), S)
+        for gate in tl.static_range(S.products[0].product.G):
+            pointers = weight + (gate * S.cell.width + tile.units) * K + k[:, None]
+            right = round_to_tf32(tl.load(pointers, (tile.units < S.cell.width) & (k[:, None] < K), 0.0), S)
             sums += (dot(left, right, totals[gate], S),)
         totals = sums
     return totals
@@ -75,8 +72,8 @@ class SingleStep(Engine):
 
     name = "single"
 
-    def configure(self, shape: Shape, cell: CellSpec, **choices: int) -> Config:
-        return Config(rounds_to_tf32=shape.precision == "tf32" and not INTERPRETED)
+    def configure(self, shape: Shape, products: Sequence[Product], **choices: int) -> tuple[Config, list[None]]:
+        return Config(rounds_to_tf32=shape.precision == "tf32" and not INTERPRETED), [None]
 
 
 SINGLE_STEP = SingleStep()
@@ -84,34 +81,34 @@ SINGLE_STEP = SingleStep()
 
 @functools.lru_cache(maxsize=4096)
 def plan_step(recurrence: Recurrence, B: int, I: int) -> Spec | None:
-    """The spec for one step of this layer, if the engine can run it and is the faster way."""
-    if recurrence.cell.diagonal or recurrence.norm_rh or recurrence.norm_c or recurrence.directions == 2:
+    """The spec for one step of a built-in cell, if the engine can run it and is the faster way."""
+    cell = recurrence.cell
+    if len(cell.products) != 1 or cell.gathers or recurrence.directions == 2 or len(cell.outputs.items) > 1:
         return None
     S = SINGLE_STEP.spec(recurrence, 16, 16, 4)
-    groups, weights = cdiv(B, S.shape.BB), recurrence.weight_bytes * (1 + max(1, I / recurrence.H))
+    groups, weights = cdiv(B, S.shape.BB), recurrence.weight_bytes * (1 + max(1, I / cell.width))
     return S if groups * weights <= MAX_BYTES_READ and groups <= MAX_GRID_ROWS else None
 
 
 def run_step(
-    S: Spec, zoneout: float, x: Tensor, states: Sequence[Tensor], layers: Sequence[Weights], resets: Tensor | None
+    S: Spec, x: Tensor, states: Sequence[Tensor], layers: Sequence[Weights], resets: Tensor | None
 ) -> tuple[Tensor, list[Tensor]]:
     """Launches once for each layer, and returns y and the new states. An empty `states` means zeros."""
-    h0, c0 = [*states, None, None][:2]
-    given = [x, h0, c0, resets]
+    given = [x, *[*states, None, None][:2], resets]
     for weights in layers:
         given += weights[:_USED]
-    y, h, c = replay.run(_step, (S, zoneout), contiguous(given))
-    return y, [h] if c is None else [h, c]
+    y, *new_states = replay.run(_step, (S,), contiguous(given))
+    return y, new_states
 
 
-def _step(S: Spec, zoneout: float, tensors: list[Any]) -> list[Tensor | None]:
+def _step(S: Spec, tensors: list[Any]) -> list[Tensor]:
     x, h0, c0, resets = tensors[:4]
     B, layers = x.shape[1], [Weights(*tensors[start : start + _USED]) for start in range(4, len(tensors), _USED)]
-    y, h = x.new_empty(1, B, S.shape.H), x.new_empty(len(layers), B, S.shape.H)
-    c = torch.empty_like(h) if S.cell.has_c else None
-    states, grid = States(h0, c0, h, c), (S.shape.tiles, cdiv(B, S.shape.BB), 1)
+    y = x.new_empty(1, B, S.cell.width)
+    states = tuple([x.new_empty(len(layers), B, S.cell.width) for _ in S.cell.states.items])
+    grid = S.shape.tiles, cdiv(B, S.shape.BB), 1
     for index, weights in enumerate(layers):
-        own = h if index else x, y if index == len(layers) - 1 else None, weights.weight_ih, weights.weight_hh
-        args = own, Params.of(weights), Masks(None, resets), states
-        launch(single_step, grid, (args,), (zoneout, B, index), (weights.weight_ih.shape[1],), S)
-    return [y, h, c]
+        own = states[0] if index else x, weights.weight_ih, weights.weight_hh, resets
+        args = own, (y if index == len(layers) - 1 else None,), (weights.bias_ih, weights.bias_hh), (h0, c0), states
+        launch(single_step, grid, (args,), (B, index), (weights.weight_ih.shape[1],), S)
+    return [y, *states]

@@ -6,74 +6,83 @@ tensor cores take them. The loop over the slices then needs no mask and no conve
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from .._compat import INTERPRETED, jit, tl
+from ..compiler.backend import Product
 from ..device.matmul import (
     dot,
     join_gates,
-    load_h_slice,
+    load_operand_slice,
     load_weight_slice,
     packed_slice_at,
-    reduce_partial_dh,
-    send_partial_dh,
+    reduce_partial_sums,
+    send_partial_sums,
     split_gates,
 )
-from ..device.spec import CellSpec, Config, Recurrence, Shape, Spec
+from ..device.spec import Config, Recurrence, Shape, Slices, Spec
 from ..device.sync import Workspace, arrive, wait
 from ..planning.gpu import Gpu
-from ..sizes import KB, round_up
-from .cooperative import Candidates, CooperativeEngine, barrier_workspace, would_exhaust_tensor_memory
+from ..sizes import KB, MMA_ALIGN, round_up
+from .cooperative import (
+    Candidates,
+    CooperativeEngine,
+    barrier_workspace,
+    buffer_sizes,
+    gate_rows,
+    would_exhaust_tensor_memory,
+)
 from .engine import Launch
 
 
 @jit
-def _pack(weight_hh, workspace, TRANSPOSE: tl.constexpr, S: tl.constexpr):
-    for start in range(0, S.config.K_padded, S.config.BK):
-        part = load_weight_slice(weight_hh, start, S.config.BK, S)
+def _pack(matrix, workspace, TRANSPOSE: tl.constexpr, P: tl.constexpr):
+    for start in range(0, P.slices.K_padded, P.slices.BK):
+        part = load_weight_slice(matrix, start, P.slices.BK, P)
         if TRANSPOSE:
-            tl.store(packed_slice_at(workspace, start, S.config.BK, S.shape.weight_rows, S), tl.trans(part))
+            tl.store(packed_slice_at(workspace, start, P.slices.BK, P.slices.weight_rows, P), tl.trans(part))
         else:
-            tl.store(packed_slice_at(workspace, start, S.shape.weight_rows, S.config.BK, S), part)
+            tl.store(packed_slice_at(workspace, start, P.slices.weight_rows, P.slices.BK, P), part)
     tl.debug_barrier()  # each thread loads what other threads stored
 
 
 @jit
-def load_weights(weight_hh, workspace, S: tl.constexpr):
-    _pack(weight_hh, workspace, False, S)
-    return weight_hh
+def load_weights(matrix, workspace, P: tl.constexpr):
+    _pack(matrix, workspace, False, P)
+    return matrix
 
 
 @jit
-def matmul(_, h, published, workspace, sync_step, tile, S: tl.constexpr):
-    wait(workspace, 0, sync_step, S)
-    product = tl.zeros((S.shape.weight_rows, S.shape.BB), tl.float32)
-    for start in tl.range(0, S.config.K_padded, S.config.BK, num_stages=S.config.stages):
-        weights = tl.load(packed_slice_at(workspace, start, S.shape.weight_rows, S.config.BK, S))
-        product = dot(weights, load_h_slice(published, start, S.config.BK, tile, S), product, S)
-    return split_gates(tl.trans(product), S)
+def matmul(_, operand, published, workspace, sync_step, tile, P: tl.constexpr):
+    wait(workspace, sync_step, P)
+    product = tl.zeros((P.slices.weight_rows, P.shape.BB), tl.float32)
+    for start in tl.range(0, P.slices.K_padded, P.slices.BK, num_stages=P.slices.stages):
+        weights = tl.load(packed_slice_at(workspace, start, P.slices.weight_rows, P.slices.BK, P))
+        product = dot(weights, load_operand_slice(published, start, P.slices.BK, tile, P), product, P)
+    return split_gates(tl.trans(product), P)
 
 
 @jit
-def load_weights_bwd(weight_hh, workspace, S: tl.constexpr):
-    _pack(weight_hh, workspace, True, S)
-    return weight_hh
+def load_weights_bwd(matrix, workspace, P: tl.constexpr):
+    _pack(matrix, workspace, True, P)
+    return matrix
 
 
 @jit
-def start_matmul_bwd(_, d_rh, workspace, sync_step, tile, S: tl.constexpr):
-    d = tl.trans(join_gates(d_rh, workspace.weights.dtype.element_ty, tile, S))
-    for start in tl.range(0, S.config.K_padded, S.config.BK, num_stages=S.config.stages):
-        weights = tl.load(packed_slice_at(workspace, start, S.config.BK, S.shape.weight_rows, S))
-        send_partial_dh(dot(weights, d, None, S), start, workspace, sync_step, S)
-    arrive(workspace, 0, True, S)
+def start_matmul_bwd(_, d_gates, workspace, sync_step, tile, P: tl.constexpr):
+    d = tl.trans(join_gates(d_gates, workspace.weights.dtype.element_ty, tile, P))
+    for start in tl.range(0, P.slices.K_padded, P.slices.BK, num_stages=P.slices.stages):
+        weights = tl.load(packed_slice_at(workspace, start, P.slices.BK, P.slices.weight_rows, P))
+        send_partial_sums(dot(weights, d, None, P), start, workspace, sync_step, P)
+    arrive(workspace, True, P)
+    return 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class StreamedConfig(Config):
-    K_padded: int  # the number of the weights' columns
+class StreamedSlices(Slices):
     BK: int  # the width of a slice
     stages: int = 3  # how many slices are in flight
 
@@ -87,44 +96,49 @@ class Streamed(CooperativeEngine):
     matmul = matmul
     load_weights_bwd = load_weights_bwd
     start_matmul_bwd = start_matmul_bwd
-    finish_matmul_bwd = reduce_partial_dh
+    finish_matmul_bwd = reduce_partial_sums
 
     def candidates(self, recurrence: Recurrence, gpu: Gpu, backward: bool) -> Candidates:
         # An H100's cache is two halves of 25 MiB, each of which keeps its own copy of what it reads.
         if recurrence.weight_bytes > 0.4 * gpu.l2_bytes:
             return
-        H, size = recurrence.H, recurrence.element_size
-        avoids = would_exhaust_tensor_memory(recurrence, gpu)
-        # At H 1024 in tf32, 64 weight rows and 32 batch rows took 8.8 + 19.7, and 128 and 16 took 12.7 + 16.0.
+        size, avoids = recurrence.element_size, would_exhaust_tensor_memory(recurrence, gpu)
         for rows, BB in (64, 16), (64, 32), (128, 16), (128, 32):
-            kilobytes = rows * H * size / KB
-            time = 1 + kilobytes / 55 + BB * H / 2400 if backward else 3 + kilobytes / 45 + BB / 100
-            for slice_bytes in 256, 128:  # the first wins if it fits: 5.5 + 10.8 against 5.9 + 15.7 at H 1536
-                BH = rows // recurrence.gates_padded
-                yield (
-                    self.spec(recurrence, BB, BH, rows // 16, BK=slice_bytes // size, avoids_tensor_memory=avoids),
-                    time,
-                )
+            if (BH := rows // recurrence.gates_padded) >= MMA_ALIGN:
+                for slice_bytes in 256, 128:  # the first wins if it fits: 5.5 + 10.8 against 5.9 + 15.7 at H 1536
+                    S = self.spec(recurrence, BB, BH, rows // 16, BK=slice_bytes // size, avoids_tensor_memory=avoids)
+                    yield S, sum(_time(P.slices.weight_rows, P.product.K, BB, size, backward) for P in S.products)
 
-    def configure(self, shape: Shape, cell: CellSpec, **choices: int) -> StreamedConfig:
-        return StreamedConfig(
-            needs_sync=shape.tiles > 1,
+    def configure(self, shape: Shape, products: Sequence[Product], **choices: int) -> tuple[Config, list[Slices]]:
+        BK = choices["BK"]
+        slices: list[Slices] = [
+            StreamedSlices(**gate_rows(shape, product), K_padded=round_up(product.K, BK), BK=BK) for product in products
+        ]
+        config = Config(
+            needs_sync=shape.needs_sync,
             rounds_to_tf32=shape.precision == "tf32" and not INTERPRETED,
             avoids_tensor_memory=bool(choices.get("avoids_tensor_memory")),
-            K_padded=round_up(shape.H, choices["BK"]),
-            BK=choices["BK"],
+            **buffer_sizes(shape, slices),
         )
+        return config, slices
 
     def shared_bytes(self, S: Spec, backward: bool) -> int:
-        shape, config = S.shape, S.config
+        """The products take turns, so the largest counts."""
+        shape, slices = S.shape, max((P.slices for P in S.products), key=lambda slices: slices.weight_rows)
         size = 2 if shape.precision in ("fp16", "bf16") else 4
-        buffers = config.stages + (shape.precision == "fp32")  # strict fp32 splits one slice into two TF32 numbers
-        operand = shape.BB * (shape.weight_rows if backward else config.BK)
-        product = shape.BB * shape.weight_rows * 4  # on its way between layouts
-        return int((shape.weight_rows * config.BK + operand) * size * buffers + product + 8 * KB)
+        buffers = slices.stages + (shape.precision == "fp32")  # strict fp32 splits one slice into two TF32 numbers
+        operand = shape.BB * (slices.weight_rows if backward else slices.BK)
+        product = shape.BB * slices.weight_rows * 4  # on its way between layouts
+        return int((slices.weight_rows * slices.BK + operand) * size * buffers + product + 8 * KB)
 
     def workspace(self, planned: Launch, like: Tensor, backward: bool) -> Workspace:
         return barrier_workspace(planned, like, backward, packs_weights=True)
+
+
+def _time(rows: int, K: int, BB: int, element_size: int, backward: bool) -> float:
+    """At H 1024 in tf32, 64 weight rows and 32 batch rows took 8.8 + 19.7, and 128 and 16 took 12.7 + 16.0."""
+    kilobytes = rows * K * element_size / KB
+    return 1 + kilobytes / 55 + BB * K / 2400 if backward else 3 + kilobytes / 45 + BB / 100
 
 
 STREAMED = Streamed()

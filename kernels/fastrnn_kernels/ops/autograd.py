@@ -1,38 +1,27 @@
-"""The kernels as one differentiable function, for one layer or a stack of them.
+"""The kernels as one differentiable function, for one built-in layer or a stack of them.
 
-Tracers (torch.compile, make_fx, FakeTensorMode) see each pass as one custom operator, so nothing depends on T. Eager
-calls skip the operators, which would cost the host more than the launches themselves.
-
-Both ways take their tensors as one flat list. The `inputs` are x, h0 and c0, and then each direction's weights and
-masks. The `results` are y, h and c, followed by what is saved for the backward pass: the y of each layer but the last,
-and each direction's `Saved` and `InputNorm`.
+Each pass takes its tensors as one flat list. The `inputs` are x, h0 and c0, and then each direction's weights and
+masks. The `results` are the `Outputs`, followed by what is saved for the backward pass: the y of each layer but the
+last, and each direction's sequences and `InputNorm`.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _compat
-from ..arguments import Direction, LayerConfig, Masks, Weights, contiguous
-from ..device.step import Saved
+from ..arguments import Direction, LayerConfig, Masks, Outputs, Weights, contiguous
+from ..cells.compiled import layer_cell
 from ..engines.engine import Plan
-from ..runtime import replay
-from ..runtime.launch import device_of
-from . import layer, stack
+from . import boundary, layer, reference, stack
+from .boundary import Tensors, with_placeholders, without_placeholders
 
-Tensors = Sequence[Tensor | None]
-
-_WEIGHTS, _SAVED = len(Weights._fields), len(Saved._fields)
-_GIVEN, _KEPT = _WEIGHTS + len(Masks._fields), _SAVED + len(layer.InputNorm._fields)  # for each direction
+_WEIGHTS, _OUTPUTS, _NORM = len(Weights._fields), len(Outputs._fields), len(layer.InputNorm._fields)
+_GIVEN = _WEIGHTS + len(Masks._fields)  # for each direction
 _NO_MASKS = Masks()
-_PLAIN_TENSORS = Tensor, torch.nn.Parameter
-
-
-def is_traced(x: Tensor) -> bool:
-    """Whether the call must go through the custom operators, because x may have no data or a tracer may be watching."""
-    return torch.compiler.is_compiling() or type(x) not in _PLAIN_TENSORS or _compat.may_be_in_dispatch_mode()
 
 
 def run_layers(
@@ -42,23 +31,14 @@ def run_layers(
     h0: Tensor | None,
     c0: Tensor | None,
     directions: Sequence[Direction],
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Computes what `reference.run_layer` does, for as many layers as there are `directions` for.
-
-    A traced call has no `plan`, because each operator makes its own when it runs.
-    """
+) -> Outputs:
+    """Computes what `reference.run_layers` does. A traced call has no `plan`, because each operator makes its own."""
     inputs = contiguous(_flat((x, h0, c0), directions))
     if torch.compiler.is_compiling():  # which refuses a Function that is given one tensor twice, as h0 and c0, say
         plan, inputs = None, [tensor if tensor is None else tensor.view_as(tensor) for tensor in inputs]
-    # A tangent asks for no gradient, but must reach the Function to be refused rather than dropped.
-    differentiated = _compat.may_carry_tangents() or (
-        torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
-    )
-    if not differentiated:
-        y, h, c = _forward(plan, config, inputs, False)
-    else:
-        y, h, c = FusedLayers.apply(plan, config, *inputs)
-    return y, h, c
+    if boundary.is_differentiated(inputs):
+        return Outputs(*FusedLayers.apply(plan, config, *inputs))
+    return Outputs(*_forward(plan, config, inputs, False))
 
 
 class FusedLayers(torch.autograd.Function):
@@ -66,32 +46,44 @@ class FusedLayers(torch.autograd.Function):
     def forward(ctx: Any, plan: Plan | None, config: LayerConfig, *inputs: Tensor | None) -> tuple[Tensor | None, ...]:
         results = _forward(plan, config, inputs, True)
         ctx.plan, ctx.config = plan, config
-        ctx.save_for_backward(
-            inputs[0], None, None, *inputs[3:], *results[3:]
-        )  # the initial states are among the results
+        ctx.save_for_backward(inputs[0], None, None, *inputs[3:], *results[_OUTPUTS:])
+        if not torch.compiler.is_compiling():
+            # Only the reference loop needs the first states again, so the caller may otherwise change them in place.
+            ctx.first_states = [(state, state is not None and _compat.version(state)) for state in inputs[1:3]]
         if plan is not None:
             ctx.set_materialize_grads(False)
-        return tuple(results[:3])
+        return tuple(results[:_OUTPUTS])
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         saved, needed = [*ctx.saved_tensors, *d_outputs], ctx.needs_input_grad[2:]
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            raise RuntimeError(
-                "The fused kernels have no second derivative, which create_graph=True asks for. "
-                'Build the module with engine="torch".'
-            )
-        if is_traced(saved[0]):
-            return None, None, *_without_placeholders(_backward_op(saved, *ctx.config, list(needed)))
+        if boundary.needs_loop(d_outputs):
+            inputs = [saved[0], *_unchanged(ctx.first_states), *saved[3 : len(needed)]]
+            return None, None, *boundary.gradients_by_loop(partial(_loop, ctx.config), inputs, needed, d_outputs)
+        if boundary.is_traced(saved[0]):
+            return None, None, *without_placeholders(_backward_op(saved, *ctx.config, list(needed)))
         _compat.release_saved_tensors(ctx)  # unless the graph is retained, only `saved` holds them now
         saved = contiguous(saved)  # a hook may give back a saved tensor with other strides
         in_place = not _compat.graph_is_retained()
         return None, None, *_run(_backward_pass, ctx.plan, ctx.config, saved, needed, in_place)
 
 
+def _unchanged(first_states: Sequence[tuple[Tensor | None, int]]) -> list[Tensor | None]:
+    if any(state is not None and _compat.version(state) != version for state, version in first_states):
+        raise RuntimeError(
+            "A second derivative or a batched gradient needs the first state, which was modified in place after the "
+            "forward pass. Pass a clone of it."
+        )
+    return [state for state, _ in first_states]
+
+
+def _loop(config: LayerConfig, inputs: list[Any]) -> Outputs:
+    return reference.run_layers(config, inputs[0], inputs[1], inputs[2], _directions(inputs))
+
+
 def _forward(plan: Plan | None, config: LayerConfig, inputs: Tensors, save: bool) -> Sequence[Any]:
     if plan is None:
-        return _without_placeholders(_forward_op(inputs, *config, save))
+        return without_placeholders(_forward_op(inputs, *config, save))
     return _run(_forward_pass, plan, config, list(inputs), save)
 
 
@@ -100,10 +92,7 @@ def _run(
 ) -> list[Any]:
     """`tensors` starts with the inputs."""
     plan = plan or layer.plan_layer(config, tensors[0], Weights(*tensors[3 : 3 + _WEIGHTS]))
-    if plan.engine.one_launch:  # any other recording would grow with T
-        return replay.run(function, (plan, config, *settings), tensors)
-    with device_of(tensors[0]):
-        return function(plan, config, *settings, tensors)
+    return boundary.run_pass(function, plan, tensors, config, *settings)
 
 
 def _forward_pass(plan: Plan, config: LayerConfig, save: bool, inputs: list[Any]) -> list[Tensor | None]:
@@ -116,8 +105,8 @@ def _backward_pass(
     plan: Plan, config: LayerConfig, needed: Sequence[bool], in_place: bool, tensors: list[Any]
 ) -> list[Tensor | None]:
     """`tensors` is the inputs, what was saved, and the outputs' gradients. It is emptied, to free what was saved."""
-    x, directions, d_outputs = tensors[0], _directions(tensors[: len(needed)]), tensors[-3:]
-    saved = _saved(tensors[len(needed) : -3], len(directions))
+    x, directions, d_outputs = tensors[0], _directions(tensors[: len(needed)]), Outputs(*tensors[-_OUTPUTS:])
+    saved = _saved(tensors[len(needed) : -_OUTPUTS], len(directions), len(directions) // config.directions)
     tensors.clear()
     needs = stack.Inputs(needed[0], needed[1], needed[2], [own.weights for own in _directions(needed)])
     found = stack.backward(plan, config, d_outputs, x, directions, saved, needs, in_place)
@@ -138,16 +127,17 @@ def _directions(inputs: Sequence[Any]) -> list[Direction]:
     ]
 
 
-def _saved(tensors: list[Any], directions: int) -> stack.SavedStack:
-    first = len(tensors) - directions * _KEPT
-    kept = [
-        (Saved(*tensors[start : start + _SAVED]), layer.InputNorm(*tensors[start + _SAVED : start + _KEPT]))
-        for start in range(first, len(tensors), _KEPT)
-    ]
-    return stack.SavedStack(tensors[:first], kept)
+def _saved(tensors: list[Any], directions: int, layers: int) -> stack.SavedStack:
+    between, rest = tensors[: layers - 1], tensors[layers - 1 :]
+    size = len(rest) // directions
+    parts = [rest[start : start + size] for start in range(0, len(rest), size)]
+    return stack.SavedStack(between, [(part[:-_NORM], layer.InputNorm(*part[-_NORM:])) for part in parts])
 
 
-_CONFIG = "str cell, int directions, bool carries_norm, float eps, float zoneout"
+_CONFIG = (
+    "str cell, int directions, bool carries_norm, float eps, float zoneout, bool has_zoneout_mask, "
+    "bool outputs_every_state"
+)
 
 
 @torch.library.custom_op(
@@ -155,14 +145,14 @@ _CONFIG = "str cell, int directions, bool carries_norm, float eps, float zoneout
 )
 def _forward_op(inputs: Sequence[Any], *settings: Any) -> list[Tensor]:
     config, save = LayerConfig(*settings[:-1]), settings[-1]
-    return _with_placeholders(_run(_forward_pass, None, config, list(inputs), save), inputs[0])
+    return with_placeholders(_run(_forward_pass, None, config, list(inputs), save), inputs[0])
 
 
 @_forward_op.register_fake
 def _(inputs: Sequence[Any], *settings: Any) -> list[Tensor]:
     x, config, save = inputs[0], LayerConfig(*settings[:-1]), settings[-1]
     outputs, (between, kept) = stack.fake_outputs(config, x, _directions(inputs))
-    return _with_placeholders(_flat([*outputs, *between], kept) if save else outputs, x)
+    return with_placeholders(_flat([*outputs, *between], kept) if save else outputs, x)
 
 
 @torch.library.custom_op(
@@ -170,23 +160,14 @@ def _(inputs: Sequence[Any], *settings: Any) -> list[Tensor]:
 )
 def _backward_op(saved: Sequence[Any], *settings: Any) -> list[Tensor]:
     config, needed = LayerConfig(*settings[:-1]), tuple(settings[-1])
-    return _with_placeholders(_run(_backward_pass, None, config, contiguous(saved), needed, False), saved[0])
+    return with_placeholders(_run(_backward_pass, None, config, contiguous(saved), needed, False), saved[0])
 
 
 @_backward_op.register_fake
 def _(saved: Sequence[Any], *settings: Any) -> list[Tensor]:
-    x, needed = saved[0], settings[-1]
+    x, config, needed = saved[0], LayerConfig(*settings[:-1]), settings[-1]
     directions = _directions(saved[: len(needed)])
-    state = x.new_empty(len(directions), x.shape[1], directions[0].weights.weight_hh.shape[-1])
-    likes = [x, state, state, *saved[3 : len(needed)]]
+    states = stack.new_states(layer_cell(config, directions[0].weights, x.dtype).cell, x, len(directions))
+    likes = [x, states[0], states[-1], *saved[3 : len(needed)]]
     gradients = [x.new_empty(like.shape) if need else None for like, need in zip(likes, needed, strict=True)]
-    return _with_placeholders(gradients, x)
-
-
-def _with_placeholders(tensors: Tensors, like: Tensor) -> list[Tensor]:
-    """An operator cannot return None in a list, so a scalar stands for it."""
-    return [like.new_empty(()) if tensor is None else tensor for tensor in tensors]
-
-
-def _without_placeholders(tensors: Sequence[Tensor]) -> list[Tensor | None]:
-    return [tensor if tensor.dim() else None for tensor in tensors]
+    return with_placeholders(gradients, x)

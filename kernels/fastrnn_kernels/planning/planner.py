@@ -27,13 +27,14 @@ ONE_LAUNCH_ENGINES: list[Engine] = [DIAGONAL, HOPPER, PERSISTENT, STREAMED]
 ONE_LAUNCH_ALLOWANCE = 1.5
 
 
-def precision(dtype: torch.dtype, on_gpu: bool) -> str:
-    """fp32 tensors use TF32 exactly when nn.LSTM would."""
+def precision(dtype: torch.dtype, on_gpu: bool, of_matmul: bool = False) -> str:
+    """fp32 tensors use TF32 exactly when nn.LSTM would, or with `of_matmul`, when torch.matmul would."""
     if dtype != torch.float32:
         return "fp16" if dtype == torch.float16 else "bf16"
     if not on_gpu or os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
         return "fp32"
-    switch = torch.backends.cudnn.rnn if torch.backends.cudnn.enabled else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    follows_cudnn = torch.backends.cudnn.enabled and not of_matmul
+    switch = torch.backends.cudnn.rnn if follows_cudnn else torch.backends.cuda.matmul  # type: ignore[attr-defined]
     return "tf32" if switch.fp32_precision == "tf32" else "fp32"
 
 

@@ -1,8 +1,8 @@
 """The three GEMMs of a linear map: its result and its two gradients. Unaligned sizes are padded where that pays.
 
-All tensors are contiguous and on the current device. A weight is [N, K], `rows` are [..., K], and their results `d` or
-`out` are [..., N]. The last two may be wider than that, and the padding of an operand is zeros. Sums are in fp32, and
-`out` may be fp32 too.
+All tensors are on the current device. A weight is [N, K], `rows` are [..., K], and their results `d` or `out` are
+[..., N]. The last two may be wider than that, and the padding of an operand is zeros. All are contiguous, except that
+`d` may be a range of a matrix's columns. Sums are in fp32, and `out` may be fp32 too.
 """
 
 from torch import Tensor
@@ -60,6 +60,12 @@ def zero_padded(matrix: Tensor, columns: int, rows: int = 0) -> Tensor:
     return functional.pad(matrix, (0, more[0], 0, more[1])) if any(more) else matrix
 
 
+def diagonal_blocks(dense: Tensor, gates: int, heads: int, K: int) -> Tensor:
+    """The view [gates, heads, N, K] of a block-diagonal weight that has its zeros, and K or more columns a head."""
+    blocks = dense.view(gates, heads, -1, heads, dense.shape[1] // heads).diagonal(dim1=1, dim2=3)
+    return blocks.permute(0, 3, 1, 2)[..., :K]
+
+
 def _trimmed(wide: Tensor, out: Tensor, add: bool) -> Tensor:
     corner = wide[: out.shape[0], : out.shape[1]]
     return out.add_(corner) if add else out.copy_(corner)
@@ -72,7 +78,7 @@ def _gemm(
     if a.is_cuda:
         cublas.gemm(a, a_transposed, b, b_transposed, out, M, N, K, tf32, add)
     else:  # under Triton's interpreter
-        a = a.as_strided((M, K), (1, a.shape[-1]) if a_transposed else (a.shape[-1], 1))
+        a = a.as_strided((M, K), (1, cublas.row_stride(a)) if a_transposed else (cublas.row_stride(a), 1))
         b = b.as_strided((K, N), (1, b.shape[-1]) if b_transposed else (b.shape[-1], 1))
         _trimmed(a.float() @ b.float(), out.as_strided((M, N), (out.shape[-1], 1)), add)
     return out

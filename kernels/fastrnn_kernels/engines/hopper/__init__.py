@@ -6,7 +6,7 @@ It splits the work as device/matmul.py describes, and is faster than the persist
 - A product changes layout once, or goes straight to memory (layouts.py).
 - Programs poll the data that they need rather than a counter (polling.py).
 
-A program that owns all H units exchanges nothing.
+A program that owns all units of its head exchanges no operand.
 """
 
 from .engine import HOPPER

@@ -26,10 +26,10 @@ def tile_layout(S, run=1):
 
 
 @constexpr_function
-def weight_load_layout(columns, dtype, S):
+def weight_load_layout(columns, dtype, P):
     """Each thread loads up to 16 bytes of the weights at once, as far as their rows are aligned."""
-    run = math.gcd(int(S.shape.H), 128 // dtype.primitive_bitwidth)
-    return blocked(columns // run, int(S.shape.warps), 1, run)
+    run = math.gcd(int(P.product.K), 128 // dtype.primitive_bitwidth)
+    return blocked(columns // run, int(P.shape.warps), 1, run)
 
 
 @constexpr_function
@@ -53,7 +53,7 @@ def shared_layout(shape, dtype, S):
 
 @constexpr_function
 def store_width(units, S):
-    """How many neighbouring units of a partial dh each thread stores at once: 4, which is 16 bytes, or else 2."""
+    """How many neighbouring units of a partial sum each thread stores at once: 4, which is 16 bytes, or else 2."""
     return min(4, units // (8 * int(S.shape.warps)))
 
 

@@ -1,0 +1,132 @@
+"""A compiled step, as the engines take it."""
+
+from __future__ import annotations
+
+import hashlib
+import linecache
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..._compat import jit, tl
+from ...device import exchange, math, reductions
+from .. import ir
+from . import codegen
+from .gradient import differentiate
+from .layout import Buffer, Layout, Product, Signature, Slot, tensors_of
+
+
+@dataclass(frozen=True)
+class Slots:
+    """One table of slots. A jit function can take an object as a constant argument, but not a tuple of tuples."""
+
+    items: tuple[Slot, ...]
+
+
+class Total(NamedTuple):
+    """A block of a parameter's gradient, and the column at which the backward loop sums it over time."""
+
+    param: int
+    column: int
+    source: int
+    width: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Cell:
+    """The pointwise mathematics of a step, and where its values lie. Engines add the matmuls and the loop over time."""
+
+    digest: str  # equal for cells that compile to the same kernels
+    source: str
+    signature: Signature
+    param_specs: tuple[ir.Param, ...]
+
+    first_operands: Any  # codegen.py describes these five functions
+    step: Any
+    recompute: Any
+    gradient: Any
+    finish: Any
+
+    heads: int
+    width: int  # that of the widest value
+    products: tuple[Product, ...]
+    forward_stages: tuple[tuple[int, ...], ...]  # indices of products
+    backward_stages: tuple[tuple[int, ...], ...]
+    gathers: int
+
+    buffers: tuple[Buffer, ...]  # one for each of the sequences
+    saved_sequences: tuple[int, ...]  # those that the backward pass reads, apart from the operands
+    gradient_sequences: tuple[int, ...]
+    input_gradients: tuple[int | None, ...]  # the sequence of each input's gradient
+    sums_width: int
+    totals: tuple[Total, ...]
+
+    inputs: Slots
+    params: Slots
+    states: Slots
+    outputs: Slots
+    stored: Slots
+    saved: Slots
+    early_gradients: Slots
+    late_gradients: Slots
+    early_sums: Slots
+    late_sums: Slots
+
+
+CELLS_BY_DIGEST: dict[str, Cell] = {}
+
+
+def unsupported(step: ir.Step) -> str:
+    """Why the back end cannot compile the step. It is empty if it can."""
+    nodes = ir.topological_order([*step.new_states, *step.outputs])
+    if len({node.attr for node in nodes if node.op == "matmul"}) < len(step.weights):
+        return "the backward method of an autograd.Function has a matrix product of its own"
+    return ""
+
+
+def compile_cell(step: ir.Step, signature: Signature) -> Cell:
+    """Equal steps give the same object, and so share their plans and kernels."""
+    graph = differentiate(step, signature.input_needs_grad, signature.param_needs_grad)
+    layout = Layout(step, graph, signature)
+    code = codegen.generate(graph, layout)
+    heads = step.weights[0].heads if step.weights else 1
+    totals = tuple(
+        Total(index, block * (term.width or 1), layout.sums[term].column, term.width or 1)
+        for index, blocks in enumerate(graph.d_params)
+        for block, term in enumerate(blocks)
+    )
+    facts: dict[str, Any] = {
+        "source": code.source,
+        "signature": signature,
+        "param_specs": step.params,
+        "heads": heads,
+        "width": max(node.width for node in ir.topological_order([*graph.forward, *graph.backward])),
+        "products": layout.products,
+        "forward_stages": code.forward_stages,
+        "backward_stages": code.backward_stages,
+        "gathers": code.gathers,
+        "buffers": tuple(layout.buffers),
+        "saved_sequences": tensors_of(list(layout.saved.values())),
+        "gradient_sequences": tensors_of(list(layout.gradients)),
+        "input_gradients": layout.input_gradients,
+        "sums_width": layout.sums_width,
+        "totals": totals,
+    }
+    tables: dict[str, Iterable[Slot]] = {"states": layout.states, "outputs": layout.outputs}
+    tables |= {name: getattr(layout, name).values() for name in ("inputs", "params", "stored", "saved")}
+    tables |= {name: getattr(code, name) for name in ("early_gradients", "late_gradients", "early_sums", "late_sums")}
+    facts |= {name: Slots(tuple(slots)) for name, slots in tables.items()}
+    digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
+    if digest not in CELLS_BY_DIGEST:
+        CELLS_BY_DIGEST[digest] = Cell(digest=digest, **facts, **_define(code.source, digest))
+    return CELLS_BY_DIGEST[digest]
+
+
+def _define(source: str, digest: str) -> dict[str, Any]:
+    """Triton reads a function's source back, which it finds in `linecache` as it would in a file."""
+    name, source = f"<cell {digest}>", f"from __future__ import annotations\n\n{source}"
+    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
+    namespace = {"jit": jit, "tl": tl, "math": math, "exchange": exchange, "reductions": reductions}
+    namespace["__name__"] = f"cell_{digest}"
+    exec(compile(source, name, "exec"), namespace)
+    return {function: namespace[function] for function in codegen.FUNCTIONS}

@@ -1,0 +1,251 @@
+"""Writes a step and its gradient as the five Triton functions that the loops in device/loops.py call.
+
+    first_operands(inputs, states, params, tile) -> operands
+    step(inputs, products, states, params, tile, at, S) -> new states, outputs, stored values
+    recompute(saved, params, tile) -> residuals
+    gradient(residuals, d_outputs, d_states, params, tile, at, S) -> carried, gradients, terms
+    finish(carried, params, tile, at, S) -> d_states, gradients, terms
+
+Each argument and result is a tuple of tiles, in the order of one of the layout's tables. `tile`, `at` and `S` are only
+passed on. The loop computes the first stage's products itself, so that it can publish their operands a step early.
+Likewise `gradient` ends once it has started its last products, and `finish` waits for them.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from .. import ir
+from ..ir import Node
+from . import schedule
+from .gradient import Graph
+from .layout import Layout, Slot
+
+FUNCTIONS = ("first_operands", "step", "recompute", "gradient", "finish")
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">"}
+_INFIX |= {"ge": ">=", "logical_and": "&", "logical_or": "|", "logical_xor": "^"}
+_TEMPLATES = {op: f"{{}} {symbol} {{}}" for op, symbol in _INFIX.items()}
+_TEMPLATES |= {
+    op: f"tl.{op}({{}})" for op in ("abs", "floor", "ceil", "exp", "log", "sqrt", "rsqrt", "sin", "cos", "erf")
+}
+_TEMPLATES |= {"neg": "{} * -1.0", "logical_not": "{} == 0", "to_float": "{}.to(tl.float32)", "broadcast": "{}"}
+_TEMPLATES |= {
+    "where": "tl.where({}, {}, {})",
+    "clamp_min": "math.maximum({}, {})",
+    "clamp_max": "math.minimum({}, {})",
+}
+_SMALLEST_NORMAL, _LARGEST = struct.unpack("2f", struct.pack("2I", 0x00800000, 0x7F7FFFFF))
+
+
+class Code(NamedTuple):
+    source: str
+    forward_stages: tuple[
+        tuple[int, ...], ...
+    ]  # the products of each stage; the first are those that the loop computes
+    backward_stages: tuple[tuple[int, ...], ...]
+    gathers: int  # how many all-gathers of row statistics a step makes, in the pass that makes more
+    early_gradients: list[Slot]  # what `gradient` gives; `finish` gives the late ones
+    late_gradients: list[Slot]
+    early_sums: list[Slot]
+    late_sums: list[Slot]
+
+
+def generate(graph: Graph, layout: Layout) -> Code:
+    forward = [*graph.forward, *layout.stored]
+    first = schedule.products(next(iter(schedule.stages(forward)), []))
+    later = schedule.stages(forward, first)
+    backward = [*graph.d_states, *layout.gradients.values(), *layout.sums]
+    stages = schedule.stages(backward, layout.residuals)
+    last = max((n for n, stage in enumerate(stages) if schedule.products(stage)), default=len(stages))
+    late = schedule.dependents(backward, [node for stage in stages[last:] for node in stage], layout.residuals)
+    gradients, sums = _split(layout.gradients.items(), late), _split(((s, n) for n, s in layout.sums.items()), late)
+
+    functions = [
+        _first_operands(layout, first),
+        _step(graph, layout, first, later),
+        _recompute(layout),
+        *_gradient_and_finish(graph, layout, stages[:last], stages[last:], late, gradients, sums),
+    ]
+    return Code(
+        "\n\n".join(functions),
+        (_indices(first), *filter(None, map(_indices, later))),
+        tuple(filter(None, map(_indices, stages))),
+        max(sum(len(schedule.gathers(stage)) for stage in each) for each in (later, stages)),
+        *(list(part) for part in (*gradients, *sums)),
+    )
+
+
+Split = tuple[dict[Slot, Node], dict[Slot, Node]]
+
+
+def _split(stores: Iterable[tuple[Slot, Node]], late: Sequence[Node]) -> Split:
+    parts: Split = {}, {}
+    for slot, node in stores:
+        parts[node in late][slot] = node
+    return parts
+
+
+def _indices(stage: Sequence[Node]) -> tuple[int, ...]:
+    return tuple(node.attr for node in schedule.products(stage))
+
+
+def _first_operands(layout: Layout, first: Sequence[Node]) -> str:
+    function = _Function("first_operands(inputs, states, params, tile)", layout)
+    function.take("inputs", layout.inputs, loaded=True)
+    return function.returning([matmul.args[0] for matmul in first])
+
+
+def _step(graph: Graph, layout: Layout, first: Sequence[Node], stages: Sequence[Sequence[Node]]) -> str:
+    function = _Function("step(inputs, products, states, params, tile, at, S: tl.constexpr)", layout)
+    function.take("inputs", layout.inputs, loaded=True)
+    function.names |= {matmul: f"products[{n}]" for n, matmul in enumerate(first)}
+    for stage in stages:
+        function.start(stage)
+        function.complete(stage)
+    return function.returning(graph.new_states, graph.outputs, layout.stored)
+
+
+def _recompute(layout: Layout) -> str:
+    function = _Function("recompute(saved, params, tile)", layout)
+    function.take("saved", layout.saved, loaded=True)
+    return function.returning(layout.residuals)
+
+
+def _gradient_and_finish(
+    graph: Graph,
+    layout: Layout,
+    early_stages: Sequence[Sequence[Node]],
+    late_stages: Sequence[Sequence[Node]],
+    late: Sequence[Node],
+    gradients: Split,
+    sums: Split,
+) -> tuple[str, str]:
+    gradient = _Function("gradient(residuals, d_outputs, d_states, params, tile, at, S: tl.constexpr)", layout)
+    gradient.take("residuals", layout.residuals)
+    for stage in early_stages:
+        gradient.start(stage)
+        gradient.complete(stage)
+    pending = schedule.products(late_stages[0]) if late_stages else []
+    gradient.start(pending)
+    read = [*(arg for node in late if node not in pending for arg in node.args), *graph.d_states]
+    fixed = schedule.fixed_nodes(read)
+    carried = [node for node in dict.fromkeys(read) if node not in late and node not in fixed]
+    handles = [f"pending_{node.attr}" for node in pending]
+
+    finish = _Function("finish(carried, params, tile, at, S: tl.constexpr)", layout)
+    finish.gathers = gradient.gathers
+    finish.take("carried", carried)
+    finish.lines += [f"{handle} = carried[{len(carried) + n}]" for n, handle in enumerate(handles)]
+    for n, stage in enumerate(late_stages):
+        finish.start(stage if n else [])
+        finish.complete(stage)
+    return (
+        gradient.returning([*carried, *handles], gradients[0].values(), sums[0].values()),
+        finish.returning(graph.d_states, gradients[1].values(), sums[1].values()),
+    )
+
+
+class _Function:
+    """The source of one function. A value gets its line when it is first asked for."""
+
+    def __init__(self, header: str, layout: Layout) -> None:
+        self.header = header
+        self.lines: list[str] = []
+        self.names: dict[Node, str] = {}
+        self.gathers = 0
+        self._arguments: dict[Node, str] = {}
+        self._counts: Counter[str] = Counter()
+        self.take("params", layout.params, loaded=True)
+
+    def take(self, argument: str, nodes: Iterable[Node], loaded: bool = False) -> None:
+        """Says that an argument holds these values. If they are `loaded`, they still have their tensors' dtypes."""
+        for n, node in enumerate(nodes):
+            conversion = "" if not loaded else " != 0" if node.is_bool else ".to(tl.float32)"
+            self._arguments[node] = f"{argument}[{n}]{conversion}"
+
+    def start(self, stage: Sequence[Node]) -> None:
+        for node in schedule.products(stage):
+            if node.op == "matmul":
+                call = f"exchange.publish({self.value(node.args[0])}, True"
+            else:
+                call = f"exchange.start_matmul_bwd({self._tuple(node.args)}"
+            self.lines.append(f"pending_{node.attr} = {call}, tile, at, S.products[{node.attr}])")
+
+    def complete(self, stage: Sequence[Node]) -> None:
+        for nodes in schedule.gathers(stage):
+            self._gather(nodes)
+        for node in schedule.products(stage):
+            function = "matmul" if node.op == "matmul" else "finish_matmul_bwd"
+            self._assign(node, f"exchange.{function}(pending_{node.attr}, tile, at, S.products[{node.attr}])")
+
+    def value(self, result: Node) -> str:
+        """The name of a tensor that holds the value."""
+        for node in ir.topological_order([result], [*self.names, *self._arguments]):
+            if node not in self.names and (node.op != "constant" or node is result):
+                self._assign(node, self._expression(node))
+        if result not in self.names:
+            self._assign(result, self._arguments[result])
+        return self.names[result]
+
+    def returning(self, *groups: Iterable[Node | str]) -> str:
+        result = ", ".join([self._tuple(group) for group in groups])
+        return "\n    ".join([f"@jit\ndef {self.header}:", *self.lines, f"return {result}"]) + "\n"
+
+    def _tuple(self, items: Iterable[Node | str]) -> str:
+        names = [item if isinstance(item, str) else self.value(item) for item in items]
+        return f"({', '.join(names)}{',' * (len(names) == 1)})"
+
+    def _assign(self, node: Node, expression: str) -> None:
+        stem = node.op
+        if node.op == "item":
+            stem = "gate" if node.width else ("mean", "variance")[node.attr]
+        self.names[node] = f"{stem}_{self._counts[stem]}"
+        self._counts[stem] += 1
+        self.lines.append(f"{self.names[node]} = {expression}")
+
+    def _expression(self, node: Node) -> str:
+        if node.op in ("state", "d_state"):
+            return f"{node.op}s[{node.attr}]"
+        if node.op == "d_output":
+            return f"d_outputs[{node.attr}].to(tl.float32)"
+        if node.op == "item":
+            return f"{self.names[node.args[0]]}[{node.attr}]"
+        if node.op == "constant":
+            return f"math.column({_literal(node.attr)}, tile)" + " != 0" * node.is_bool
+        # In Gluon a tensor needs a layout, so a number is written as such only beside a tensor.
+        takes_numbers = (node.op in _INFIX or node.op == "where") and any(arg.op != "constant" for arg in node.args)
+        args = [_literal(x.attr) if takes_numbers and _is_plain_number(x) else self.value(x) for x in node.args]
+        return _TEMPLATES.get(node.op, f"math.{node.op}({', '.join(['{}'] * len(args))})").format(*args)
+
+    def _gather(self, nodes: Sequence[Node]) -> None:
+        where = f"{self.gathers}, tile, at, S"
+        self.gathers += 1
+        if nodes[0].op == "moments":
+            blocks = nodes[0].args
+            self._assign(nodes[0], f"reductions.moments({self._tuple(blocks)}, {blocks[0].width}, {where})")
+            return
+        parts = [
+            " + ".join(f"reductions.tile_sum({self.value(block)}, {block.width}, tile, S)" for block in node.args)
+            for node in nodes
+        ]
+        name = f"sums_{self.gathers - 1}"
+        self.lines += [f"part_{n} = {part}" for n, part in enumerate(parts)]
+        self.lines.append(f"{name} = reductions.row_sums(part_0, part_{len(parts) - 1}, {where})")
+        for n, node in enumerate(nodes):
+            self._assign(node, f"{name}[{n}]")
+
+
+def _is_plain_number(node: Node) -> bool:
+    """Triton would take a number outside fp32's normal range for an fp64."""
+    if node.op != "constant" or node.is_bool:
+        return False
+    return bool(node.attr == 0 or _SMALLEST_NORMAL <= abs(node.attr) <= _LARGEST)
+
+
+def _literal(number: float) -> str:
+    return repr(float(number)) if math.isfinite(number) else f'float("{number}")'

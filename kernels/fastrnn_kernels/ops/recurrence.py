@@ -1,0 +1,97 @@
+"""The host's work around one direction's loop, for any cell: the buffers before it, and the gradients after it.
+
+All tensors are contiguous and on the current device. `like` is any tensor on that device.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compiler.backend import Cell, Product
+from ..device import param_grads
+from ..device.spec import Recurrence
+from ..engines.diagonal import DIAGONAL
+from ..engines.engine import Gradients, Launch
+from ..runtime import gemm
+from ..runtime.launch import launch
+from ..sizes import cdiv
+
+
+def operand_slots(planned: Launch, T: int, save: bool) -> int:
+    """The number of steps whose operands are kept."""
+    return T if save or planned.spec.config.keeps_every_operand else 2
+
+
+def new_sequences(cell: Cell, like: Tensor, T: int, B: int, slots: int, save: bool) -> list[Tensor | None]:
+    """The sequences that follow the inputs: the operands, and with `save`, the buffers that hold saved values."""
+    first = len(cell.signature.inputs)
+    operands = [_new_buffer(cell, product.sequence, like, slots, B) for product in cell.products]
+    rest = range(first + len(operands), len(cell.buffers))
+    return [
+        *operands,
+        *(_new_buffer(cell, n, like, T, B) if save and n in cell.saved_sequences else None for n in rest),
+    ]
+
+
+def new_gradients(cell: Cell, saved: Sequence[Any], like: Tensor, T: int, B: int, in_place: bool) -> Gradients:
+    """With `in_place`, the gradients will overwrite the saved sequences."""
+    sequences: list[Tensor | None] = [None] * len(saved)
+    for n in cell.gradient_sequences:
+        sequences[n] = saved[n] if in_place and saved[n] is not None else _new_buffer(cell, n, like, T, B)
+    return Gradients(sequences, like.new_empty(B, cell.sums_width, dtype=torch.float32) if cell.sums_width else None)
+
+
+def zero_padding(sequence: Tensor, used: int) -> Tensor:
+    """Zeroes the columns that no kernel writes. cuBLAS reads them, and so may a hook on saved tensors."""
+    if used < sequence.shape[-1]:
+        sequence[..., used:].zero_()
+    return sequence
+
+
+def matrix_gradient(recurrence: Recurrence, product: Product, gradients: Gradients, operand: Tensor) -> Tensor:
+    """d_gates.T @ operand. For block-diagonal weights it is one dense GEMM, of which the diagonal blocks are kept."""
+    sequence, start, stop = product.gradient
+    d_gates, rows = gradients.sequences[sequence], product.G * product.heads * product.N
+    if stop - start < d_gates.shape[-1]:
+        d_gates = d_gates.flatten(0, 1)[:, start:stop]
+    total = operand.new_empty(rows, product.K if product.heads == 1 else product.row_width)
+    if recurrence.precision != "fp32":
+        gemm.weight_gradient(d_gates, operand, total, recurrence.precision == "tf32")
+    else:  # one sum over all T * B rows would have 3 times a loop's error
+        d_gates, operand = d_gates.flatten(0, -2), operand.flatten(0, 1)
+        size = max(512, len(operand) // 32)
+        for index, pieces in enumerate(zip(d_gates.split(size), operand.split(size), strict=True)):
+            gemm.weight_gradient(*pieces, total, False, add=index > 0)
+    if product.heads == 1:
+        return total
+    blocks, diagonal = (
+        total.new_empty(rows, product.K),
+        gemm.diagonal_blocks(total, product.G, product.heads, product.K),
+    )
+    blocks.view_as(diagonal).copy_(diagonal)
+    return blocks
+
+
+def param_gradients(
+    recurrence: Recurrence, sums: Any, params: Sequence[Any], needed: Sequence[bool]
+) -> list[Tensor | None]:
+    """The gradients that are needed, from their sums over time. The others are None."""
+    cell = recurrence.cell
+    gradients = [torch.empty_like(param) if need else None for param, need in zip(params, needed, strict=True)]
+    per_row = [spec.batched or not spec.width for spec in cell.param_specs]
+    for total in cell.totals:
+        if per_row[total.param] and (gradient := gradients[total.param]) is not None:
+            gradient.narrow(1, total.column, total.width).copy_(sums.narrow(1, total.source, total.width))
+    shared = tuple([None if own else gradient for gradient, own in zip(gradients, per_row, strict=True)])
+    if any(gradient is not None for gradient in shared):
+        S = DIAGONAL.spec(recurrence, 128, 16, 4)  # any engine whose programs are independent would do
+        grid = cdiv(cell.width, S.shape.BH), len(cell.totals), 1
+        launch(param_grads.sum_over_batch, grid, (((sums,), shared),), (sums.shape[0],), (), S)
+    return gradients
+
+
+def _new_buffer(cell: Cell, index: int, like: Tensor, T: int, B: int) -> Tensor:
+    row_width, used, dtype = cell.buffers[index]
+    return zero_padding(like.new_empty(T, B, row_width, dtype=dtype), used)
