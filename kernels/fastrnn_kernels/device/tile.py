@@ -102,6 +102,10 @@ def store(sequence, t, value, tile, ROW_WIDTH: tl.constexpr, WIDTH: tl.constexpr
     pointers, mask = locate(sequence, t, tile, ROW_WIDTH, WIDTH, S)
     if WIDTH == 0:  # every program of a group holds the same column
         mask = tl.where(tl.program_id(0) == 0, mask, False)
+    if S.engine.infers_layouts:
+        # Triton 3.6 can fail ("operand does not dominate this use") if it converts the layout of a value for a store,
+        # and an earlier operation reads that value too. This gives the store a value of its own.
+        value = tl.where(mask, value, 0.0)
     tl.store(pointers, value, mask)
 
 

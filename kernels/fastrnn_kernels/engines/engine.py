@@ -90,6 +90,7 @@ class Engine:
     name: str
     one_launch = True  # a pass is a fixed number of launches, whatever T is
     compiler: Callable[..., Any] = staticmethod(jit)
+    infers_layouts = True  # the compiler chooses which thread holds which element
 
     load_weights: Any
     publish: Any = sync.publish

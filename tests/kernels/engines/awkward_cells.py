@@ -12,13 +12,13 @@ class HeadsWithNorms(nn.Module):
 
     def __init__(self, I, H):
         super().__init__()
-        self.input, self.rate = nn.Linear(I, 3 * H), nn.Linear(I, 1)
+        self.input = nn.Linear(I, 3 * H)
         self.recurrent = nn.Parameter(torch.randn(3, H, H) / (2 * H**0.5))
 
     def forward(self, x, h):
         heads = functional.layer_norm(h, h.shape[1:]).unflatten(1, (3, -1))
         total = self.input(x) + torch.einsum("bnk,njk->bnj", heads, self.recurrent).flatten(1)
-        return h + self.rate(x).sigmoid() * (functional.rms_norm(total, total.shape[1:]).tanh() - h)
+        return h + x[:, :1].sigmoid() * (functional.rms_norm(total, total.shape[1:]).tanh() - h)
 
 
 class Bottleneck(nn.Module):

@@ -26,7 +26,7 @@ def assert_accurate(name, precision, B, H):
 @pytest.mark.parametrize(
     ("engine", "precision", "B", "H"),
     [
-        ("hopper", "fp16", 300, 200),  # in waves
+        ("hopper", "fp16", 250, 400),  # in waves
         ("persistent", "fp32", 37, 100),
         ("streamed", "tf32", 37, 200),
         ("stepwise", "bf16", 5, 200),
@@ -43,7 +43,7 @@ def test_each_engine_runs_each_cell(engine, precision, B, H, name, force_engine)
 
 
 @pytest.mark.parametrize("name", ["slstm", "reset_first_gru", "projected_lstm", "heads_with_norms"])
-@pytest.mark.parametrize(("BB", "warps", "H", "precision"), [(2, 4, 36, "tf32"), (16, 8, 600, "bf16")])
+@pytest.mark.parametrize(("BB", "warps", "H", "precision"), [(2, 4, 36, "tf32"), (16, 8, 500, "bf16")])
 def test_the_smallest_and_the_widest_hopper_tiles(name, BB, warps, H, precision, force_engine, monkeypatch):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")

@@ -52,6 +52,7 @@ class Hopper(CooperativeEngine):
     name = "hopper"
     weights_location = "stay in registers and shared memory"
     compiler = staticmethod(_compat.gluon_jit)
+    infers_layouts = False
 
     load_weights = device.load_weights
     publish = device.publish
