@@ -22,14 +22,14 @@ class HeadsWithNorms(nn.Module):
 
 
 class Bottleneck(nn.Module):
-    """Three dependent products through five units, which most programs own none of. The root is NaN past the width."""
+    """Three dependent products through five units, which most programs own none of. Past the width, h log h is NaN."""
 
     def __init__(self, I, H):
         super().__init__()
         self.input, self.down, self.across, self.up = nn.Linear(I, H), nn.Linear(H, 5), nn.Linear(5, 5), nn.Linear(5, H)
 
     def forward(self, x, h):
-        code = self.across(self.down(h * h / (h * h).sqrt()).tanh()).tanh()
+        code = self.across(self.down(h * h.abs().log()).tanh()).tanh()
         return (self.up(code) + self.input(x)).sigmoid()
 
 

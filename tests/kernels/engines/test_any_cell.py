@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import fastrnn_kernels as fk
+from fastrnn_kernels.compiler.frontend import trees
 from fastrnn_kernels.engines.hopper import HOPPER
 from tests.kernels.engines.awkward_cells import AWKWARD, WITHOUT_RESETS
-from tests.kernels.helpers import DTYPES
+from tests.kernels.helpers import DTYPES, EPSILONS, error
 from tests.kernels.scan_helpers import assert_as_accurate_as_the_loop, build_case, draw_arguments, ragged
 
 pytestmark = pytest.mark.gpu
@@ -38,8 +39,10 @@ def test_each_engine_runs_each_cell(engine, precision, B, H, name, force_engine)
     force_engine(engine)
     cell, xs, state = assert_accurate(name, precision, B, H)
     with torch.no_grad():
-        inferred = fk.scan(cell, xs, state, engine="triton")
-    torch.testing.assert_close(inferred, fk.scan(cell, xs, state, engine="triton"))
+        inferred = trees.leaves(fk.scan(cell, xs, state, engine="triton"))
+    # The kernel that saves nothing may fuse other multiplications and additions, and so round differently.
+    for ours, trained in zip(inferred, trees.leaves(fk.scan(cell, xs, state, engine="triton")), strict=True):
+        assert error(ours, trained.double()) <= max(EPSILONS[precision], 1e-6)
 
 
 @pytest.mark.parametrize("name", ["slstm", "reset_first_gru", "projected_lstm", "heads_with_norms"])

@@ -20,6 +20,7 @@ from . import matmul as device
 
 WARP_WEIGHTS = 8 * KB  # this many 16-bit weights fill half of a warp's registers
 REGISTER_WEIGHTS = 8 * WARP_WEIGHTS  # and this many half of a multiprocessor's
+FP32_PRECISIONS = ("tf32", "fp32")
 WARP_ROWS = 16  # each warp multiplies at least this many rows of the weights
 
 
@@ -43,6 +44,8 @@ class HopperSlices(Slices):
 
 @dataclass(frozen=True, kw_only=True)
 class HopperConfig(Config):
+    scales: bool  # fp32 operands are scaled into the range of fp16
+    pieces: int  # how many 16-bit numbers stand for each (see mma.py)
     uses_wgmma: bool
     warps_per_tile_row: int
     warps_per_polled_row: int
@@ -67,18 +70,18 @@ class Hopper(CooperativeEngine):
         return _compat.GLUON_MISSING if gpu is not None and gpu.capability == 90 else ""
 
     def candidates(self, recurrence: Recurrence, gpu: Gpu, backward: bool) -> Candidates:
-        if gpu.capability != 90 or recurrence.precision == "fp32":
+        if gpu.capability != 90:
             return
         products, gates, width = recurrence.cell.products, recurrence.gates_padded, recurrence.head_width
         # One program for a whole head needs no exchange. At H 128 it takes 0.7 + 0.6 against 0.8 + 0.7, and with norms
         # 1.7 + 1.6 against 3.4 + 3.4.
-        whole = max(64, next_power_of_2(width))
+        pieces, whole = _pieces(recurrence.precision), max(64, next_power_of_2(width))
         warps = min(8, whole // WARP_ROWS)
-        if sum(next_power_of_2(product.G) for product in products) * whole * whole <= WARP_WEIGHTS * warps:
+        if sum(next_power_of_2(product.G) for product in products) * whole * whole * pieces <= WARP_WEIGHTS * warps:
             for BB in 1, 2, 4, 8:
                 S = self.spec(recurrence, BB, whole, warps, backward=backward)
                 yield S, _time_without_exchange(S)
-        tiles = [(rows, BB) for rows in (64, 128) for BB in (1, 2, 4, 8)] + [(128, 16), (128, 32)]
+        tiles = [(rows, BB) for rows in (64, 128) for BB in (1, 2, 4, 8)] + [(128, 16), (128, 32)] * (pieces == 1)
         for rows, BB in tiles + [(256, 8)] * (gates > 1):
             # A thread keeps its share of BB * H values in registers while it polls. At H 512, 32 batch rows take
             # 2.8 + 6.6, where two waves of 16 take 3.7 + 5.3.
@@ -88,30 +91,32 @@ class Hopper(CooperativeEngine):
                 yield S, sum(_time_with_exchange(P, backward) for P in S.products) + 1.3 * S.shape.gathers
 
     def configure(self, shape: Shape, products: Sequence[Product], **choices: int) -> tuple[Config, list[Slices]]:
-        # Spare warps share a row. But TF32's scale and a row's statistics each reduce over a whole row, which a single
-        # warp does without a barrier.
-        is_tf32, spare = shape.precision == "tf32", max(1, shape.warps // shape.BB)
-        warps_per_polled_row = 1 if is_tf32 else spare
+        # Spare warps share a row. But an fp32 operand's scale and a row's statistics each reduce over a whole row, which
+        # a single warp does without a barrier.
+        scales, spare = shape.precision in FP32_PRECISIONS, max(1, shape.warps // shape.BB)
+        warps_per_polled_row = 1 if scales else spare
         # The products share the registers, in whole slices of the backward pass.
         granule = WARP_ROWS * shape.warps
-        rows = sum(gate_rows(shape, product, granule)["weight_rows"] for product in products)
+        rows = _pieces(shape.precision) * sum(gate_rows(shape, product, granule)["weight_rows"] for product in products)
         room = min(512, WARP_WEIGHTS * shape.warps // rows // granule * granule) if shape.tiles > 1 else shape.BH
         slices = [_slices(shape, each, room, warps_per_polled_row, bool(choices["backward"])) for each in products]
         config = HopperConfig(
             needs_sync=shape.needs_sync,
             keeps_every_operand=shape.tiles > 1,
-            rounds_to_tf32=is_tf32,
+            rounds_to_tf32=shape.precision == "tf32",
+            scales=scales,
+            pieces=_pieces(shape.precision),
             uses_wgmma=shape.BB > 8,
-            warps_per_tile_row=1 if (is_tf32 or shape.gathers) and shape.BH <= 64 else spare,
+            warps_per_tile_row=1 if (scales or shape.gathers) and shape.BH <= 64 else spare,
             warps_per_polled_row=warps_per_polled_row,
             **buffer_sizes(shape, slices),
         )
         return config, slices
 
     def shared_bytes(self, S: Spec, backward: bool) -> int:
-        BB, all_slices = S.shape.BB, [P.slices for P in S.products]
-        weights = sum(each.weight_rows * (each.K_padded - each.in_registers) * 2 for each in all_slices)
-        operands = sum(BB * (each.weight_rows if backward else each.chunks[0].width) * 2 for each in all_slices)
+        BB, size, all_slices = S.shape.BB, 2 * S.config.pieces, [P.slices for P in S.products]
+        weights = sum(each.weight_rows * (each.K_padded - each.in_registers) * size for each in all_slices)
+        operands = sum(BB * (each.weight_rows if backward else each.chunks[0].width) * size for each in all_slices)
         result = max(BB * each.weight_rows * 4 for each in all_slices)  # on its way between layouts
         # A slice for the registers passes through shared memory first, beside the weights of the products before it.
         passing = max(each.weight_rows * each.BK * 2 for each in all_slices)
@@ -131,6 +136,10 @@ class Hopper(CooperativeEngine):
                 for product in planned.spec.cell.products:
                     direction.sequences[product.sequence].view(torch.int32).fill_(-1)  # the sentinel (see polling.py)
         super().run_forward(planned, T, B, directions, save)
+
+
+def _pieces(precision: str) -> int:
+    return 2 if precision == "fp32" else 1
 
 
 def _slices(shape: Shape, product: Product, room: int, warps_per_polled_row: int, backward: bool) -> Slices:
@@ -155,7 +164,7 @@ def _slices(shape: Shape, product: Product, room: int, warps_per_polled_row: int
 def _chunks(shape: Shape, widths: tuple[int, ...], warps_per_row: int) -> tuple[Chunk, ...]:
     """Beside its weights, a thread has registers for 8 loads of 16 bytes. A program is fastest with 8192 values."""
     loads = 8 * 32 * warps_per_row // cdiv(shape.BB, shape.warps)
-    widest = min(loads * (4 if shape.precision == "tf32" else 8), 8192 // shape.BB)
+    widest = min(loads * (4 if shape.precision in FP32_PRECISIONS else 8), 8192 // shape.BB)
     starts, end, chunks = slice_starts(widths), sum(widths), []
     for start in range(0, end, widest):
         first, last = (bisect.bisect_left(starts, unit) for unit in (start, start + widest))
@@ -167,8 +176,8 @@ def _time_without_exchange(S: Spec) -> float:
     """At H 128, a step took 0.7, 0.7, 1.1 and 1.7 with 1, 2, 4 and 8 batch rows. An Elman cell of H 36 took 0.3."""
     shape, time = S.shape, 0.0
     for P in S.products:
-        weights = P.slices.weight_rows * shape.BH / REGISTER_WEIGHTS
-        time += 0.3 * weights + 0.33 * _units_per_thread(P) + 0.01 * shape.BB + 0.25 * (shape.precision == "tf32")
+        weights = P.config.pieces * P.slices.weight_rows * shape.BH / REGISTER_WEIGHTS
+        time += 0.3 * weights + 0.33 * _units_per_thread(P) + 0.01 * shape.BB + 0.25 * P.config.scales
     return time + shape.gathers * (0.5 if shape.programs == 1 else 1.3)
 
 
@@ -182,14 +191,16 @@ def _time_with_exchange(P: ProductSpec, backward: bool) -> float:
     | 512  | 1.1 + 1.6 | 1.2 + 1.3 | 1.5 + 1.9 | 1.8 + 2.6 |
     | 1024 | 1.8 + 2.7 | 2.2 + 2.4 | 2.5 + 3.2 | 3.2 + 5.2 |
     """
-    shape, K, is_tf32 = P.shape, P.product.K, P.shape.precision == "tf32"
+    shape, K, scales = P.shape, P.product.K, bool(P.config.scales)
     in_shared = max(0, K - P.slices.in_registers)
-    weights, shared = (float(P.slices.weight_rows) * columns / REGISTER_WEIGHTS for columns in (K, in_shared))
+    weights, shared = (
+        float(P.config.pieces * P.slices.weight_rows) * columns / REGISTER_WEIGHTS for columns in (K, in_shared)
+    )
     exchanged, units = shape.BB * K / 4096, _units_per_thread(P)
     if backward:
         time = 0.15 + 0.41 * weights + 0.31 * shared + 0.62 * exchanged + 0.43 * units + shape.tiles / 70
-        return time + 0.23 * is_tf32
-    return 0.49 + 0.38 * weights + 0.48 * shared + 0.33 * exchanged + 0.32 * units + K / 1280 * is_tf32
+        return time + 0.23 * scales
+    return 0.49 + 0.38 * weights + 0.48 * shared + 0.33 * exchanged + 0.32 * units + K / 1280 * scales
 
 
 def _units_per_thread(P: ProductSpec) -> float:

@@ -18,7 +18,7 @@ from .layouts import (
     to_product_order,
     weight_load_layout,
 )
-from .mma import mma, new_operand, place_weights, store_operand, to_mma_dtype, weight_scales
+from .mma import mma, new_operand, place_weights, store_operand, to_pieces, weight_scales
 from .polling import avoid_sentinel, await_pairs, await_sum, await_written, store_relaxed, with_phase
 
 
@@ -32,8 +32,8 @@ def load_weights(matrix, workspace, P: gl.constexpr):
     scale, inverse = weight_scales(matrix, P)
     weights = ()
     for i in gl.static_range(len(P.slices.widths)):
-        part = _load_weight_block(matrix, 0, P.slices.weight_rows, P.slices.starts[i], P.slices.widths[i], scale, P)
-        weights += (place_weights(part, P.slices.starts[i] < P.slices.in_registers, P),)
+        pieces = _load_weight_block(matrix, 0, P.slices.weight_rows, P.slices.starts[i], P.slices.widths[i], scale, P)
+        weights += ([place_weights(piece, P.slices.starts[i] < P.slices.in_registers, P) for piece in pieces],)
     return weights, new_operand(P.slices.chunks[0].width, weights, inverse, P)
 
 
@@ -66,39 +66,31 @@ def matmul(loaded, own_values, published, workspace, sync_step, tile, P: gl.cons
 @gluon_jit
 def load_weights_bwd(matrix, workspace, P: gl.constexpr):
     """The slices are cut by the units whose gradient they give. A program that owns all units cuts the sum instead."""
+    GATES: gl.constexpr = P.slices.gates_padded
     scale, inverse = weight_scales(matrix, P)
     weights = ()
     for i in gl.static_range(len(P.slices.widths)):
         if P.shape.tiles > 1:
-            part = to_product_order(
-                _load_weight_block(matrix, 0, P.slices.weight_rows, P.slices.starts[i], P.slices.widths[i], scale, P),
-                P,
+            block = _load_weight_block(
+                matrix, 0, P.slices.weight_rows, P.slices.starts[i], P.slices.widths[i], scale, P
             )
+            pieces = [to_product_order(piece, P) for piece in block]
         else:
-            rows = _load_weight_block(
-                matrix,
-                P.slices.gates_padded * P.slices.starts[i],
-                P.slices.gates_padded * P.slices.widths[i],
-                0,
-                P.shape.BH,
-                scale,
-                P,
+            block = _load_weight_block(
+                matrix, GATES * P.slices.starts[i], GATES * P.slices.widths[i], 0, P.shape.BH, scale, P
             )
-            part = gl.permute(rows, (1, 0))
-        weights += (place_weights(part, P.slices.starts[i] < P.slices.in_registers, P),)
+            pieces = [gl.permute(piece, (1, 0)) for piece in block]
+        weights += ([place_weights(piece, P.slices.starts[i] < P.slices.in_registers, P) for piece in pieces],)
     return weights, new_operand(P.slices.weight_rows, weights, inverse, P)
 
 
 @gluon_jit
 def start_matmul_bwd(loaded, d_gates, workspace, sync_step, tile, P: gl.constexpr):
     weights, operand = loaded
-    store_operand(
-        operand, join_gates(d_gates, gl.float32 if P.shape.precision == "tf32" else weights[0].dtype, tile, P), P
-    )
+    store_operand(operand, join_gates(d_gates, gl.float32 if P.config.scales else weights[0][0].dtype, tile, P), P)
     if P.shape.tiles > 1:
-        own = (
-            partials_buffer(workspace, sync_step, P) + own_tile(P) * P.shape.BB * P.slices.K_padded
-        )  # the buffer is [sender, BB, unit]
+        # The buffer is [sender, BB, unit].
+        own = partials_buffer(workspace, sync_step, P) + own_tile(P) * P.shape.BB * P.slices.K_padded
         for i in gl.static_range(len(weights)):
             _send_partial_sums(
                 own + P.slices.starts[i], to_partials_order(mma(weights, operand, i, i + 1, P), P), sync_step, P
@@ -133,7 +125,7 @@ def all_gather_stats(a, b, workspace, sync_step, GATHER: gl.constexpr, S: gl.con
 def _load_weight_block(matrix, row, ROWS: gl.constexpr, column, COLUMNS: gl.constexpr, scale, P: gl.constexpr):
     LAYOUT: gl.constexpr = weight_load_layout(COLUMNS, matrix.dtype.element_ty, P)
     block = gather_weights(matrix, row + arange_2d(ROWS, 0, LAYOUT), column + arange_2d(COLUMNS, 1, LAYOUT), P)
-    return to_mma_dtype(block, scale, P)
+    return to_pieces(block, scale, P)
 
 
 @gluon_jit

@@ -4,6 +4,9 @@ Both operands have 16 bits. fp16 has TF32's 10-bit mantissa, so TF32 operands be
 To make up for the range that fp16 lacks, they are scaled by a power of two: one for the program's weights, and one for
 each batch row at each step. A number that is at least 2^-28 of the largest in its group is then exact. Sums are fp32.
 
+In strict fp32, each scaled number is two fp16 pieces: its rounded value, and 2^11 times what the rounding left out.
+Three products of the pieces then give fp32's accuracy.
+
 Up to 8 batch rows, each warp multiplies by itself (mma). With more, four warps work together (wgmma), which is no
 slower for 16 rows than for 8, and reads the batch rows only once.
 """
@@ -27,7 +30,7 @@ from .layouts import arange_2d, operand_layout, product_layout, shared_layout, w
 @gluon_jit
 def weight_scales(matrix, P: gl.constexpr):
     """The power of two that this program's weights are scaled by, and its inverse."""
-    if P.shape.precision == "tf32":
+    if P.config.scales:
         WIDTH: gl.constexpr = 2048 * P.shape.warps // P.slices.weight_rows  # 64 registers
         LAYOUT: gl.constexpr = weight_load_layout(WIDTH, gl.float32, P)
         rows, columns = arange_2d(P.slices.weight_rows, 0, LAYOUT), arange_2d(WIDTH, 1, LAYOUT)
@@ -40,20 +43,25 @@ def weight_scales(matrix, P: gl.constexpr):
 
 
 @gluon_jit
-def to_mma_dtype(x, scale, P: gl.constexpr):
-    if P.shape.precision == "tf32":
-        x = (x * scale).to(gl.float16)
-    return x
+def to_pieces(x, scale, P: gl.constexpr):
+    """The one or two 16-bit tensors that stand for x."""
+    if not P.config.scales:
+        return (x,)
+    elif P.config.pieces == 1:
+        return ((x * scale).to(gl.float16),)
+    else:
+        high = (x * scale).to(gl.float16)
+        return high, ((x * scale - high.to(gl.float32)) * 2048.0).to(gl.float16)
 
 
 @gluon_jit
-def place_weights(part, IN_REGISTERS: gl.constexpr, P: gl.constexpr):
-    """Puts a slice of the weights where it stays: in registers, or else in shared memory."""
+def place_weights(piece, IN_REGISTERS: gl.constexpr, P: gl.constexpr):
+    """Puts a piece of a slice of the weights where it stays: in registers, or else in shared memory."""
     if IN_REGISTERS:
-        kept = gl.convert_layout(part, operand_layout(0, P))
+        kept = gl.convert_layout(piece, operand_layout(0, P))
     else:
-        kept = _shared(part.shape[0], part.shape[1], part.dtype, P)
-        kept.store(part)
+        kept = _shared(piece.shape[0], piece.shape[1], piece.dtype, P)
+        kept.store(piece)
     tl.debug_barrier()  # without it, the compiler puts barriers for the conversion's scratch memory into the loop
     return kept
 
@@ -65,18 +73,21 @@ def new_operand(WIDTH: gl.constexpr, weights, weight_scale, P: gl.constexpr):
     It is a plain tuple, because Triton 3.6 forgets the field names of a tuple that is nested in another.
     """
     row_scales = gl.allocate_shared_memory(gl.float32, [P.shape.BB], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return _shared(P.shape.BB, WIDTH, weights[0].dtype, P), row_scales, weight_scale
+    return [_shared(P.shape.BB, WIDTH, piece.dtype, P) for piece in weights[0]], row_scales, weight_scale
 
 
 @gluon_jit
 def store_operand(operand, rows, P: gl.constexpr):
     """Fills the operand's first columns."""
-    shared_rows, row_scales, _ = operand
-    if P.shape.precision == "tf32":
+    buffers, row_scales, _ = operand
+    if P.config.scales:
         scale, inverse = _scales(gl.max(_exponent(rows), 1))
         row_scales.store(inverse)
-        rows = to_mma_dtype(rows, gl.expand_dims(scale, 1), P)
-    shared_rows.slice(0, rows.shape[1], 1).store(rows.to(shared_rows.dtype))
+        pieces = to_pieces(rows, gl.expand_dims(scale, 1), P)
+    else:
+        pieces = (rows.to(buffers[0].dtype),)
+    for n in gl.static_range(P.config.pieces):
+        buffers[n].slice(0, rows.shape[1], 1).store(pieces[n])
     if P.config.uses_wgmma:
         fence_async_shared()  # the threads' stores come before the tensor cores' reads
 
@@ -84,33 +95,70 @@ def store_operand(operand, rows, P: gl.constexpr):
 @gluon_jit
 def mma(weights, operand, FIRST: gl.constexpr, LAST: gl.constexpr, P: gl.constexpr):
     """Multiplies slices FIRST to LAST of the weights, side by side, by the operand's first columns."""
-    shared_rows, row_scales, weight_scale = operand
-    zero = gl.zeros((gl.constexpr(weights[FIRST].shape[0]), P.shape.BB), gl.float32, product_layout(P))
+    buffers, row_scales, weight_scale = operand
+    zero = gl.zeros((gl.constexpr(weights[FIRST][0].shape[0]), P.shape.BB), gl.float32, product_layout(P))
+    if P.config.pieces == 2:
+        product = _mma_two_pieces(weights, buffers, zero, FIRST, LAST, P)
+    else:
+        product = _mma_one_piece(weights, buffers[0], zero, FIRST, LAST, P)
+    if P.config.scales:
+        product = product * weight_scale * gl.expand_dims(row_scales.load(gl.SliceLayout(0, product_layout(P))), 0)
+    return product
+
+
+@gluon_jit
+def _mma_one_piece(weights, buffer, zero, FIRST: gl.constexpr, LAST: gl.constexpr, P: gl.constexpr):
     sums = (zero,)
     if not P.config.uses_wgmma:  # each mma would wait for the one before, so up to four accumulators alternate
         for _ in gl.static_range(1, min(4, LAST - FIRST)):
             sums += (zero,)
     for i in gl.static_range(FIRST, LAST):
-        rows = shared_rows.slice(_columns_before(weights.type, FIRST, i), weights[i].shape[1], 1).permute((1, 0))
+        rows = buffer.slice(_columns_before(weights.type, FIRST, i), weights[i][0].shape[1], 1).permute((1, 0))
         if P.config.uses_wgmma:
-            total = warpgroup_mma(weights[i], rows, sums[0], use_acc=i > FIRST, is_async=True)
-        elif P.slices.starts[i] < P.slices.in_registers:
-            total = mma_v2(weights[i], rows.load(operand_layout(1, P)), sums[0])
+            total = warpgroup_mma(weights[i][0], rows, sums[0], use_acc=i > FIRST, is_async=True)
         else:
-            total = mma_v2(weights[i].load(operand_layout(0, P)), rows.load(operand_layout(1, P)), sums[0])
+            total = mma_v2(_in_registers(weights[i][0], i, P), rows.load(operand_layout(1, P)), sums[0])
         latest = (total,)
         sums = sums[1:] + latest
     product = warpgroup_mma_wait(0, deps=[sums[0]]) if P.config.uses_wgmma else sums[0]
     for i in gl.static_range(1, len(sums)):
         product += sums[i]
-    if P.shape.precision == "tf32":
-        product = product * weight_scale * gl.expand_dims(row_scales.load(gl.SliceLayout(0, product_layout(P))), 0)
     return product
+
+
+@gluon_jit
+def _mma_two_pieces(weights, buffers, zero, FIRST: gl.constexpr, LAST: gl.constexpr, P: gl.constexpr):
+    """The tensor cores round their sums towards zero. Over 256 columns, that bias is three times fp32's own error.
+
+    So the product of the high pieces starts from zero in each slice, and ordinary additions join the slices.
+    """
+    large, small, other_small = zero, zero, zero
+    for i in gl.static_range(FIRST, LAST):
+        high, low = [
+            buffer.slice(_columns_before(weights.type, FIRST, i), weights[i][0].shape[1], 1)
+            .permute((1, 0))
+            .load(operand_layout(1, P))
+            for buffer in buffers
+        ]
+        high_weights = _in_registers(weights[i][0], i, P)
+        large += mma_v2(high_weights, high, zero)
+        small = mma_v2(high_weights, low, small)
+        other_small = mma_v2(_in_registers(weights[i][1], i, P), high, other_small)
+    # The low piece of an infinity is NaN.
+    return gl.where(_exponent(large) == 0x7F800000, large, large + (small + other_small) * (1 / 2048))
+
+
+@gluon_jit
+def _in_registers(piece, SLICE: gl.constexpr, P: gl.constexpr):
+    if P.slices.starts[SLICE] < P.slices.in_registers:
+        return piece
+    else:
+        return piece.load(operand_layout(0, P))
 
 
 @constexpr_function
 def _columns_before(slices_type, first, index):
-    return sum(int(each.shape[1]) for each in slices_type.types[first:index])
+    return sum(int(pieces.types[0].shape[1]) for pieces in slices_type.types[first:index])
 
 
 @gluon_jit
