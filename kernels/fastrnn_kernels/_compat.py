@@ -9,8 +9,8 @@ import importlib.util
 import os
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 
@@ -264,6 +264,7 @@ CAPTURE_NAMES = (
     "torch._dynamo.variables.base.AttributeMutationExisting",
     "torch._dynamo.variables.base.ValueMutationExisting",
     "torch._higher_order_ops.wrap.dynamo_bypassing_wrapper",
+    "torch._meta_registrations",
     "torch._subclasses.fake_tensor.DataDependentOutputException",
     "torch._subclasses.fake_tensor.DynamicOutputShapeException",
     "torch._subclasses.fake_tensor.FakeTensorMode",
@@ -324,37 +325,32 @@ def fake_tensors() -> tuple[AbstractContextManager[Any], tuple[type[Exception], 
     return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True), errors
 
 
-@contextmanager
-def dynamo_settings() -> Iterator[None]:
+def dynamo_settings() -> AbstractContextManager[Any]:
     """For the time in which Dynamo traces a cell and builds its guards."""
     config = torch._dynamo.config
-    settings = {name: value for name, value in DYNAMO_SETTINGS.items() if hasattr(config, name)}
-    with config.patch(settings), _mended_tracing() if torch.__version__ < "2.16" else nullcontext():
-        yield
+    return config.patch({name: value for name, value in DYNAMO_SETTINGS.items() if hasattr(config, name)})
 
 
-@contextmanager
-def _mended_tracing() -> Iterator[None]:
-    """Torch 2.11 cannot trace two common things.
+def mend_tracing() -> None:
+    """Lets an older torch trace two common things, on which it would raise.
 
     With `self.spike = Spike.apply`, Dynamo steps into `apply` as into any other bound method. And for an nn.LSTMCell
     without biases on a GPU, the check of the fused operator's arguments asks None for its device.
     """
-    from unittest import mock
-
-    method = torch._dynamo.variables.UserMethodVariable
-    call = method.call_function
+    if torch.__version__ >= "2.16":
+        return
+    method: Any = torch._dynamo.variables.UserMethodVariable
+    metas: Any = torch._meta_registrations
+    call, check = method.call_function, getattr(metas, "rnn_cell_checkSizes", None)
 
     def call_function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        if self.fn is vars(torch.autograd.Function)["apply"].__func__:
+        if self.fn is getattr(torch.autograd.Function.apply, "__func__", None):
             return self.obj.call_method(tx, "apply", args, kwargs)
         return call(self, tx, args, kwargs)
 
-    with (
-        mock.patch.object(method, "call_function", call_function),
-        mock.patch("torch._meta_registrations.rnn_cell_checkSizes", create=True),
-    ):
-        yield
+    method.call_function = call_function
+    if check is not None:
+        metas.rnn_cell_checkSizes = lambda *args: None if args[2] is None else check(*args)
 
 
 def without_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -384,6 +380,12 @@ def side_effect() -> str:
         return "draws from Python's `random`" if output.random_calls else ""
     except AttributeError as error:
         return f"may have side effects, which this version of torch does not show ({error})"
+
+
+def unwraps_float(node: Any) -> bool:
+    """Dynamo passes a Python float that has changed between calls as a tensor. Is this the node that takes it out?"""
+    number = node.meta.get("example_value")
+    return node.target == "item" and _find(number, "node.hint") is not None and node.args[0].op == "placeholder"
 
 
 def call_with_graph(wrapper: Callable[..., Any], function: Callable[[], Any]) -> Any:

@@ -76,8 +76,13 @@ def fuse_cell(
 
     inputs = tuple([(x.shape[1:], x.dtype, x.device) for x in call.sequences])
     states = tuple([(x.shape, x.dtype, x.device) for x in call.states])
-    step, captured, output_nesting = capture.capture(cell, nesting, inputs, states, retry)
-    return _fuse(step, captured, None, call), captured, output_nesting
+    try:
+        step, captured, output_nesting = capture.capture(cell, nesting, inputs, states, retry)
+        return _fuse(step, captured, None, call), captured, output_nesting
+    except Refusal as refusal:
+        if not refusal.line and (code := getattr(getattr(cell, "forward", cell), "__code__", None)):
+            refusal.line = f"{code.co_filename}:{code.co_firstlineno} (the cell's definition)"
+        raise
 
 
 def _obstacle(state: Tensor) -> str:
@@ -125,7 +130,10 @@ def _warn_once(message: str) -> None:
 
 
 def _run_in_graph(cell: Callable[..., Any], nesting: tuple[Any, Any], call: ScanCall, engine: str) -> Results:
-    """Under torch.compile, the caller's Dynamo captures the step and guards it. `_scan_graph` gets the step's graph."""
+    """Under torch.compile, the caller's Dynamo captures the step and guards it. `_scan_graph` gets the step's graph.
+
+    If the cell breaks the graph, the whole scan runs outside it.
+    """
     from ..compiler.frontend import capture
 
     sequences, states, lengths, resets, reverse = call
@@ -138,7 +146,7 @@ def _run_in_graph(cell: Callable[..., Any], nesting: tuple[Any, Any], call: Scan
         functools.partial(_scan_graph, reverse=reverse, engine=engine), traced
     )
     if results is None:
-        return run_loop(cell, nesting, call)
+        return torch.compiler.disable(run_scan)(cell, nesting, call, engine)
     return trees.with_leaves(output_nesting, results[: -len(states)]), results[-len(states) :]
 
 
@@ -152,14 +160,13 @@ def _scan_graph(traced: Callable[..., Any], reverse: bool, engine: str) -> Calla
     from ..compiler.frontend import capture
 
     if not isinstance(traced, fx.GraphModule):  # after a graph break, it is the Python function itself
-        _report(Refusal("the cell breaks torch.compile's graph"), engine)
         return lambda: (None, None)
     step = capture.cut(traced)
 
     def scan(*arguments: Any) -> tuple[Tensor, ...]:
         passed = trees.map_leaves(lambda position: None if position is None else arguments[position], step.passed)
         call = ScanCall._make([*passed, reverse])
-        captured = [_specialised(arguments[position]) for position in step.captured]
+        captured = [_specialised(arguments[i].item() if i in step.numbers else arguments[i]) for i in step.captured]
         # The graph is shared by all sizes, and torch's own tracing may run it without gradients.
         specs = [(*map(int, x.shape), x.requires_grad) if isinstance(x, Tensor) else x for x in captured]
         variant = *specs, torch.is_grad_enabled()

@@ -51,7 +51,9 @@ OPERATORS = {
 GROUPS = [list(OPERATORS)[first::10] for first in range(10)]
 
 
-@pytest.mark.parametrize("names", GROUPS, ids=" ".join)
+@pytest.mark.parametrize(
+    "names", [pytest.param(names, marks=[pytest.mark.slow] * INTERPRETED) for names in GROUPS], ids=" ".join
+)
 def test_operators_agree_with_torch_at_special_numbers(names, fused):
     """Each operator has two states of its own. Gradients are compared where the arguments and the result are finite."""
     functions = [OPERATORS[name] for name in names]
@@ -69,6 +71,7 @@ def test_operators_agree_with_torch_at_special_numbers(names, fused):
     faults = []
     for name, (ours, our_gradients), (exact, gradients) in zip(names, run("triton"), run("torch"), strict=True):
         wrong = ~torch.isclose(ours, exact, 1e-5, 1e-7, equal_nan=True)
+        wrong &= ~torch.isclose(ours.double(), OPERATORS[name](*pair.double()).double(), 1e-5, 1e-7)  # torch rounds too
         faults += [f"{name}{pair[:, wrong].T.tolist()[:4]}"] * bool(wrong.any())
         wrong = ~torch.isclose(our_gradients, gradients, 1e-5, 1e-6, equal_nan=True).all(0)
         wrong &= pair.isfinite().all(0) & exact.isfinite()

@@ -70,10 +70,11 @@ def test_second_derivatives_are_the_loop_s(name, fused):
     ("name", "backend"),
     [
         ("peephole", "aot_eager"),
-        ("lif_fast_sigmoid", "eager"),
+        pytest.param("lif_fast_sigmoid", "eager", marks=pytest.mark.slow),
         pytest.param("lif_boxcar", "aot_eager", marks=pytest.mark.slow),
-        pytest.param("ppo", "inductor", marks=pytest.mark.slow),
-        pytest.param("slstm", "inductor", marks=pytest.mark.slow),
+        pytest.param("ppo", "aot_eager", marks=pytest.mark.slow),
+        pytest.param("ppo", "inductor", marks=pytest.mark.gpu),
+        pytest.param("slstm", "inductor", marks=pytest.mark.gpu),
     ],
 )
 def test_torch_compile_makes_one_graph_for_every_length(name, backend, device):
@@ -105,6 +106,13 @@ def test_torch_compile_of_a_model_sees_its_changes(fused):
         assert_close(run_scan(*arguments, scan=compiled), run_scan(*arguments, scan=call, engine="torch"), 1e-5)
 
 
+@pytest.mark.slow
+def test_torch_compile_with_every_size_dynamic_and_in_both_directions(device):
+    arguments = build_case(CELLS["ctrnn"], device=device, dtype=torch.float32)
+    for reverse in False, True:
+        assert_is_the_loop(*arguments, scan=torch.compile(fk.scan, fullgraph=True, dynamic=True), reverse=reverse)
+
+
 def test_torch_compile_under_autocast(fused):
     arguments = build_case(CELLS["nn.RNNCell"], device=fused["device"], dtype=torch.float32)
     scan = under_autocast(torch.float16)
@@ -126,17 +134,19 @@ def test_torch_compile_unrolls_a_cell_that_cannot_be_fused(fused):
         run_scan(*arguments, scan=compiled)
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("fault", ["graph break", "side effect"])
-def test_torch_compile_runs_the_loop_of_a_cell_that_it_cannot_capture(fault, fused):
+@pytest.mark.parametrize(("fault", "reason"), [("graph break", "ranching"), ("side effect", "changes a container")])
+def test_torch_compile_runs_the_loop_of_a_cell_that_it_cannot_capture(fault, reason, fused):
     seen = []
 
     def cell(x, h):
-        seen.append(0) if fault == "side effect" else None
-        return h + x if fault == "side effect" or h.sum() > 0 else h - x
+        if fault == "graph break":
+            return h + x if h.sum() > 0 else h - x
+        seen.append(0)
+        return h + x
 
     arguments = cell, torch.randn(3, 2, 4, **fused), torch.randn(2, 4, **fused)
-    results = torch.compile(fk.scan, backend="aot_eager")(*arguments)
+    with pytest.warns(UserWarning, match=reason):
+        results = torch.compile(fk.scan, backend="aot_eager")(*arguments)
     assert len(seen) == 3 * (fault == "side effect")
     torch.testing.assert_close(results, fk.scan(*arguments, engine="torch"))
 

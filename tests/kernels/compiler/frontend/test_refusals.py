@@ -125,7 +125,7 @@ class Normalising(nn.RNNCell):
 def test_a_side_effect_happens_once_for_each_step(build, reason, effects):
     cell, xs, state = build(H, H), torch.randn(5, B, H), torch.randn(B, H)
     twin = copy.deepcopy(cell)
-    with pytest.warns(UserWarning, match=reason):
+    with pytest.warns(UserWarning, match=f"{reason}.*, at {re.escape(__file__)}"):
         results = run_scan(cell, xs, state, engine="auto")
     assert_close(results, run_scan(twin, xs, state, engine="torch"), 0)
     assert effects(cell) == 5

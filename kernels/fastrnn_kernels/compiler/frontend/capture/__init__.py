@@ -5,5 +5,7 @@ from .eager import capture
 from .markers import StepModule, cut, trace_step
 
 MISSING = _compat.capture_missing()
+if not MISSING:
+    _compat.mend_tracing()
 
 __all__ = ["MISSING", "StepModule", "capture", "cut", "trace_step"]

@@ -114,7 +114,8 @@ def _identity(cell: Any) -> Any:
         code, parts = cell.__code__, [x.cell_contents for x in cell.__closure__ or () if _is_bound(x)]
     else:
         return type(cell)
-    return code, *(_identity(part) for part in parts if isinstance(part, nn.Module))
+    modules = [_identity(part) for part in parts if isinstance(part, nn.Module)]
+    return code, *modules, *(part for part in parts if isinstance(part, (bool, str)))
 
 
 def _is_bound(variable: CellType) -> bool:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from .... import _compat
 from .. import trees
 from ..aten.graph import Row
 
@@ -24,7 +25,8 @@ class StepModule(NamedTuple):
     inputs: list[Row]
     states: list[Row]
     captured: list[int]  # positions among the arguments of Dynamo's graph
-    passed: Any  # those of the tensors that `trace_step` was given as `passed`, nested alike
+    numbers: list[int]  # those of them that are a Python float in a tensor, which the module takes as the float
+    passed: Any  # the positions of the tensors that `trace_step` was given as `passed`, nested alike
 
 
 _steps: weakref.WeakKeyDictionary[fx.GraphModule, StepModule] = weakref.WeakKeyDictionary()
@@ -87,9 +89,12 @@ def _cut(traced: fx.GraphModule) -> StepModule:
     copies = {item: rows[item.args[1]] for item in enter.users}
     captured = [position for position, node in enumerate(arguments) if node in kept]
     copies |= {arguments[position]: graph.placeholder(f"captured_{position}") for position in captured}
+    unwrapped = {node: node.args[0] for node in nodes if node in kept and _compat.unwraps_float(node)}
+    copies |= {node: copies[tensor] for node, tensor in unwrapped.items()}
     for node in nodes:
         if node in kept and node not in copies:
             copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple([copies[node] for node in results] for results in leave.args[:2]))
     passed = fx.node.map_arg(leave.args[2], arguments.index)
-    return StepModule(fx.GraphModule(traced, graph), inputs, states, captured, passed)
+    numbers = [position for position in captured if arguments[position] in unwrapped.values()]
+    return StepModule(fx.GraphModule(traced, graph), inputs, states, captured, numbers, passed)
