@@ -110,6 +110,19 @@ def test_explain_and_the_source_of_a_fused_cell(device):
         fk.Scan(cell).triton_source(xs, state)
 
 
+@pytest.mark.slow
+def test_another_process_generates_the_same_source_and_so_finds_the_kernels_on_disk(device):
+    program = (
+        "import torch, fastrnn_kernels as fk\n"
+        "from tests.kernels import cells, scan_helpers\n"
+        "for name in 'slstm', 'predictor', 'lif_boxcar', 'cfc_backbone':\n"
+        f"    cell, *arguments = scan_helpers.build_case(cells.CELLS[name], device={device!r}, dtype=torch.float32)\n"
+        "    print(fk.Scan(cell).triton_source(*arguments))"
+    )
+    first, second = (run_python(program, PYTHONHASHSEED=seed) for seed in "12")
+    assert "sigmoid" in first.stdout and first.stdout == second.stdout, first.stderr
+
+
 def test_on_a_cpu_a_scan_is_the_loop_and_does_not_warn(uninterpreted):
     cell, xs, state = build_case(CELLS["peephole"], dtype=torch.float32)
     with warnings.catch_warnings(action="error"):

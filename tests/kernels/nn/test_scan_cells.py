@@ -18,6 +18,7 @@ from tests.kernels.scan_helpers import (
 
 CASES = CELLS | TORCHRECURRENT
 QUICK = ("slstm", "predictor", "lif_boxcar", "cfc_backbone", "mingru", "ppo")  # under Triton's interpreter
+assert len(TORCHRECURRENT) >= 41
 WITH_HARDSIGMOID = ("SGUCell", "DSGUCell")  # whose slope of 1/6 torch rounds to fp32, even in fp64
 
 

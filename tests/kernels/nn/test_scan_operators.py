@@ -21,7 +21,8 @@ UNARY = (
     "tan sinh cosh atan erf sigmoid tanh isnan isinf logical_not"
 )
 ACTIVATIONS = (
-    "relu relu6 leaky_relu elu selu celu gelu silu mish softplus softsign logsigmoid hardtanh hardsigmoid hardswish"
+    "relu relu6 leaky_relu elu selu celu gelu silu mish softplus softsign softshrink logsigmoid hardtanh hardsigmoid "
+    "hardswish"
 )
 BINARY = "add sub mul div pow maximum minimum logaddexp eq ne lt le gt ge logical_and logical_or logical_xor"
 OPERATORS = {

@@ -117,6 +117,12 @@ def test_a_call_with_gradients_does_not_reuse_one_without(steps_run):
     assert_is_current(cell, xs, state)
 
 
+@pytest.mark.filterwarnings("ignore:Anomaly")
+def test_a_cell_is_captured_while_anomalies_are_detected():
+    with torch.autograd.detect_anomaly():
+        assert_is_current(Cell(), *arguments(B=3))
+
+
 def test_another_length_stride_or_copy_of_the_cell_captures_nothing(steps_run):
     cell = nn.GRUCell(3, 4).double()
     assert_is_current(cell, *arguments())

@@ -43,9 +43,14 @@ def users_line(stack_trace: str) -> str:
 
 @contextmanager
 def isolated_autograd(grad_mode: bool) -> Iterator[None]:
-    """The caller may be in inference mode, or inside a checkpoint that counts the tensors that autograd saves."""
+    """The caller may be in inference mode, detect anomalies, or be in a checkpoint that counts the saved tensors."""
     unchanged = torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor)
-    with torch.inference_mode(False), torch.set_grad_enabled(grad_mode), unchanged:
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(grad_mode),
+        torch.autograd.set_detect_anomaly(False),
+        unchanged,
+    ):
         yield
 
 

@@ -203,6 +203,7 @@ RULES: dict[str, Callable[..., Term]] = {
     "leaky_relu": lambda x, slope=0.01: where(x > 0, x, x * slope),
     "_prelu_kernel": lambda x, slope: where(x > 0, x, x * slope),
     "threshold": lambda x, threshold, value: where(apply("le", x, threshold), value, x),
+    "softshrink": lambda x, width=0.5: where(apply("le", apply("abs", x), width), 0, x - apply("sign", x) * width),
     "hardtanh": _hardtanh,
     "hardsigmoid": _hardsigmoid,
     "hardswish": lambda x: x * _hardsigmoid(x),
