@@ -6,11 +6,12 @@ functions as `_compat.name()`, because the tests reload this module with one nam
 
 import functools
 import importlib.util
+import logging
 import os
 import pkgutil
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -325,10 +326,16 @@ def fake_tensors() -> tuple[AbstractContextManager[Any], tuple[type[Exception], 
     return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True), errors
 
 
-def dynamo_settings() -> AbstractContextManager[Any]:
-    """For the time in which Dynamo traces a cell and builds its guards."""
-    config = torch._dynamo.config
-    return config.patch({name: value for name, value in DYNAMO_SETTINGS.items() if hasattr(config, name)})
+@contextmanager
+def dynamo_settings() -> Iterator[None]:
+    """For the time in which Dynamo traces a cell. Fake tensors then log no traceback for a mistake in its shapes."""
+    config, log = torch._dynamo.config, logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        with config.patch({name: value for name, value in DYNAMO_SETTINGS.items() if hasattr(config, name)}):
+            yield
+    finally:
+        log.disabled = was_disabled
 
 
 def mend_tracing() -> None:
@@ -384,8 +391,9 @@ def side_effect() -> str:
 
 def unwraps_float(node: Any) -> bool:
     """Dynamo passes a Python float that has changed between calls as a tensor. Is this the node that takes it out?"""
-    number = node.meta.get("example_value")
-    return node.target == "item" and _find(number, "node.hint") is not None and node.args[0].op == "placeholder"
+    if (node.op, node.target) != ("call_method", "item") or node.args[0].op != "placeholder":
+        return False
+    return _find(node.meta.get("example_value"), "node.hint") is not None
 
 
 def call_with_graph(wrapper: Callable[..., Any], function: Callable[[], Any]) -> Any:

@@ -181,9 +181,10 @@ def test_a_read_out_that_mixes_rows_is_refused_only_with_lengths():
 
 @pytest.mark.filterwarnings("ignore:fastrnn_kernels runs")
 @pytest.mark.parametrize("engine", ["auto", "triton"])
-def test_a_mistake_in_the_cell_is_named(engine):
+def test_a_mistake_in_the_cell_is_named(engine, caplog):
     xs, state = torch.randn(2, B, 5), torch.randn(B, H)
     with pytest.raises(RuntimeError, match=r"size of tensor|broadcast"):
         fk.scan(lambda x, h: h + x, xs, state, engine=engine)
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
     with pytest.raises((TypeError, RuntimeError), match=r"returned \(Tensor, Tensor, Tensor\)"):
         fk.scan(lambda x, h: (h, h, h), xs, state, engine=engine)

@@ -162,6 +162,20 @@ def test_a_step_is_its_loop(name, B):
     assert_fuses(OTHER_CELLS[name], B)
 
 
+@pytest.mark.parametrize("joined", [False, True], ids=["alone", "among the gates"])
+def test_a_projection_to_one_unit_is_a_column_and_keeps_the_heads(joined, steps_run):
+    def function(p, x, h):
+        if joined:
+            rate, drive = F.linear(x, p.W[: H + 1], p.b[: H + 1]).split([1, H], 1)
+        else:
+            rate, drive = F.linear(x, p.W[:1], p.b[:1]), x
+        return h + rate.sigmoid() * (torch.einsum("bnk,nkj->bnj", h.view(-1, 2, 3), p.heads).flatten(1) + drive).tanh()
+
+    assert_fuses(function, B=2)
+    step = steps_run[0]
+    assert sorted(x.width for x in step.inputs) == [0, H] and step.weights[0].heads == 2
+
+
 def test_a_norm_that_is_written_out_takes_one_reduction(steps_run):
     assert_fuses(by_hand_norm, B=2)
     assert [node.op for node in nodes_of(steps_run[0]) if node.op in ("moments", "row_sum")] == ["moments"]

@@ -23,6 +23,11 @@ class Index(NamedTuple):
     rows: Offsets
     units: Offsets
 
+    @property
+    def repeats_one_unit(self) -> bool:
+        """Whether this is a column that has been broadcast."""
+        return len(set(self.units)) == 1 < len(self.units)
+
     def take(self, positions: Sequence[int]) -> Index:
         return Index(self.rows, tuple(self.units[position] for position in positions))
 

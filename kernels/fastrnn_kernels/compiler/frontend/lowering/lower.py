@@ -151,7 +151,8 @@ class _Lowering:
                 value.args[-1].kind == Kind.FIXED and value.args[-2].kind == Kind.SEQUENCE and value.args[-1].numel
             )
             rows, units = (indexing.coordinates(offsets, value.shape) for offsets in index)
-            return not is_plain or value.dtype not in FLOATS or any(rows[1]) or len(set(units[0])) > 1
+            is_gate = not any(rows[1]) and len(set(units[0])) == 1 and not index.repeats_one_unit
+            return not (is_plain and is_gate and value.dtype in FLOATS)
         is_exact = all(x.dtype in (*FLOATS, torch.bool) and x.device == value.device for x in value.operands)
         return not (pointwise.has_rule(value) and is_exact)
 
@@ -159,8 +160,7 @@ class _Lowering:
         if value.dtype.is_complex:
             raise Refusal("the kernels have no complex numbers")
         self.needs(value)
-        is_scalar = len(set(index.units)) == 1 < len(index.units)
-        is_column = is_scalar and (value.kind != Kind.FIXED or any(index.rows))
+        is_column = index.repeats_one_unit and (value.kind != Kind.FIXED or any(index.rows))
         selection = Selection(value, index.take([0]) if is_column else index)
         return Node("load", (), selection, 0 if is_column else len(index.units), value.dtype == torch.bool)
 
@@ -169,7 +169,7 @@ class _Lowering:
 
     def partitioned(self, value: Value, index: Index) -> Node:
         """The nodes of a state, a product or an autograd.Function must not overlap."""
-        if len(set(index.units)) == 1 < len(index.units):
+        if index.repeats_one_unit:
             return Node("row_sum", (self.block(value, index.take([0])),))
         self.partitions[value].claim(index.units)
         if value.name in PRODUCTS:
