@@ -21,7 +21,8 @@ UNARY = (
     "tan sinh cosh atan erf sigmoid tanh isnan isinf logical_not"
 )
 ACTIVATIONS = (
-    "relu relu6 leaky_relu elu selu celu gelu silu mish softplus softsign logsigmoid hardtanh hardsigmoid hardswish"
+    "relu relu6 leaky_relu elu selu celu gelu silu mish softplus softsign softshrink logsigmoid hardtanh hardsigmoid "
+    "hardswish"
 )
 BINARY = "add sub mul div pow maximum minimum logaddexp eq ne lt le gt ge logical_and logical_or logical_xor"
 OPERATORS = {
@@ -51,7 +52,9 @@ OPERATORS = {
 GROUPS = [list(OPERATORS)[first::10] for first in range(10)]
 
 
-@pytest.mark.parametrize("names", GROUPS, ids=" ".join)
+@pytest.mark.parametrize(
+    "names", [pytest.param(names, marks=[pytest.mark.slow] * INTERPRETED) for names in GROUPS], ids=" ".join
+)
 def test_operators_agree_with_torch_at_special_numbers(names, fused):
     """Each operator has two states of its own. Gradients are compared where the arguments and the result are finite."""
     functions = [OPERATORS[name] for name in names]
@@ -69,6 +72,7 @@ def test_operators_agree_with_torch_at_special_numbers(names, fused):
     faults = []
     for name, (ours, our_gradients), (exact, gradients) in zip(names, run("triton"), run("torch"), strict=True):
         wrong = ~torch.isclose(ours, exact, 1e-5, 1e-7, equal_nan=True)
+        wrong &= ~torch.isclose(ours.double(), OPERATORS[name](*pair.double()).double(), 1e-5, 1e-7)  # torch rounds too
         faults += [f"{name}{pair[:, wrong].T.tolist()[:4]}"] * bool(wrong.any())
         wrong = ~torch.isclose(our_gradients, gradients, 1e-5, 1e-6, equal_nan=True).all(0)
         wrong &= pair.isfinite().all(0) & exact.isfinite()

@@ -125,7 +125,7 @@ class Normalising(nn.RNNCell):
 def test_a_side_effect_happens_once_for_each_step(build, reason, effects):
     cell, xs, state = build(H, H), torch.randn(5, B, H), torch.randn(B, H)
     twin = copy.deepcopy(cell)
-    with pytest.warns(UserWarning, match=reason):
+    with pytest.warns(UserWarning, match=f"{reason}.*, at {re.escape(__file__)}"):
         results = run_scan(cell, xs, state, engine="auto")
     assert_close(results, run_scan(twin, xs, state, engine="torch"), 0)
     assert effects(cell) == 5
@@ -181,9 +181,10 @@ def test_a_read_out_that_mixes_rows_is_refused_only_with_lengths():
 
 @pytest.mark.filterwarnings("ignore:fastrnn_kernels runs")
 @pytest.mark.parametrize("engine", ["auto", "triton"])
-def test_a_mistake_in_the_cell_is_named(engine):
+def test_a_mistake_in_the_cell_is_named(engine, caplog):
     xs, state = torch.randn(2, B, 5), torch.randn(B, H)
     with pytest.raises(RuntimeError, match=r"size of tensor|broadcast"):
         fk.scan(lambda x, h: h + x, xs, state, engine=engine)
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
     with pytest.raises((TypeError, RuntimeError), match=r"returned \(Tensor, Tensor, Tensor\)"):
         fk.scan(lambda x, h: (h, h, h), xs, state, engine=engine)
