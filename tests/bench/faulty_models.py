@@ -1,5 +1,6 @@
 """A plugin of LSTMs. `sound` is correct, and each of the others has one planted fault."""
 
+import ctypes
 import itertools
 import os
 import signal
@@ -9,6 +10,8 @@ from pathlib import Path
 import torch
 
 import fastrnn_bench as fb
+
+print("chatter from a plugin")
 
 
 @fb.register("sound", group="lstm")
@@ -46,7 +49,18 @@ def fail(y, call):
 def hang(y, call):
     Path("hanging.draft").write_text(str(os.getpid()))
     Path("hanging.draft").replace("hanging.pid")
-    time.sleep(600)
+    ctypes.PyDLL(None).sleep(600)  # holds the GIL, as a stuck extension would
+
+
+def fork_and_crash(y, call):
+    """The child keeps the worker's pipe open."""
+    if not os.fork():
+        time.sleep(600)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def fail_unprintably(y, call):
+    raise ValueError("\x1b[2J \0 \udce9")
 
 
 def hang_once(y, call):
@@ -56,6 +70,8 @@ def hang_once(y, call):
 
 
 plant("raises", fail)
+plant("garbles", fail_unprintably)
+plant("forks", fork_and_crash)
 plant("hangs", hang)
 plant("hangs_once", hang_once)
 plant("crashes", lambda y, call: os.kill(os.getpid(), signal.SIGKILL))

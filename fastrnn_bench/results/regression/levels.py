@@ -49,7 +49,9 @@ class Levels:
         back, so that the level does not keep sinking as the history grows.
         """
         luck = _SUSTAINED_ERROR * noise * np.sqrt(2 * np.log(np.maximum(self.nights[series], 1)))
-        return np.minimum(upper_median(self._values[series]), self._best[series] + luck)
+        recent, best = upper_median(self._values[series]), self._best[series]
+        # The recent nights are below the best level only if `learn` took their gain for luck.
+        return np.where(np.isfinite(best), recent.clip(best, best + luck), recent)
 
     def sustained(self, series: Indices) -> Floats:
         return upper_median(self._values[series, -SUSTAINED_NIGHTS:])

@@ -56,7 +56,7 @@ def typical_noise(own: Floats, nights: Floats, deviations: Floats) -> float:
     if len(deviations) < MIN_PEERS:
         return np.nan
     # A real change of many series widens only one side of the distribution, so the narrower side is used.
-    return _MAD_TO_SIGMA * np.diff(np.quantile(deviations, [0.25, 0.5, 0.75])).min()
+    return _MAD_TO_SIGMA * np.diff(np.quantile(deviations, [0.25, 0.5, 0.75], method="lower")).min()
 
 
 def cautious_noise(own: Floats, nights: Floats, typical: float, sigmas: float) -> Floats:

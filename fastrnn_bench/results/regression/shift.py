@@ -34,7 +34,7 @@ def shared_shift(excess: Floats, typical_noise: float) -> float:
     excess = excess[np.isfinite(excess)]
     if len(excess) < MIN_PEERS:
         return 0.0
-    quartile, median = np.quantile(excess, [0.25, 0.5])
+    quartile, median = np.quantile(excess, [0.25, 0.5], method="lower")
     return float(min(median, max(quartile + 2 * _QUARTILE_SIGMAS * typical_noise, 0)))
 
 

@@ -2,6 +2,7 @@
 
 import linecache
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -107,3 +108,17 @@ def test_a_fastrnns_creator_gets_only_the_keywords_that_it_takes():
 def test_a_bad_registration_is_refused(name, options, creator, message):
     with pytest.raises(ValueError, match=message):
         fb.register(name, **options)(creator)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("import sys; sys.exit(0)", "SystemExit"),
+        ("import fastrnn_bench as fb; fb.register('mine', group='lstm', computes=len)", "the name of a workload"),
+    ],
+)
+def test_a_plugin_that_does_not_load_is_named_in_one_line(bench, source, cause):
+    Path("mine.py").write_text(source)
+    finished = bench("--plugin", "mine.py", "--models", "cudnn")
+    (line,) = finished.stderr.splitlines()
+    assert finished.status == 2 and "the plugin mine.py" in line and cause in line

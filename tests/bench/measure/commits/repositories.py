@@ -4,13 +4,11 @@ Each has a `fastrnn_bench` of its own, whose `run` copies a stored run folder. S
 a round takes milliseconds, and its times are exact.
 """
 
-import json
 from pathlib import Path
 
 from fastrnn_bench.repository import git
-from tests.bench.results.regression.nights import rivals, write_night
+from tests.bench.results.regression.nights import describe, rivals, write_night
 
-OPTIONS = {"device": "cpu", "case": [{"name": ""}]}
 STAND_IN = """
 import shutil
 
@@ -20,15 +18,10 @@ def run(out, **options):
 """
 
 
-def describe(folder, run_id, **more):
-    description = {"run_id": run_id, "timestamp": "", "commit": "", "options": OPTIONS, "machine": {}, "complete": True}
-    Path(folder, "run.json").write_text(json.dumps(description | more))
-
-
 def commit(subject, ms=1.0, action="pass", **changes):
     """A commit at which `triton` takes that long. `action` is a statement that each of its rounds runs first."""
     Path("fastrnn_bench.py").write_text(STAND_IN.format(action=action))
-    describe(write_night("stored", 0, rivals(ms, **changes)), "night0")
+    describe(write_night("stored", 0, rivals(ms, **changes)), 0)
     git("add", "--all")
     git("commit", "--quiet", "--allow-empty", "--message", subject)
     return git("rev-parse", "HEAD")

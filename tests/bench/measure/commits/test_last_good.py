@@ -11,8 +11,8 @@ import pytest
 
 from fastrnn_bench.repository import git
 from tests.bench.helpers import ROOT, TINY, UNINSTALLED
-from tests.bench.measure.commits.repositories import commit, describe
-from tests.bench.results.regression.nights import rivals, write_history, write_night
+from tests.bench.measure.commits.repositories import commit
+from tests.bench.results.regression.nights import describe, rivals, write_history, write_night
 
 GATE = "gate", "new", "--history", "history"
 SLEEPER = """
@@ -27,7 +27,7 @@ def mine(seqLength):
 
 
 def tonight(ms, **changes):
-    describe(write_night("new", 500, rivals(ms), commit=git("rev-parse", "HEAD"), **changes), "night500")
+    describe(write_night("new", 500, rivals(ms), commit=git("rev-parse", "HEAD"), **changes), 500)
 
 
 def printed_command(verdict):

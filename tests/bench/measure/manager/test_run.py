@@ -66,6 +66,8 @@ def test_a_faulty_model_costs_its_own_rows_and_no_others(bench):
     expected = {
         "raises": ("failed", "ValueError: =planted, [red]with"),
         "crashes": ("failed", "signal 9"),
+        "forks": ("failed", "signal 9"),
+        "garbles": ("failed", r"\x1b[2J \x00 \udce9"),
         "greedy": ("oom", "allocate"),
         "nan": ("wrong", "NaN"),
         "hangs": ("timeout", "within 2 s"),
@@ -83,7 +85,7 @@ def test_a_faulty_model_costs_its_own_rows_and_no_others(bench):
         assert results.loc[model, "status"] == status
         assert message in results.loc[model, "message"]
         assert pd.notna(results.loc[model, "median_ms"]) == (status == "ok")
-    assert "Traceback" in finished.stderr
+    assert "Traceback" in finished.stderr and "\x1b" not in finished.stdout + finished.stderr
     assert "chatter" in finished.stderr and "chatter" not in finished.stdout
     assert '"/' not in Path("run/run.json").read_text() and " /" not in Path("run/run.json").read_text()
 

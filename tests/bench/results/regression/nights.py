@@ -1,5 +1,6 @@
 """Made-up nightly runs."""
 
+import json
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -22,6 +23,13 @@ def write_night(path, night, rows, **changes):
     rows = [replace(each, run_id=f"night{night}", timestamp=timestamp, **changes) for each in rows]
     Path(path, "results.csv").write_text(rows_text(rows), encoding="utf-8")
     return Path(path)
+
+
+def describe(path, night, **more):
+    """Gives that night a run.json."""
+    options = {"device": "cpu", "case": [{"name": ""}]}
+    description = {"run_id": f"night{night}", "timestamp": "", "commit": "", "options": options, "machine": {}}
+    Path(path, "run.json").write_text(json.dumps(description | {"complete": True} | more))
 
 
 def rivals(ms=1.0, **changes):

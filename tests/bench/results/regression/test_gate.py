@@ -13,7 +13,7 @@ from fastrnn_bench.results.regression.history import read_history
 from fastrnn_bench.results.regression.policy import Policy
 from tests.bench.helpers import TINY, timed
 from tests.bench.results.helpers import row, write_run
-from tests.bench.results.regression.nights import HOSTILE, rivals, timed_row, write_history, write_night
+from tests.bench.results.regression.nights import HOSTILE, describe, rivals, timed_row, write_history, write_night
 
 STEADY = [1.0, 1.01, 0.99, 1.0, 1.005, 0.995] * 2
 NOISY = [1.0, 1.15, 0.9, 1.1, 0.88, 1.0] * 2
@@ -48,6 +48,9 @@ def gate(bench):
         pytest.param([1.0, 1.3, 1.0], 1.1, 1, id="three-nights-and-a-slow-outlier"),
         pytest.param([1.0, 0.7, 1.0], 1.0, 0, id="three-nights-and-a-fast-outlier"),
         pytest.param([1.0, 1.0, 1.1, 1.1, 1.1], 1.1, 1, id="lasting-since-the-third-night"),
+        pytest.param([1.0] + [2.0] * 40, 2.0, 1, id="lasting-since-the-second-night"),
+        pytest.param(STEADY + [1.5, 1.0] * 40, 1.5, 1, id="on-every-other-night"),
+        pytest.param(STEADY + [0.93] * 3 + STEADY, 1.0, 0, id="after-three-lucky-nights"),
     ],
 )
 def test_a_regression_is_over_the_threshold_and_beyond_the_noise(gate, history, tonight, status):
@@ -75,6 +78,7 @@ def test_the_threshold_is_a_percentage_or_a_fraction(gate, threshold, status):
     ("rows", "words"),
     [
         (rivals(peak_mem_mb=120.0), "triton: from 100 to 120 MiB"),
+        *((rivals(peak_mem_mb=mb), "ok, but its peak memory is") for mb in (None, float("inf"), -1.0)),
         (rivals()[:1], "vanished"),
         *((rivals(None, status=status, message="why"), f"{status}: why") for status in ("skipped", "oom", "wrong")),
         *((rivals(ms), "ok, but its time is") for ms in (None, float("nan"), float("inf"), 0.0, -1.0)),
@@ -87,6 +91,43 @@ def test_what_else_fails_goes_on_failing(gate, rows, words):
         write_night(f"history/broken{night}", night, rows)
     finished = gate(rows)
     assert finished.status == 1 and words in finished.stdout
+
+
+def test_more_memory_since_the_second_night_goes_on_failing(gate):
+    write_history([1.0])
+    write_history([1.0] * 40, first=1, peak_mem_mb=400.0)
+    assert "2 more memory" in gate(rivals(), peak_mem_mb=400.0).stdout
+
+
+@pytest.mark.parametrize(("commit", "status"), [("same", 0), ("faster", 1)])
+def test_a_fast_fortnight_sets_the_level_only_if_the_code_changed(gate, commit, status):
+    write_history(STEADY, commit="same")
+    write_history([0.93] * 14, first=20, commit=commit)
+    write_history([1.0] * 60, first=40, commit="same")
+    assert gate(rivals(), commit="same").status == status
+
+
+@pytest.mark.parametrize(
+    ("changes", "driver", "slowed", "words"),
+    [
+        ({}, "580", 20, "put down to the machine"),
+        ({}, "580", 10, "FAIL: 10 of 20"),
+        ({"commit": "bbb"}, "580", 20, "the commits aaa..bbb"),
+        ({"torch_version": "2.12.0"}, "580", 20, "torch went from 2.11.0 to 2.12.0"),
+        ({}, "590", 20, "the driver went from 580 to 590"),
+    ],
+)
+def test_a_shift_of_everything_is_excused_only_if_nothing_else_changed(bench, changes, driver, slowed, words):
+    def write(path, night, slowed, driver, **changes):
+        rows = [timed_row(f"model{number}", 1.1 if number < slowed else 1.0) for number in range(20)]
+        write_night(path, night, rows, **{"commit": "aaa"} | changes)
+        describe(path, night, machine={"driver_version": driver})
+
+    for night in range(8):
+        write(f"history/{night}", night, 0, "580")
+    write("new", 9, slowed, driver, **changes)
+    finished = bench("gate", "new", "--history", "history")
+    assert words in finished.stdout and finished.status == (words != "put down to the machine")
 
 
 def test_a_new_series_is_reported_and_one_that_never_ran_is_no_failure(gate):
