@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fastrnn_bench.measure.api import run
+    from fastrnn_bench.measure.own_model.api import benchmark_model
     from fastrnn_bench.models.definition import ModelDef
     from fastrnn_bench.models.problem import Problem
     from fastrnn_bench.models.registry import register
@@ -18,11 +19,22 @@ if TYPE_CHECKING:
     from fastrnn_bench.results.load import load_results, load_samples
 
 __version__ = "0.1.0"
-__all__ = ["ModelDef", "Problem", "compare", "load_results", "load_samples", "plot", "register", "run"]
+__all__ = [
+    "ModelDef",
+    "Problem",
+    "benchmark_model",
+    "compare",
+    "load_results",
+    "load_samples",
+    "plot",
+    "register",
+    "run",
+]
 
 _MODULES = {
     "ModelDef": "models.definition",
     "Problem": "models.problem",
+    "benchmark_model": "measure.own_model.api",
     "compare": "results.compare",
     "load_results": "results.load",
     "load_samples": "results.load",

@@ -1,0 +1,150 @@
+"""Finds a model's recurrent layers, and records the calls that they get, so that each can be run without the model."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
+from torch.nn.utils.rnn import PackedSequence
+
+import fastrnn_kernels
+from fastrnn_bench.measure.own_model.iteration import Iteration, ModelCall, copy_of, seeded, tensors_in
+from fastrnn_kernels.nn.convert import why_not_convertible
+
+UNCHANGED = "unchanged"  # the backend of a layer that `convert` leaves as it is
+
+_PRECISIONS = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+
+
+class Settings(NamedTuple):
+    """The state of the thread at one call of a layer."""
+
+    device_type: str
+    grad_enabled: bool
+    autocast: torch.dtype | None
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        autocast = torch.autocast(self.device_type, self.autocast, enabled=self.autocast is not None)
+        with torch.set_grad_enabled(self.grad_enabled), autocast:
+            yield
+
+
+class Replay(nn.Module):
+    """A model that consists of one layer. Its argument is a list of that layer's calls, and it makes them in turn."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, calls: list["LayerCall"]) -> list[Any]:
+        results = []
+        for args, kwargs, settings in calls:
+            with settings.applied():
+                results.append(self.layer(*args, **kwargs))
+        return results
+
+
+class LayerCall(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    settings: Settings
+
+    @property
+    def input(self) -> Any:
+        return self.args[0] if self.args else self.kwargs.get("input", next(tensors_in(self.kwargs), None))
+
+
+class Layer(NamedTuple):
+    name: str
+    module: nn.Module
+    calls: list[LayerCall]
+
+
+def find_layers(call: ModelCall) -> tuple[list[Layer], bool]:
+    """Runs one iteration. Returns the recurrent layers, and whether any output of the model has a gradient."""
+    iteration = Iteration(call, fastrnn_kernels.revert)
+    layers = [
+        Layer(name, module, [])
+        for name, module in iteration.model.named_modules()
+        if isinstance(module, nn.RNNBase) or why_not_convertible(module)
+    ]
+    hooks = [_record_calls(layer) for layer in layers if isinstance(layer.module, nn.RNNBase | nn.RNNCellBase)]
+    with seeded(call.device):
+        iteration.clear()
+        differentiable = any(output.requires_grad for output in iteration())
+    iteration.clear()
+    for hook in hooks:
+        hook.remove()
+    return layers, differentiable
+
+
+def _record_calls(layer: Layer) -> Any:
+    def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        kind = next(module.parameters()).device.type
+        layer.calls.append(LayerCall(*copy_of((args, kwargs)), Settings(kind, torch.is_grad_enabled(), autocast(kind))))
+
+    return layer.module.register_forward_pre_hook(record, prepend=True, with_kwargs=True)
+
+
+def describe(layer: Layer) -> dict[str, Any]:
+    """The layer's sizes at its largest call, and the backend that runs it after `convert`."""
+    module = layer.module
+    row = {"module": type_before_parametrizations(module).__name__, "calls": len(layer.calls)}
+    reason = why_not_convertible(module)
+    if not layer.calls:
+        return row | {"backend": UNCHANGED if reason else "", "reason": reason or "the model did not call it"}
+
+    largest = max(layer.calls, key=lambda call: next(tensors_in(call.input)).numel())
+    row |= _sizes(module, largest.input) | {
+        "precision": precision(next(module.parameters()), largest.settings.autocast)
+    }
+    if isinstance(module, nn.RNNCellBase) and len(layer.calls) > 1:
+        reason = f"it is called {len(layer.calls)} times in a loop, which fastrnn_kernels.scan may be able to fuse"
+    if reason:
+        return row | {"backend": UNCHANGED, "reason": reason}
+
+    converted: Any = fastrnn_kernels.convert(module)
+    routes = []
+    for args, kwargs, settings in largest, *layer.calls:
+        with settings.applied():
+            routes.append(fastrnn_kernels.explain(converted, *args, **kwargs))
+    return row | {"backend": "+".join(dict.fromkeys(route.backend for route in routes)), "reason": routes[0].reason}
+
+
+def autocast(device_type: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+
+
+def precision(weight: Tensor, autocast_dtype: torch.dtype | None) -> str:
+    """The precision in which a layer with this weight computes, by the names of `--precision`."""
+    if autocast_dtype and weight.dtype != torch.float64:
+        return f"amp-{_PRECISIONS[autocast_dtype]}"
+    cudnn: Any = torch.backends.cudnn
+    switch = cudnn.rnn if cudnn.enabled else torch.backends.cuda.matmul
+    allows_tf32 = weight.is_cuda and switch.fp32_precision == "tf32" and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+    return "tf32" if weight.dtype == torch.float32 and allows_tf32 else _PRECISIONS[weight.dtype]
+
+
+def _sizes(module: Any, input: Any) -> dict[str, Any]:
+    packed = isinstance(input, PackedSequence)
+    if packed:
+        T, B = len(input.batch_sizes), int(input.batch_sizes[0])
+    elif isinstance(module, nn.RNNCellBase):
+        T, B = 1, len(input) if input.dim() == 2 else 1
+    elif input.dim() == 2:
+        T, B = len(input), 1
+    else:
+        T, B = input.shape[1::-1] if module.batch_first else input.shape[:2]
+    return {
+        "seq_len": T,
+        "batch": B,
+        "input_size": module.input_size,
+        "hidden_size": module.hidden_size,
+        "layers": getattr(module, "num_layers", 1),
+        "bidirectional": getattr(module, "bidirectional", False),
+        "packed": packed,
+    }
