@@ -8,6 +8,9 @@ on:
       accept:
         description: Accept whatever fails in this run, for this reason
         required: false
+      only:
+        description: Accept only the failures that match this pattern, such as "triton, phase=train"
+        required: false
 
 permissions:
   contents: write # for the branch bench-history
@@ -26,6 +29,8 @@ jobs:
       GIT_COMMITTER_EMAIL: 41898282+github-actions[bot]@users.noreply.github.com
     steps:
       - uses: actions/checkout@v7
+        with:
+          fetch-depth: 0 # the gate measures the last good commit, and lists those since
       - name: Fetch the history
         id: history
         run: scripts/history.sh fetch "$RUNNER_TEMP/nightly/history"
@@ -34,6 +39,7 @@ jobs:
         env:
           NIGHTLY_OUT: ${{ runner.temp }}/nightly
           NIGHTLY_ACCEPT: ${{ inputs.accept }}
+          NIGHTLY_ACCEPT_ONLY: ${{ inputs.only }}
       - name: Post the summary
         if: ${{ !cancelled() && steps.history.outcome == 'success' }}
         run: cat "$RUNNER_TEMP/nightly/summary.md" >> "$GITHUB_STEP_SUMMARY"

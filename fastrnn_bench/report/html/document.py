@@ -69,14 +69,19 @@ def _scoreboards(runs: list[pd.DataFrame], current: pd.DataFrame) -> Iterator[Sc
 
 
 def _last_verdict(history: History, policy: Policy) -> Judgement | None:
-    """The gate's, on the newest run. A report may cover unrelated runs, so only those that share a series count."""
+    """The gate's, on the newest run. A report may cover unrelated runs, so only those that share a series count.
+
+    A run that lacks most of their series is no night of the same job, and gets no verdict.
+    """
     results = history.results
     run_id = results["run_id"].iloc[results["timestamp"].argmax()]
     related = results[["run_id", *SERIES]].merge(results.loc[results["run_id"] == run_id, SERIES])["run_id"]
     try:
-        return judge(run_id, replace(history, results=results[results["run_id"].isin(related)]), policy)
+        judgement = judge(run_id, replace(history, results=results[results["run_id"].isin(related)]), policy)
     except CannotJudge:
         return None
+    verdicts = judgement.rows["verdict"]
+    return None if (verdicts[verdicts != "new"] == "vanished").mean() > 0.5 else judgement
 
 
 def _machine(row: pd.Series, history: History) -> TextTable:

@@ -65,7 +65,7 @@ def test_the_answer_comes_first_and_a_newer_run_hides_no_model(bench):
     write_night("runs/board", 1, board)
     assert bench("report", "runs").status == 0
     page = Page("report.html")
-    assert " ".join(page.values("id")) == "verdict scoreboards ranking case-1 index case-2 case-3 history machine"
+    assert " ".join(page.values("id")) == "scoreboards ranking case-1 index case-2 case-3 history machine"
     assert {address[1:] for address in page.values("href") if address[0] == "#"} <= set(page.values("id"))
     assert "3.00×\ngeometric mean of 6 ratios" in page.text
 
@@ -75,6 +75,14 @@ def test_the_answer_comes_first_and_a_newer_run_hides_no_model(bench):
     )
     assert "triton tf32 6.40M 10.0 80.5 100 3.0e-04" in ranking
     assert "‡ From an earlier run (2026-01-01 00:00 UTC)" in ranking
+
+
+def test_a_night_that_lacks_a_model_gets_the_gates_verdict_first(bench):
+    write_history([1.0] * 3)
+    write_night("history/last", 9, rivals()[:1])
+    assert bench("report", "history").status == 0
+    page = Page("report.html")
+    assert page.values("id")[0] == "verdict" and "1 vanished" in page.text
 
 
 def test_a_case_without_any_time_is_still_reported(bench):

@@ -71,6 +71,7 @@ SMALL_STEP = Regression(lambda since, night: 1.03, threshold=0.02)
 CREEP = Regression(lambda since, night: 1.005 ** (since + 1))
 INTERMITTENT = Regression(lambda since, night: 1 if (night - START) % 2 else 1.5)
 SECOND_NIGHT = Regression(lambda since, night: 2, start=1)
+EVERYTHING = Regression(lambda since, night: 1.1, series=SERIES)
 
 
 class Job:
@@ -158,7 +159,7 @@ def print_tables(seeds):
     print(pd.DataFrame(table).T.to_string())
 
     table = {}
-    others = {"creep": CREEP, "intermittent": INTERMITTENT, "second night": SECOND_NIGHT}
+    others = {"creep": CREEP, "intermittent": INTERMITTENT, "second night": SECOND_NIGHT, "everything": EVERYTHING}
     cases = [("3% step", "0.3%", QUIET, SMALL_STEP)]
     cases += [(kind, name, noise, regression) for kind, regression in others.items() for name, noise in NOISES.items()]
     for kind, name, noise, regression in cases:
@@ -166,7 +167,8 @@ def print_tables(seeds):
         table[kind, name] = {
             "first night": mean_and_worst(counts[:, 0], min),
             "later": mean_and_worst(counts[:, -1], min),
-            "nights until half fail": mean_and_worst((counts >= CHANGED / 2).argmax(axis=1) + 1, max),
+            "first red night": mean_and_worst((counts > 0).argmax(axis=1) + 1, max),
+            "first night when all fail": mean_and_worst((counts == regression.series).argmax(axis=1) + 1, max),
         }
     print(pd.DataFrame(table).T.to_string())
 

@@ -9,6 +9,7 @@ from tests.bench.results.regression.nights import timed_row, write_night
 from tests.bench.results.regression.simulation import (
     CHANGED,
     CREEP,
+    EVERYTHING,
     INTERMITTENT,
     NOISES,
     QUIET,
@@ -53,7 +54,7 @@ def test_other_kinds_of_regression_are_caught_and_stay_red(noise):
 @pytest.mark.slow
 @each_noise
 def test_a_commit_that_slows_everything_is_not_put_down_to_the_machine(noise):
-    failing = caught(noise, Regression(STEP.factor, series=300), seed=0)
+    failing = caught(noise, EVERYTHING, seed=0)
     assert failing[0] >= 270 and failing[-1] >= 297
 
 
