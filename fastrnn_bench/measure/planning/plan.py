@@ -151,7 +151,9 @@ def _tasks(case_name: str, options: Options) -> Iterator[Task]:
         (name, getattr(options, name)) for name in JIT_OPTIONS if getattr(options, name) != getattr(Options, name)
     )
     sweeps = (getattr(options, size) or [None] for size in SIZES)
-    combinations = itertools.product(options.precision, *sweeps, options.proj_size or [0], options.models)
+    combinations: Iterator[Any] = itertools.product(
+        options.precision, *sweeps, options.proj_size or [0], options.models
+    )
     for precision, *sizes, proj_size, model in combinations:
         workload = registry.models()[model].workload
         shape: dict[str, Any] = {**dict(zip(SIZES, sizes, strict=True)), **workload.fixed_sizes}
