@@ -66,11 +66,11 @@ def forward_loop(
     weights = ()
     for n in tl.static_range(S.shape.products):
         weights += (S.engine.load_weights(matrices[n], workspace, S.products[n]),)
-    sync_step = 0
+    first_params, sync_step = load_slots(param_tensors, 0, make_tile(0, B, S), S.cell.params, S), 0
     for group in range(tl.program_id(1), tl.cdiv(B, S.shape.BB), tl.num_programs(1)):
         tile = make_tile(group, B, S)
         lengths = load_column(masks.lengths, 0, tile)
-        params = load_slots(param_tensors, 0, tile, S.cell.params, S)
+        params = load_slots(param_tensors, 0, tile, S.cell.params, S) if S.cell.has_row_params else first_params
         states = to_fp32(load_slots(states_in, 0, tile, S.cell.states, S))
         t = time_of(first, T, reverse)
         inputs, reset = _load_forward(sequences, masks, first, T, reverse, tile, S)
@@ -157,11 +157,11 @@ def backward_loop(
     weights = ()
     for n in tl.static_range(S.shape.products):
         weights += (S.engine.load_weights_bwd(matrices[n], workspace, S.products[n]),)
-    sync_step = 0
+    first_params, sync_step = load_slots(param_tensors, 0, make_tile(0, B, S), S.cell.params, S), 0
     for group in range(tl.program_id(1), tl.cdiv(B, S.shape.BB), tl.num_programs(1)):
         tile = make_tile(group, B, S)
         lengths = load_column(masks.lengths, 0, tile)
-        params = load_slots(param_tensors, 0, tile, S.cell.params, S)
+        params = load_slots(param_tensors, 0, tile, S.cell.params, S) if S.cell.has_row_params else first_params
         d_states = to_fp32(load_slots(states_in, 0, tile, S.cell.states, S))
         early_sums = masked(first > 0, load_slots(sums, 0, tile, S.cell.early_sums, S))
         late_sums = masked(first > 0, load_slots(sums, 0, tile, S.cell.late_sums, S))

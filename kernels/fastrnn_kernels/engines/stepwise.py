@@ -137,7 +137,7 @@ class Stepwise(Engine):
         carried, matrices = _carried_states(direction, B, S), _dense_matrices(direction, S)
         products, stages = S.cell.products, S.cell.backward_stages
         added = [products[n] for stage in stages for n in stage if products[n].state >= 0]
-        awaited = [own for stage in stages if (own := [n for n in stage if products[n].state < 0])]
+        awaited = list(filter(None, ([n for n in stage if products[n].state < 0] for stage in stages)))
         like = carried[0].new_empty(0, dtype=S.cell.signature.dtype)
         partials, d_gates = _buffer(like, B, S, [len(matrix) for matrix in matrices])
         results, d_operands = _buffer(carried[0], B * bool(awaited), S, [matrix.shape[1] for matrix in matrices])

@@ -56,7 +56,8 @@ class FusedLayers(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, needed = [*ctx.saved_tensors, *d_outputs], ctx.needs_input_grad[2:]
+        saved: list[Any] = [*ctx.saved_tensors, *d_outputs]
+        needed = ctx.needs_input_grad[2:]
         if boundary.needs_loop(d_outputs):
             inputs = [saved[0], *_unchanged(ctx.first_states), *saved[3 : len(needed)]]
             return None, None, *boundary.gradients_by_loop(partial(_loop, ctx.config), inputs, needed, d_outputs)

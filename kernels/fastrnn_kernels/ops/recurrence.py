@@ -80,11 +80,10 @@ def param_gradients(
     """The gradients that are needed, from their sums over time. The others are None."""
     cell = recurrence.cell
     gradients = [torch.empty_like(param) if need else None for param, need in zip(params, needed, strict=True)]
-    per_row = [spec.batched or not spec.width for spec in cell.param_specs]
     for total in cell.totals:
-        if per_row[total.param] and (gradient := gradients[total.param]) is not None:
+        if cell.row_params[total.param] and (gradient := gradients[total.param]) is not None:
             gradient.narrow(1, total.column, total.width).copy_(sums.narrow(1, total.source, total.width))
-    shared = tuple([None if own else gradient for gradient, own in zip(gradients, per_row, strict=True)])
+    shared = tuple([None if own else gradient for gradient, own in zip(gradients, cell.row_params, strict=True)])
     if any(gradient is not None for gradient in shared):
         S = DIAGONAL.spec(recurrence, 128, 16, 4)  # any engine whose programs are independent would do
         grid = cdiv(cell.width, S.shape.BH), len(cell.totals), 1

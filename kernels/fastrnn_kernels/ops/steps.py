@@ -108,7 +108,7 @@ class FusedSteps(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *d_results: Tensor | None) -> tuple[Tensor | None, ...]:
         (step, cell, plan, T, reverse), needed = ctx.settings, ctx.needs_input_grad[len(ctx.settings) :]
-        saved = [*ctx.saved_tensors, *d_results]
+        saved: list[Any] = [*ctx.saved_tensors, *d_results]
         if boundary.needs_loop(d_results):
             as_loop = partial(_loop, step, cell, T, reverse)
             gradients = boundary.gradients_by_loop(as_loop, saved[: len(needed)], needed, d_results)

@@ -41,7 +41,8 @@ def launch(
         groups = [tuple([t if t is None else t.data_ptr() for t in group]) for group in args]
         key += [address and address & 15 > 0 for group in groups for address in group]
         addresses.append(tuple(groups))
-    kernel, rest = _kernels.get(tuple(key)), (*numbers, *constants, S.constants)
+    kernel: Any = _kernels.get(tuple(key))
+    rest = *numbers, *constants, S.constants
     if _compat.can_relaunch(kernel):
         recorder.call(kernel[grid], tuple(addresses), *rest)
     else:  # the interpreter compiles nothing, so it always comes here

@@ -28,6 +28,10 @@ class Builder:
             return args[1]
         if op in ("mul", "div") and _is_one(args[1]):
             return args[0]
+        if op == "add" and all(arg.op == "add" and arg.args[1].op == "param" for arg in args):
+            # Two biases become one, which takes half the registers and is added once before the loop.
+            (a, bias), (b, other_bias) = args[0].args, args[1].args
+            return self.apply("add", self.apply("add", a, self.apply("add", bias, other_bias)), b)
         made = ir.pointwise(op, *args)
         return self.node(op, args, None, made.width, made.is_bool)
 

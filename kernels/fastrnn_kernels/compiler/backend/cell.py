@@ -39,7 +39,8 @@ class Cell:
     digest: str  # equal for cells that compile to the same kernels
     source: str
     signature: Signature
-    param_specs: tuple[ir.Param, ...]
+    row_params: tuple[bool, ...]  # for each parameter, whether it has a row for each row of the batch
+    has_row_params: bool
 
     first_operands: Any  # codegen.py describes these five functions
     step: Any
@@ -98,7 +99,8 @@ def compile_cell(step: ir.Step, signature: Signature) -> Cell:
     facts: dict[str, Any] = {
         "source": code.source,
         "signature": signature,
-        "param_specs": step.params,
+        "row_params": tuple(param.batched for param in step.params),
+        "has_row_params": any(param.batched for param in step.params),
         "heads": heads,
         "width": max(node.width for node in ir.topological_order([*graph.forward, *graph.backward])),
         "products": layout.products,

@@ -93,7 +93,9 @@ class Layout:
 
         nodes = ir.topological_order([*graph.forward, *graph.backward])
         leaves = sorted((node for node in nodes if node.op in ("input", "param")), key=lambda node: node.attr)
-        self.inputs = {node: self._block(*node.attr, node.width) for node in leaves if node.op == "input"}
+        self.inputs = {
+            node: self._block(node.attr[0], node.attr[1], node.width) for node in leaves if node.op == "input"
+        }
         self.params = {node: _param_slot(step, *node.attr) for node in leaves if node.op == "param"}
         self.states = [Slot(index, 0, state.width, state.width) for index, state in enumerate(graph.new_states)]
         self.outputs = [Slot(n, 0, signature.directions * y.width, y.width) for n, y in enumerate(graph.outputs)]
@@ -190,7 +192,7 @@ def _aligned_head(weight: ir.Weight) -> int:
 
 def _param_slot(step: ir.Step, index: int, block: int) -> Slot:
     spec = step.params[index]
-    row_width = spec.blocks * (spec.width or 1) if spec.batched or not spec.width else 0
+    row_width = spec.blocks * (spec.width or 1) if spec.batched else 0
     return Slot(index, block * (spec.width or 1), row_width, spec.width)
 
 

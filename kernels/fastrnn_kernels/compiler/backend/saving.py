@@ -104,7 +104,7 @@ def _source_side(capacity: dict[object, dict[object, float]]) -> Collection[obje
                     queue.append(neighbour)
         if "sink" not in parents:
             return parents
-        path, vertex = [], "sink"
+        path, vertex = list[tuple[object, object]](), "sink"
         while vertex != "source":
             path.append((parents[vertex], vertex))
             vertex = parents[vertex]

@@ -71,6 +71,12 @@ def test_numbers_that_only_compare_equal_stay_apart():
     assert zero is not negative_zero and true is not one
 
 
+def test_two_biases_are_added_to_each_other_first():
+    sides = [f("add", block(n), block(n, op="param")) for n in range(2)]
+    (total,) = Builder().copy([f("add", *sides)], {})
+    assert [arg.op for arg in total.args[0].args[1].args] == ["param", "param"]
+
+
 @pytest.mark.parametrize("exponent", [-2, -1, -0.5, 0.5, 1, 2, 3, 4])
 def test_a_small_power_needs_no_logarithm(exponent):
     (power,) = Builder().copy([f("pow", block(), exponent)], {})
