@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fastrnn_bench.measure.api import run
     from fastrnn_bench.measure.own_model.api import benchmark_model
+    from fastrnn_bench.models.cell_group import register_cell
     from fastrnn_bench.models.definition import ModelDef
     from fastrnn_bench.models.problem import Problem
     from fastrnn_bench.models.registry import register
@@ -28,6 +29,7 @@ __all__ = [
     "load_samples",
     "plot",
     "register",
+    "register_cell",
     "run",
 ]
 
@@ -40,6 +42,7 @@ _MODULES = {
     "load_samples": "results.load",
     "plot": "report.plots",
     "register": "models.registry",
+    "register_cell": "models.cell_group",
     "run": "measure.api",
 }
 

@@ -1,6 +1,7 @@
 """Helpers for the creators in families/, which turn a module or a loop into a `ModelDef`."""
 
 import itertools
+import sys
 import types
 from collections.abc import Callable
 from functools import partial
@@ -92,7 +93,9 @@ def script(function: Any) -> Callable[..., Any]:
     return _compat.jit_script(copy)
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` under torch.compile, for fixed shapes. It raises where it would otherwise fall back to eager."""
-    torch.compiler.reset()  # earlier cases would count towards the limit on recompiling
-    return torch.compile(function, fullgraph=True, dynamic=False)
+def compiled(function: Callable[..., Any], fullgraph: bool = True) -> Callable[..., Any]:
+    """`function` under torch.compile, for fixed shapes. With `fullgraph`, it raises at any graph break."""
+    # Each case compiles the same code again, and past these limits torch would run it uncompiled. Resetting the
+    # compiler instead would undo the compilation of the models that the worker is keeping.
+    torch.compiler.config.recompile_limit = torch.compiler.config.accumulated_recompile_limit = sys.maxsize
+    return torch.compile(function, fullgraph=fullgraph, dynamic=False)

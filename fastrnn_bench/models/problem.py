@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -31,12 +31,36 @@ class Problem:
     proj_size: int = 0  # as in nn.LSTM: the width that h is projected to, or 0 for no projection
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CellProblem(Problem):
+    """The problem of a cell from `register_cell`. Its states are [B, H], and `weights` are its trainable parameters."""
+
+    constants: dict[str, Tensor]  # its buffers and frozen parameters, on the CPU and rounded to the case's dtype
+    returns_output: bool  # a step returns (output, state), and not the state alone
+    stochastic: bool  # it draws random numbers in training mode
+    has_thresholds: bool  # it has an operator with a jump or a kink
+    spiking: bool  # its output is all zeros and ones
+    training: bool = True
+    # The output of the model that is being checked. The reference follows it for each unit within that margin of
+    # its threshold.
+    spikes: Tensor | None = None
+    spike_margin: float = 0.0
+
+
+def is_spiking(problem: Problem) -> TypeGuard[CellProblem]:
+    return isinstance(problem, CellProblem) and problem.spiking
+
+
 def is_random(problem: Problem) -> bool:
     """Whether a model of this problem draws random masks."""
+    if isinstance(problem, CellProblem):
+        return problem.stochastic and problem.training
     return problem.dropout > 0 or problem.zoneout > 0
 
 
 def without_randomness(problem: Problem) -> Problem:
+    if isinstance(problem, CellProblem):
+        return replace(problem, training=not problem.stochastic)
     return replace(problem, dropout=0.0, zoneout=0.0)
 
 

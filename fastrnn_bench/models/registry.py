@@ -2,7 +2,7 @@
 
 import importlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -15,6 +15,7 @@ from fastrnn_bench.errors import InputError, unknown
 from fastrnn_bench.models import legacy, requirements
 from fastrnn_bench.models.definition import ModelDef, Unsupported
 from fastrnn_bench.models.problem import Problem
+from fastrnn_bench.models.workloads.user_cell import UserCell
 from fastrnn_bench.models.workloads.workload import Workload
 
 Creator = Callable[..., ModelDef]
@@ -38,6 +39,7 @@ class Model:
     uncapturable: str = ""  # the reason why it cannot be captured in a CUDA graph, if that is known
     seeded_zoneout: bool = False  # it supports any `Problem.zoneout`, and draws its masks as the reference does
     layouts: tuple[str, ...] = ()  # other projects' layouts that its module's weights can be mapped to
+    cell: UserCell | None = None  # the cell from which `register_cell` made this model
 
     @property
     def summary(self) -> str:
@@ -72,9 +74,7 @@ def contender(
 
     def add(create: Creator) -> Creator:
         model = Model(name=name, group=group, workload=workload, create=create, unavailable=requirement, **traits)
-        # A script or notebook may replace its own model, because a notebook's cell can run again.
-        if name in _models and not _models[name].origin == model.origin == "caller":
-            raise InputError(f"there is already a model named {name!r}")
+        _check_may_add(model)
         if not legacy.takes_problem(create):
             legacy.check_signature(name, create)
             model = replace(model, workload=replace(workload, reference=None))
@@ -82,6 +82,29 @@ def contender(
         return create
 
     return add
+
+
+def add_group(group: str, members: Sequence[Model]) -> None:
+    """Adds the models of a new group: all of them, or none if a name is taken."""
+    origins = {model.origin for model in (*models().values(), *members) if model.group == group}
+    if group == "all" or (group in groups() and origins != {"caller"}):
+        raise InputError(f"there is already a group named {group!r}")
+    for model in members:
+        _check_may_add(model)
+    _models.update({model.name: model for model in members})
+
+
+def _check_may_add(model: Model) -> None:
+    """A script or notebook may replace its own model, because a notebook's cell can run again."""
+    if model.name in _models and not _models[model.name].origin == model.origin == "caller":
+        raise InputError(f"there is already a model named {model.name!r}")
+
+
+def check_name(name: str, kind: str) -> None:
+    if not isinstance(name, str):
+        raise InputError(f"the first argument must be the {kind}'s name, not a {type(name).__name__}")
+    if not name or name != name.strip() or "," in name:
+        raise InputError(f"{name!r} cannot name a {kind}: a name has no commas, and no spaces at its ends")
 
 
 def fused_contender(name: str, group: str, workload: Workload, **traits: Any) -> Callable[[Creator], Creator]:
@@ -96,8 +119,7 @@ def register(name: str, *, group: str, computes: str | None = None) -> Callable[
     group's first. Any other creator is taken to be written for fastrnns: it gets fastrnns's keywords, and its
     results only have to be finite.
     """
-    if not name or name != name.strip() or "," in name:
-        raise InputError(f"{name!r} cannot name a model: a name has no commas, and no spaces at its ends")
+    check_name(name, "model")
     if not isinstance(computes, str | None):
         raise InputError(f"computes must be the name of a workload, such as 'lstm', not a {type(computes).__name__}")
     workloads: dict[str, Workload] = {}
@@ -109,7 +131,11 @@ def register(name: str, *, group: str, computes: str | None = None) -> Callable[
     computes = computes or next(iter(workloads))
     if computes not in workloads:
         raise unknown("workload", computes, workloads)
-    return contender(name, group, workloads[computes], origin=_origin.get())
+    return contender(name, group, workloads[computes], origin=current_origin())
+
+
+def current_origin() -> Origin:
+    return _origin.get()
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import cloudpickle  # type: ignore[import-untyped]
 from fastrnn_bench import _compat
 from fastrnn_bench.errors import InputError, one_line
 from fastrnn_bench.models import registry
+from fastrnn_bench.models.cell_group import add_cell
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -29,9 +30,13 @@ def serialize(model: registry.Model) -> bytes | None:
         return None
     # TorchScript and Triton compile from source code, and a notebook's source is only in linecache.
     sources = {name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and entry[1] is None}
+    # If the group is that of the caller's own cell, the worker needs that cell first.
+    members = [other for other in registry.models().values() if other.group == model.group]
+    cell = next((other.cell for other in members if other.cell and other.origin == "caller"), None)
+    creator = None if model.cell else (model.name, model.group, model.workload.name, model.create)
     payload = io.BytesIO()
     try:
-        _Pickler(payload).dump((model.name, model.group, model.workload.name, model.create, sources))
+        _Pickler(payload).dump((cell, creator, sources))
     except (pickle.PickleError, TypeError, RuntimeError) as error:
         raise InputError(
             f"the creator of {model.name!r} uses something that cannot be sent to a worker process "
@@ -41,6 +46,10 @@ def serialize(model: registry.Model) -> bytes | None:
 
 
 def deserialize(payload: bytes) -> None:
-    name, group, computes, create, sources = pickle.loads(payload)
+    cell, creator, sources = pickle.loads(payload)
     linecache.cache.update(sources)
-    registry.register(name, group=group, computes=computes)(create)
+    if cell and cell.name not in registry.groups():
+        add_cell(cell)
+    if creator:
+        name, group, computes, create = creator
+        registry.register(name, group=group, computes=computes)(create)

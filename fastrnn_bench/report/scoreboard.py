@@ -1,7 +1,8 @@
 """One contender against its baseline over many cases: each speed-up, their geometric mean, and the worst.
 
 A run has a scoreboard if at least three named cases each hold one contender and its baseline, at the same precisions.
-Cases at other precisions are left out, because they would bias the mean, and a note names them.
+Cases at other precisions are left out, because they would bias the mean, and a note names them. The contender of a
+registered cell is its fused model.
 """
 
 import statistics
@@ -17,6 +18,7 @@ from fastrnn_bench.report.page import Block, Heading, TextTable
 from fastrnn_bench.results.schema import CASE
 
 MIN_CASES = 3
+MAX_NAMES = 4
 FALLBACK_MARK = "†"
 
 _OF_BASELINE = ("status", "peak_mem_mb", "rel_error")
@@ -35,7 +37,7 @@ class Scoreboard:
 
     @property
     def title(self) -> str:
-        models, baselines = (", ".join(self.rows[column].unique()) for column in ("model", "baseline"))
+        models, baselines = (_names(self.rows[column]) for column in ("model", "baseline"))
         return f"Speed-up of {models} over {baselines}, on {self.rows['device_name'].iloc[0]}"
 
     @property
@@ -113,6 +115,13 @@ def line_names(board: Scoreboard) -> list[str]:
     return names
 
 
+def _names(models: pd.Series) -> str:
+    """Many names with the same ending are shortened to a pattern, such as *_triton."""
+    names = models.unique()
+    endings = {name.rpartition("_")[2] for name in names}
+    return f"*_{endings.pop()}" if len(names) > MAX_NAMES and len(endings) == 1 else ", ".join(names)
+
+
 def _details(row: pd.Series) -> list[str]:
     return [row["model"], *labels.shape_parts(row), row["variant"]]
 
@@ -122,6 +131,10 @@ def _contenders(results: pd.DataFrame) -> pd.DataFrame:
     rows = results[(results["case_name"] != "") & (results["baseline"] != "")]
     is_baseline = rows["model"] == rows["baseline"]
     contenders, baselines = rows[~is_baseline], rows[is_baseline]
+    is_loop_of_cell = contenders["baseline"].str.endswith("_compile") & contenders["model"].str.endswith(
+        ("_py", "_jit")
+    )
+    contenders = contenders[~is_loop_of_cell]
     contenders = contenders[contenders.groupby(group)["model"].transform("nunique") == 1]
     key = [*group, "launch", "phase"]
     contenders, baselines = (

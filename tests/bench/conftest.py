@@ -50,6 +50,8 @@ def in_process(monkeypatch):
 def cheap_compile(monkeypatch):
     """torch.compile still captures the graph, but skips Inductor, whose C++ build takes about a minute."""
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    with torch.compiler.config.patch(recompile_limit=8, accumulated_recompile_limit=256):  # building a model lifts them
+        yield
 
 
 @dataclass

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,13 +12,15 @@ from fastrnn_bench.measure.worker.harness import Gradients, ModelHarness, tensor
 from fastrnn_bench.models.case import Case
 from fastrnn_bench.models.definition import ModelDef
 from fastrnn_bench.models.precision import PRECISIONS, Precision
-from fastrnn_bench.models.problem import Problem, copy_of, without_randomness
+from fastrnn_bench.models.problem import Problem, copy_of, is_spiking, without_randomness
 from fastrnn_bench.models.workloads.workload import Workload
 from fastrnn_bench.results.schema import Finding
 from fastrnn_bench.results.stats import Outcome
 
 ERROR_FACTOR = 4  # a model may have this many times the error of the reference loop at the same precision
-KINK_FACTOR = 1.5  # it may also be off by this many times the effect of flipping every ReLU that is close to zero
+THRESHOLD_FACTOR = 1.5  # it may also be off by this many times the effect of crossing every threshold that is close
+SPIKE_MARGIN_FACTOR = 4  # times the minimum tolerance: how close to its threshold a neuron may fire or not
+WEAK_TOLERANCE = 0.5  # a check that lets an error of this size pass says little, and its row gets a note
 
 UNCHECKED = "unchecked: there is no reference for it, so it only has to be finite"
 
@@ -40,21 +41,28 @@ class GroundTruth:
 
         assert workload.reference is not None, "callers check that there is one"
         self._exact, rounded = run(workload.reference), run(workload.reference, precision)
-        flipped = run(workload.across_kinks(precision.kink_margin)) if workload.across_kinks else None
+        crossed = [run(variant) for variant in workload.across_thresholds(problem, precision.kink_margin)]
         self._tolerances = {}
         for name, exact in self._exact.items():
-            minimum = min_tolerance + (KINK_FACTOR * _relative_error(flipped[name], exact) if flipped else 0)
+            effect_of_crossing = math.hypot(*(_relative_error(tensors[name], exact) for tensors in crossed))
+            minimum = min_tolerance + THRESHOLD_FACTOR * effect_of_crossing
             error = _relative_error(rounded[name], exact)
             self._tolerances[name] = max(ERROR_FACTOR * error, minimum) if math.isfinite(error) else minimum
 
     def finding(self, name: str, tensor: Tensor | None) -> Finding:
         exact, finding = self._exact[name], Finding(tensor=name, tolerance=self._tolerances[name])
-        if tensor is None:
-            return replace(finding, defect="is missing")
+        if tensor is None:  # autograd gives no gradient to a tensor that the output does not depend on
+            return replace(finding, defect="is missing") if exact.any() else replace(finding, error=0.0)
         if tensor.shape != exact.shape:
             return replace(finding, defect=f"has shape {tuple(tensor.shape)}, not {tuple(exact.shape)}")
         error = _relative_error(tensor, exact)
         return replace(finding, error=error) if math.isfinite(error) else _finite(finding, False)
+
+    def findings(self, whole: str, names: Sequence[str], tensors: Sequence[Tensor | None]) -> list[Finding]:
+        """A finding for each tensor or, if their number is wrong, one for the `whole`."""
+        if len(tensors) != len(names):
+            return [Finding(tensor=whole, defect=f"should hold {len(names)} tensors, not {len(tensors)}")]
+        return [self.finding(name, tensor) for name, tensor in zip(names, tensors, strict=True)]
 
 
 class Reference:
@@ -69,10 +77,13 @@ class Reference:
         self._seed, self._zoneout = case.seed, zoneout
         # Rounded to the case's dtype once, so that fp64 starts from the very values that the models get.
         self._problem = copy_of(workload.make_problem(case), self.precision.dtype, device)
-        names = ["x", *(f"{state}0" for state in workload.outputs if state != "y")]
+        states = [name for name in workload.outputs if name != "y"]
+        names = ["x", *(f"{state}0" if state.isalpha() else f"initial {state}" for state in states)]
         inputs = zip(names, tensors_in(self._problem.inputs), strict=False)
         self._input_gradients = [f"gradient of {name}" for name, tensor in inputs if tensor.requires_grad]
         self._weight_gradients = [f"gradient of {name}" for name in self._problem.weights]
+        self._cached_truth: GroundTruth | None = None
+        self._followed_spikes: Tensor | None = None
 
     def problem(self) -> Problem:
         """A fresh copy of the problem, with the workload's dropout and zoneout rates."""
@@ -93,27 +104,43 @@ class Reference:
         """A finding for each tensor of a forward's result, and for each gradient if they are given."""
         if self.workload.reference is None:
             return check_finite(result, gradients)
-        findings = self._compare("the result", self.workload.outputs, list(tensors_in(result)))
+        outputs = list(tensors_in(result))
+        truth = self._ground_truth(outputs)
+        findings = truth.findings("the result", self.workload.outputs, outputs)
         if gradients is not None:
-            findings += self._compare("params", self._weight_gradients, gradients.params)
-            findings += self._compare("the inputs", self._input_gradients, gradients.inputs)
+            findings += truth.findings("params", self._weight_gradients, gradients.params)
+            findings += truth.findings("the inputs", self._input_gradients, gradients.inputs)
         return findings
 
-    @cached_property
-    def _ground_truth(self) -> GroundTruth:
-        def one_iteration(harness: ModelHarness) -> Tensors:
-            tensors = tensors_in([self.iterate(harness, backward=True), harness.gradients()])
-            names = [*self.workload.outputs, *self._input_gradients, *self._weight_gradients]
-            return dict(zip(names, tensors, strict=True))
+    def _ground_truth(self, outputs: Sequence[Tensor]) -> GroundTruth:
+        """All models share one ground truth, except those of a spiking cell.
 
-        return GroundTruth(
-            self.workload, self.checked_problem(), self.precision, one_iteration, self.precision.min_tolerance
-        )
+        Rounding decides whether a neuron at its threshold fires, and that spike changes everything after it. So in
+        such cases the reference fires where the model did, and all else can be compared as closely as usual.
+        """
+        if is_spiking(self._problem) and outputs and outputs[0].shape == self._problem.grad_output.shape:
+            spikes = outputs[0].detach().to(self._problem.device) > 0.5
+            if self._followed_spikes is None or not torch.equal(spikes, self._followed_spikes):
+                self._cached_truth, self._followed_spikes = None, spikes
+        if self._cached_truth is None:
+            problem, min_tolerance = self.checked_problem(), self.precision.min_tolerance
+            if is_spiking(problem):
+                problem = replace(
+                    problem, spikes=self._followed_spikes, spike_margin=SPIKE_MARGIN_FACTOR * min_tolerance
+                )
+            self._cached_truth = GroundTruth(self.workload, problem, self.precision, self._tensors_of, min_tolerance)
+        return self._cached_truth
 
-    def _compare(self, whole: str, names: Sequence[str], tensors: Sequence[Tensor | None]) -> list[Finding]:
-        if len(tensors) != len(names):
-            return [Finding(tensor=whole, defect=f"should hold {len(names)} tensors, not {len(tensors)}")]
-        return [self._ground_truth.finding(name, tensor) for name, tensor in zip(names, tensors, strict=True)]
+    def _tensors_of(self, harness: ModelHarness) -> Tensors:
+        """Runs an iteration of the reference, and names its results and gradients."""
+        result = self.iterate(harness, backward=True)
+        leaves = [
+            *(tensor for tensor in tensors_in(harness.definition.inputs) if tensor.requires_grad),
+            *harness.params,
+        ]
+        gradients = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]
+        names = [*self.workload.outputs, *self._input_gradients, *self._weight_gradients]
+        return dict(zip(names, tensors_in([result, gradients]), strict=True))
 
 
 def check_finite(result: Any, gradients: Gradients | None) -> list[Finding]:
@@ -135,7 +162,15 @@ def to_outcome(findings: Sequence[Finding], backend: str) -> Outcome:
     if failures := [finding for finding in findings if not finding.passed]:
         message = str(failures[0]) + (f", and {len(failures) - 1} more" if len(failures) > 1 else "")
         return Outcome(status="wrong", message=message, backend=backend, rel_error=rel_error)
-    return Outcome(status="ok", message="" if errors else UNCHECKED, backend=backend, rel_error=rel_error)
+    message = _weak_check_note(findings) if errors else UNCHECKED
+    return Outcome(status="ok", message=message, backend=backend, rel_error=rel_error)
+
+
+def _weak_check_note(findings: Sequence[Finding]) -> str:
+    tolerance, tensor = max((finding.tolerance or 0, finding.tensor) for finding in findings)
+    if tolerance < WEAK_TOLERANCE:
+        return ""
+    return f"weakly checked: rounding changes {tensor} so much that its tolerance is {tolerance:.2g}"
 
 
 def _finite(finding: Finding, is_finite: bool) -> Finding:

@@ -12,7 +12,7 @@ from fastrnn_bench.measure.worker.built import BuiltModel
 from fastrnn_bench.measure.worker.harness import ModelHarness, tensors_in
 from fastrnn_bench.measure.worker.optimiser import MOMENTUM
 from fastrnn_bench.models.case import Case
-from fastrnn_bench.models.problem import Problem, copy_of
+from fastrnn_bench.models.problem import Problem, copy_of, is_spiking
 from fastrnn_bench.models.registry import Model
 from fastrnn_bench.results.schema import Finding
 
@@ -29,6 +29,8 @@ def check_training(model: Model, case: Case, device: torch.device) -> list[Findi
     reference = Reference(model.workload, case, device)
     problem = reference.checked_problem()
     harness = BuiltModel(model, reference.checked_problem(), case).harness
+    if is_spiking(problem) or not problem.weights:
+        return []  # a spike that rounding flips would change every later step, or there is nothing to train
     if not _loss(harness.forward(), case.batch).requires_grad:
         return []  # the model has a backward pass of its own, so autograd cannot train it on this loss
 
@@ -49,8 +51,10 @@ def _learning_rate(reference: Reference) -> float:
     assert reference.workload.reference is not None, "callers check that there is one"
     problem = reference.checked_problem()
     problem = copy_of(problem, torch.float64, problem.device)
-    loss = _loss(reference.workload.reference(problem).forward(*problem.inputs), problem.batch)
-    slope = sum(gradient.square().sum().item() for gradient in torch.autograd.grad(loss, [*problem.weights.values()]))
+    model = reference.workload.reference(problem)
+    loss = _loss(model.forward(*problem.inputs), problem.batch)
+    gradients = torch.autograd.grad(loss, list(model.params), materialize_grads=True)
+    slope = sum(gradient.square().sum().item() for gradient in gradients)
     return FIRST_LOSS_DROP * loss.item() / slope if slope else 0.0
 
 

@@ -5,7 +5,7 @@ Triton and Inductor cache what they compile on disk, where the rounds find it. T
 """
 
 import os
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from queue import SimpleQueue
@@ -15,6 +15,7 @@ import torch
 from fastrnn_bench.measure.manager.process import Worker
 from fastrnn_bench.measure.messages import Job, Reply
 from fastrnn_bench.measure.planning.task import BuildKey, Task
+from fastrnn_bench.models.case import Case
 
 MAX_WORKERS = 12
 GPU_BYTES_PER_WORKER = 4 * 2**30
@@ -29,11 +30,15 @@ def worker_count(device: torch.device) -> int:
 
 
 def precompile(
-    tasks: Sequence[Task], new_worker: Callable[[], Worker], count: int, preloading: Sequence[Worker] = ()
+    tasks: Sequence[Task],
+    new_worker: Callable[[], Worker],
+    count: int,
+    preloading: Mapping[Worker, Collection[Case]] | None = None,
 ) -> dict[BuildKey, float]:
     """Builds and calls each model in `count` workers, and returns the seconds that each model took.
 
-    Short-lived workers divide the models among them. Meanwhile each of the `preloading` workers builds all of them.
+    Short-lived workers divide the models among them. Meanwhile each of the `preloading` workers builds all the models
+    of its own cases.
 
     A failure is not reported here, because it may only be a lack of memory that comes from sharing the GPU. A real
     failure happens again when the model's rows are measured, and they report it.
@@ -41,10 +46,12 @@ def precompile(
     # Of the tasks that share a build, one with a backward pass compiles the most. The longest jobs go first.
     by_build = {task.build_key: task for task in sorted(tasks, key=lambda task: task.backward)}
     ordered = sorted(by_build.values(), key=lambda task: not task.backward)
+    preloading = preloading or {}
 
     def preload_all(worker: Worker) -> None:
-        for task in ordered:
-            if worker.run("preload", task).outcome.status == "oom":
+        # It starts from the other end, so that it does not compile a model while a short-lived worker does.
+        for task in reversed(ordered):
+            if task.case in preloading[worker] and worker.run("preload", task).outcome.status == "oom":
                 worker.stop()  # otherwise it would hold that memory while other workers measure
                 return
 

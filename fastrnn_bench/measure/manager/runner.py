@@ -1,8 +1,8 @@
-"""Carries out a plan. Each round runs in a fresh worker, and each finished row goes straight into the run folder."""
+"""Carries out a plan. Each round runs in fresh workers, and each finished row goes straight into the run folder."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
@@ -16,6 +16,15 @@ from fastrnn_bench.models.case import Case
 from fastrnn_bench.results.folder import RunFolder
 
 MAX_PRELOADING_WORKERS = 4
+
+
+@dataclass(frozen=True)
+class _Shard:
+    """The cases of one round that one worker measures."""
+
+    round_number: int
+    cases: frozenset[Case]
+    worker: Worker
 
 
 class Observer(Protocol):
@@ -32,16 +41,21 @@ class Observer(Protocol):
 def execute(plan: Plan, folder: RunFolder, observer: Observer) -> None:
     """Measures every round of every row that the folder still lacks."""
     with ExitStack() as stack:
-        rounds = max(task.rounds for task in plan.tasks)
-        workers = [stack.enter_context(Worker(plan.device, plan.plugins)) for _ in range(rounds)]
-        compile_s = _precompile_pending(plan, folder, workers, observer)
+        shards = [
+            _Shard(round_number, cases, stack.enter_context(Worker(plan.device, plan.plugins)))
+            for round_number, cases in _divide(plan)
+        ]
+        compile_s = _precompile_pending(plan, folder, shards, observer)
 
-        for round_number, worker in enumerate(workers, start=1):
+        for index, shard in enumerate(shards):
+            round_number, worker = shard.round_number, shard.worker
             # A model's phases run from the least work to the most, so once one capture fails, the later ones would too.
             uncapturable: dict[tuple[str, Case], Reply] = {}
-            idle_workers = sum(later.is_running for later in workers[round_number:])
+            idle_workers = sum(later.worker.is_running for later in shards[index + 1 :])
             with worker:
                 for task in shuffled(plan.tasks, round_number):
+                    if task.case not in shard.cases:
+                        continue
                     observer.row_started(task, round_number)
                     if not folder.wants(task.key, round_number):
                         continue
@@ -59,18 +73,30 @@ def execute(plan: Plan, folder: RunFolder, observer: Observer) -> None:
     folder.finish()
 
 
+def _preloading_limit(plan: Plan) -> int:
+    return min(worker_count(plan.device) // 2, MAX_PRELOADING_WORKERS)
+
+
+def _divide(plan: Plan) -> list[tuple[int, frozenset[Case]]]:
+    """The round and the cases of each worker. With few rounds, several workers share each, and preload in parallel."""
+    rounds = max(task.rounds for task in plan.tasks)
+    cases = list(dict.fromkeys(task.case for task in plan.tasks))
+    count = max(1, min(_preloading_limit(plan) // rounds, len(cases)))
+    return [(number, frozenset(cases[first::count])) for number in range(1, rounds + 1) for first in range(count)]
+
+
 def _precompile_pending(
-    plan: Plan, folder: RunFolder, workers: Sequence[Worker], observer: Observer
+    plan: Plan, folder: RunFolder, shards: Sequence[_Shard], observer: Observer
 ) -> dict[BuildKey, float]:
-    """Compiles the models of the unfinished rows in parallel, if the machine has room. `workers` are the rounds'."""
+    """Compiles the models of the unfinished rows in parallel, if the machine has room."""
     pending = [task for task in plan.tasks if folder.wants(task.key, task.rounds) and not skip_reply(task, plan.device)]
     if not pending or (count := worker_count(plan.device)) <= 1:
         return {}
     observer.precompiling()
     with_work = [
-        worker
-        for round_number, worker in enumerate(workers, start=1)
-        if any(folder.wants(task.key, round_number) for task in pending)
+        shard
+        for shard in shards
+        if any(task.case in shard.cases and folder.wants(task.key, shard.round_number) for task in pending)
     ]
-    preloading = with_work[: min(count // 2, MAX_PRELOADING_WORKERS)]
+    preloading = {shard.worker: shard.cases for shard in with_work[: _preloading_limit(plan)]}
     return precompile(pending, partial(Worker, plan.device, plan.plugins), count, preloading)

@@ -9,6 +9,9 @@ from fastrnn_bench.measure.worker.harness import ModelHarness
 
 
 def observe_backend(harness: ModelHarness) -> str:
+    ours = _fastrnn_kernels_backend(harness)
+    if ours.startswith("triton"):  # `Scan` captures its cell with Dynamo, which would look like torch.compile below
+        return ours
     events = _compat.host_events(harness.forward)
     names = {name.partition(": ")[0] for name, _ in events}  # a compiled region's name ends with its number
     for event, backend in _compat.BACKEND_EVENTS.items():
@@ -16,7 +19,7 @@ def observe_backend(harness: ModelHarness) -> str:
             return backend
     if any(scope == _compat.TORCHSCRIPT_SCOPE for _, scope in events):
         return "torchscript"
-    return _fastrnn_kernels_backend(harness) or "torch"
+    return ours or "torch"
 
 
 def _fastrnn_kernels_backend(harness: ModelHarness) -> str:

@@ -109,13 +109,12 @@ class JobRunner:
         gc.freeze()  # so that the next collection does not scan all of torch's objects again
 
     def _keep_if_possible(self, build: _Build) -> None:
-        # A torch.compile model cannot be kept, because building the next one resets the compiler.
-        uses_torch_compile = build.timed.backend == "inductor"
+        _ = build.timed.backend  # observing it takes two forward passes, which need not wait for the round
         build.timed.harness.clear_gradients()
         if self._device.type == "cuda":
             limit = MAX_PRELOADED_SHARE * torch.cuda.mem_get_info()[1]
             self._has_room_to_preload = torch.cuda.memory_allocated() <= limit
-        if self._has_room_to_preload and not uses_torch_compile:
+        if self._has_room_to_preload:
             self._preloaded[build.key] = build
 
     def _apply_settings(self, task: Task) -> registry.Model:

@@ -52,13 +52,13 @@ def _elman(w: Weights, x: Tensor, h: Tensor, activate: Callable[[Tensor], Tensor
     return (activate(_projection(w, "ih", x) + _projection(w, "hh", h)),)
 
 
-def _relu_across_kink(margin: float) -> Callable[[Problem], ModelDef]:
+def _relu_across_kink(problem: Problem, margin: float) -> list[Callable[[Problem], ModelDef]]:
     def relu(a: Tensor) -> Tensor:
         value = a.detach()
         near = value.abs() < margin * value.square().mean().sqrt()
         return value.relu() + ((value > 0) ^ near) * (a - value)
 
-    return Cell(partial(_elman, activate=relu)).reference
+    return [Cell(partial(_elman, activate=relu)).reference]
 
 
 def _lstm_cell(*norm_weights: str, carried: bool = False, eps: float = EPS) -> Cell:
@@ -119,7 +119,7 @@ LAYERNORM_GRU = Cell(_gru, gates=3, norm_weights=_GAINS).workload("layernorm_gru
 
 RNN_TANH = Cell(_elman).workload("rnn_tanh", "rnn_tanh_cudnn")
 RNN_RELU = Cell(partial(_elman, activate=torch.relu)).workload(
-    "rnn_relu", "rnn_relu_cudnn", across_kinks=_relu_across_kink
+    "rnn_relu", "rnn_relu_cudnn", across_thresholds=_relu_across_kink
 )
 
 INDRNN = Cell(_elman, diagonal=True).workload("indrnn", "indrnn_jit")

@@ -74,7 +74,7 @@ class Cell:
                 weights |= {kind + suffix: norm_weights[kind]() for kind in self.norm_weights}
         x = normal(T, B, I, grad=case.input_grad)
         states = tuple(normal(L * D, B, P if name == "h" else H, grad=case.state_grad) for name in self.states)
-        return cpu_problem(case, weights, (x, _as_torch_state(states)), normal(T, B, D * P))
+        return cpu_problem(case, weights, (x, as_torch_state(states)), normal(T, B, D * P))
 
     def reference(self, problem: Problem) -> ModelDef:
         """The reference loop. It supports lengths and zoneout, but not dropout, which is checked at a rate of 0."""
@@ -89,7 +89,7 @@ class Cell:
                 ]
                 x = torch.cat([y for y, _ in directions], dim=2)
                 finals += [final for _, final in directions]
-            return x, _as_torch_state(tuple(map(torch.stack, zip(*finals, strict=True))))
+            return x, as_torch_state(tuple(map(torch.stack, zip(*finals, strict=True))))
 
         return sequence_model(problem, forward, problem.weights.values())
 
@@ -139,6 +139,6 @@ def length_range(seq_len: int) -> tuple[int, int]:
     return shortest, max(shortest, 99 * seq_len // 100) + 1
 
 
-def _as_torch_state(states: States) -> Any:
+def as_torch_state(states: States) -> Any:
     """torch.nn passes an LSTM's states as a tuple, and a single state as a bare tensor."""
     return states if len(states) > 1 else states[0]

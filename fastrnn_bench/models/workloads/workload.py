@@ -1,6 +1,6 @@
 """`Workload`: a computation that several models implement, such as an LSTM."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fastrnn_bench.models.case import Case
@@ -18,9 +18,9 @@ class Workload:
     # A plain torch loop that shares no code with any model. In fp64 it gives the ground truth, and at a case's own
     # precision its error sets the tolerance. It must stay naive: a cleverer loop rounds less than a correct model may.
     reference: Callable[[Problem], ModelDef] | None
-    # For an activation with a kink, where its gradient jumps, as ReLU's does at 0. Given a margin, it returns the
-    # reference with the other side's slope for every pre-activation that lies within that margin of the kink.
-    across_kinks: Callable[[float], Callable[[Problem], ModelDef]] | None = None
+    # For a workload with thresholds, such as ReLU's at 0. Given a margin, it returns variants of the reference. Between
+    # them, they put every value that lies within that margin of a threshold on its other side.
+    across_thresholds: Callable[[Problem, float], Sequence[Callable[[Problem], ModelDef]]] = lambda problem, margin: ()
     baseline: str = ""  # the model that speed-ups are relative to
     caveat: str = ""  # how this workload does less work than its name or its group suggests
     caveat_holds: Callable[[Case], bool] = lambda case: True

@@ -30,4 +30,11 @@ _WORKLOAD = re.compile(r"^(vl|gru|rnn_tanh|rnn_relu|indrnn|resnet\d+)_|_(layerno
 def assign_colours(models: Iterable[str]) -> dict[str, ColorType]:
     spare = colormaps["tab20b"]
     shades = itertools.cycle(spare(4 * hue + shade) for shade in (2, 0, 3, 1) for hue in (4, 2, 1, 3, 0))
-    return {model: _FIXED.get(_WORKLOAD.sub("", model)) or next(shades) for model in sorted(set(models))}
+    names = set(models)
+    return {model: _FIXED.get(_implementation(model, names)) or next(shades) for model in sorted(names)}
+
+
+def _implementation(model: str, models: set[str]) -> str:
+    """The models of a registered cell are known by their baseline, and are named as in `peephole_py`."""
+    cell, _, implementation = model.rpartition("_")
+    return implementation if f"{cell}_compile" in models else _WORKLOAD.sub("", model)

@@ -192,6 +192,22 @@ def test_precompiling_counts_as_setup_and_leaves_failures_to_the_rows(bench, mon
     assert (tmp_path / "builds").read_text() == ".."  # once for the caches, and once by the round's own worker
 
 
+def test_workers_that_share_a_round_each_measure_the_cases_that_they_preloaded(monkeypatch):
+    jobs = []
+
+    def run(worker, job, task):
+        jobs.append((job, worker, task.model, task.case.batch))
+        return Reply(timed(1.0))
+
+    monkeypatch.setattr(Worker, "run", run)
+    monkeypatch.setattr("fastrnn_bench.measure.manager.runner.worker_count", lambda device: 12)
+    rows = fb.run(models=["py", "cudnn"], batch=[1, 2, 3, 4, 5, 6], device="cpu", phase="train", rounds=1)
+    preloaded, measured = ([rest for job, *rest in jobs if job == kind] for kind in ("preload", "measure"))
+    assert len(measured) == len(preloaded) == 12 and set(map(tuple, measured)) == set(map(tuple, preloaded))
+    assert len({worker for worker, *_ in measured}) == 4 and set(rows["status"]) == {"ok"}
+    assert len({(worker, batch) for worker, _, batch in measured}) == 6  # the models of a case share a process
+
+
 @pytest.mark.slow
 def test_a_run_goes_on_where_only_one_worker_can_start(bench, monkeypatch):
     start, started = Worker._start, []
