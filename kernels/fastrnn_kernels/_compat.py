@@ -48,7 +48,7 @@ def can_relaunch(kernel: Any) -> bool:
     return hasattr(type(kernel), "__getitem__")
 
 
-# Gluon is experimental. If any of these names is missing, the Hopper engine is not offered.
+# Gluon is experimental. If any of these names is missing, the Gluon engine is not offered.
 
 GLUON_NAMES = (
     "BlockedLayout DistributedLinearLayout DotOperandLayout NVMMADistributedLayout NVMMASharedLayout SliceLayout "
@@ -67,7 +67,7 @@ try:
     for _name in GLUON_NAMES.split():
         getattr(gl, _name)
 except (ImportError, AttributeError) as error:
-    GLUON_MISSING = f"the faster Hopper engine needs Gluon, which this Triton lacks ({error})"
+    GLUON_MISSING = f"the fastest engine needs Gluon, which this Triton lacks ({error})"
     gluon_jit = constexpr_function = _undecorated
     gl = mma_v2 = fence_async_shared = warpgroup_mma = warpgroup_mma_wait = None
 else:

@@ -5,8 +5,10 @@ import pytest
 import torch
 
 from fastrnn_kernels._compat import INTERPRETED
-from fastrnn_kernels.planning import planner
+from fastrnn_kernels.engines.gluon.engine import Gluon
+from fastrnn_kernels.planning import gpu, planner
 from fastrnn_kernels.runtime import replay
+from tests.kernels.stub_driver import GPUS
 
 
 @pytest.fixture
@@ -68,6 +70,8 @@ def force_engine(monkeypatch):
     engines, plan_for = planner.ONE_LAUNCH_ENGINES, planner.plan_for.__wrapped__
 
     def force(*names, otherwise=pytest.fail):
+        names += ("hopper",) * ("gluon" in names)  # which is its name on sm_90
+
         @functools.cache
         def forced(*args):
             plan = plan_for(*args)._replace(loses_to_cudnn=False)
@@ -94,6 +98,31 @@ def engine_of_the_run(request):
     launches = "device" in request.fixturenames or request.node.get_closest_marker("gpu")
     if (name := request.config.getoption("engine")) and launches and "force_engine" not in request.fixturenames:
         request.getfixturevalue("force_engine")(name, otherwise=pytest.skip)
+
+
+@pytest.fixture(autouse=True)
+def gpu_of_the_run(request, monkeypatch):
+    """With TRITON_OVERRIDE_ARCH=sm80, `pytest --plan-for GPU` runs an older card's plans and code on a newer one."""
+    if name := request.config.getoption("plan_for"):
+        monkeypatch.setattr(gpu, "describe", lambda device: GPUS[name])
+
+
+@pytest.fixture
+def unless_it_fits():
+    """What to do if a forced plan does not exist. The tests' sizes are chosen so that an H100 has them all."""
+    return pytest.fail if gpu.describe(torch.device("cuda", 0)).capability == 90 else pytest.skip
+
+
+@pytest.fixture
+def force_gluon_tiling(force_engine, unless_it_fits, monkeypatch):
+    def force(is_wanted):
+        def chosen(*args, candidates=Gluon.candidates):
+            return ((S, time) for S, time in candidates(*args) if is_wanted(S))
+
+        monkeypatch.setattr(Gluon, "candidates", chosen)
+        force_engine("gluon", otherwise=unless_it_fits)
+
+    return force
 
 
 @pytest.fixture

@@ -66,10 +66,16 @@ def nodes_of(step):
 
 
 def build_case(case, T=3, B=2, I=5, H=12, device="cpu", dtype=torch.float64):
-    """The cell, its input and its state. No parameter stays at zero or one, where it would hide a mistake."""
+    """The cell, its input and its state. No parameter stays at zero or one, where it would hide a mistake.
+
+    Some cells draw their recurrent weights from N(0, 1). They are then chaotic, and their own loop in fp32 is as much
+    as 3% off after 12 steps, so those weights are scaled down.
+    """
     cell = case.build(I, H)
     with torch.no_grad():
         for parameter in cell.parameters():
+            if parameter.numel() >= H > 1 and parameter.std() > 0.8:
+                parameter /= H**0.5 if parameter.dim() > 1 else 4
             parameter += 0.2 * torch.randn_like(parameter) / (H**0.5 if parameter.dim() > 1 else 1)
     return cell.to(device, dtype), *draw_arguments(case, T, B, I, H, device, dtype)
 

@@ -13,9 +13,11 @@ from fastrnn_kernels.sizes import KB, MB
 
 GPUS = {
     "A100": Gpu(80, 108, 163 * KB, 40 * MB),
+    "RTX 3090": Gpu(86, 82, 99 * KB, 6 * MB),
     "RTX 4090": Gpu(89, 128, 99 * KB, 72 * MB),
     "H100": Gpu(90, 132, 227 * KB, 50 * MB),
     "B200": Gpu(100, 148, 227 * KB, 126 * MB),
+    "RTX 5090": Gpu(120, 170, 99 * KB, 96 * MB),
 }
 STREAM = 77
 

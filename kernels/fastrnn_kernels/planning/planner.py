@@ -13,14 +13,14 @@ from .._compat import INTERPRETED
 from ..device.spec import Recurrence
 from ..engines.diagonal import DIAGONAL
 from ..engines.engine import Engine, Plan
-from ..engines.hopper import HOPPER
+from ..engines.gluon import GLUON, HOPPER
 from ..engines.persistent import PERSISTENT
 from ..engines.stepwise import STEPWISE
 from ..engines.streamed import STREAMED
 from . import gpu as gpus
 from .gpu import Gpu
 
-ONE_LAUNCH_ENGINES: list[Engine] = [DIAGONAL, HOPPER, PERSISTENT, STREAMED]
+ONE_LAUNCH_ENGINES: list[Engine] = [DIAGONAL, HOPPER, GLUON, PERSISTENT, STREAMED]
 
 # Where cuDNN cannot run a call, a single launch may take this much more GPU time than the stepwise engine, because that
 # engine's launches come from Python.

@@ -6,7 +6,6 @@ import random
 import pytest
 import torch
 
-from fastrnn_kernels.engines.hopper import HOPPER
 from tests.kernels.helpers import DTYPES, MODULES, assert_as_accurate_as_torch, assert_right, build, inputs_for
 
 FACTORS = {
@@ -112,15 +111,13 @@ def test_a_short_sequence_at_gain_one(name, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("engine", ["hopper", "persistent", "streamed", "stepwise"])
+@pytest.mark.parametrize("engine", ["gluon", "persistent", "streamed", "stepwise"])
 @pytest.mark.parametrize(
     ("name", "precision", "B", "H"),
     [("lstm", "tf32", 64, 512), ("ln_lstm", "fp16", 37, 200), ("ln_gru", "bf16", 300, 72), ("tanh", "fp16", 9, 650)],
 )
-def test_each_engine_in_turn(engine, name, precision, B, H, force_engine):
-    if engine == "hopper" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
-    force_engine(engine, otherwise=pytest.fail if torch.cuda.get_device_capability() == (9, 0) else pytest.skip)
+def test_each_engine_in_turn(engine, name, precision, B, H, force_engine, unless_it_fits):
+    force_engine(engine, otherwise=unless_it_fits)
     case = {"module": name, "precision": precision, "layers": 1, "flow": "bidirectional", "lengths": "lengths"}
     case |= {"zoneout": "zoneout_training", "dropout": 0.0, "bias": True, "state": "given", "batch_first": False}
     module, args, call = prepare(case, 30, B, 24, H, "cuda")
@@ -143,20 +140,13 @@ def test_each_engine_in_turn(engine, name, precision, B, H, force_engine):
         (256, 8, 300),
     ],
 )
-def test_each_hopper_tiling(rows, BB, H, name, precision, force_engine, monkeypatch):
+def test_each_gluon_tiling(rows, BB, H, name, precision, force_gluon_tiling):
     """Two groups, the second one short."""
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
     if (name, rows) == ("tanh", 256):
         pytest.skip("only cells with gates have this tiling")
-
-    def chosen(*args, candidates=HOPPER.candidates):
-        for S, time in candidates(*args):
-            if S.shape.BB == BB and (S.products[0].slices.weight_rows == rows if rows else S.shape.tiles == 1):
-                yield S, time
-
-    monkeypatch.setattr(HOPPER, "candidates", chosen)
-    force_engine("hopper")
+    force_gluon_tiling(
+        lambda S: S.shape.BB == BB and (S.products[0].slices.weight_rows == rows if rows else S.shape.tiles == 1)
+    )
     module = build(name, 24, H, "cuda", precision)
     x, states = inputs_for(module, 12, BB + 1)
     assert_as_accurate_as_torch(module, precision, x, states, loop_dtype=torch.float16 if precision == "tf32" else None)

@@ -5,7 +5,6 @@ import torch
 
 import fastrnn_kernels as fk
 from fastrnn_kernels.compiler.frontend import trees
-from fastrnn_kernels.engines.hopper import HOPPER
 from tests.kernels.engines.awkward_cells import AWKWARD, WITHOUT_RESETS
 from tests.kernels.helpers import DTYPES, EPSILONS, error
 from tests.kernels.scan_helpers import assert_as_accurate_as_the_loop, build_case, draw_arguments, ragged
@@ -27,16 +26,14 @@ def assert_accurate(name, precision, B, H):
 @pytest.mark.parametrize(
     ("engine", "precision", "B", "H"),
     [
-        ("hopper", "fp16", 250, 400),  # in waves
-        ("persistent", "fp32", 37, 100),
+        ("gluon", "fp16", 250, 400),  # in waves
+        ("persistent", "tf32", 37, 100),
         ("streamed", "tf32", 37, 200),
         ("stepwise", "bf16", 5, 200),
     ],
 )
-def test_each_engine_runs_each_cell(engine, precision, B, H, name, force_engine):
-    if engine == "hopper" and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
-    force_engine(engine)
+def test_each_engine_runs_each_cell(engine, precision, B, H, name, force_engine, unless_it_fits):
+    force_engine(engine, otherwise=unless_it_fits)
     cell, xs, state = assert_accurate(name, precision, B, H)
     with torch.no_grad():
         inferred = trees.leaves(fk.scan(cell, xs, state, engine="triton"))
@@ -47,13 +44,6 @@ def test_each_engine_runs_each_cell(engine, precision, B, H, name, force_engine)
 
 @pytest.mark.parametrize("name", ["slstm", "reset_first_gru", "projected_lstm", "heads_with_norms"])
 @pytest.mark.parametrize(("BB", "warps", "H", "precision"), [(2, 4, 36, "tf32"), (16, 8, 500, "bf16")])
-def test_the_smallest_and_the_widest_hopper_tiles(name, BB, warps, H, precision, force_engine, monkeypatch):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
-
-    def chosen(*args, candidates=HOPPER.candidates):
-        return ((S, time) for S, time in candidates(*args) if (S.shape.BB, S.shape.warps) == (BB, warps))
-
-    monkeypatch.setattr(HOPPER, "candidates", chosen)
-    force_engine("hopper")
+def test_the_smallest_and_the_widest_gluon_tiles(name, BB, warps, H, precision, force_gluon_tiling):
+    force_gluon_tiling(lambda S: (S.shape.BB, S.shape.warps) == (BB, warps))
     assert_accurate(name, precision, BB + 1, H)

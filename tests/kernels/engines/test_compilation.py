@@ -48,30 +48,36 @@ def assert_fits(plan, kernels, gpu):
 @pytest.mark.parametrize(
     ("gpu", "name", "precision", "B", "H", "engine"),
     [
-        ("A100", "lstm", "tf32", 32, 512, "persistent"),
-        pytest.param("A100", "ln_gru", "bf16", 64, 200, "persistent", marks=slow),
-        pytest.param("RTX 4090", "lstm", "fp16", 64, 512, "persistent", marks=slow),
-        ("RTX 4090", "gru", "tf32", 32, 650, "streamed"),
-        ("H100", "lstm", "fp16", 64, 512, "hopper"),
+        ("A100", "lstm", "fp16", 32, 512, "gluon"),
+        pytest.param("A100", "ln_gru", "fp32", 64, 200, "gluon", marks=slow),
+        pytest.param("RTX 3090", "gru", "tf32", 32, 650, "gluon", marks=slow),
+        pytest.param("RTX 4090", "lstm", "bf16", 16, 768, "gluon", marks=slow),
+        pytest.param("B200", "lstm", "bf16", 128, 512, "gluon", marks=slow),
+        pytest.param("RTX 5090", "ln_lstm", "tf32", 64, 256, "gluon", marks=slow),
+        pytest.param("H100", "lstm", "fp16", 64, 512, "hopper", marks=slow),
         pytest.param("H100", "lstm", "tf32", 16, 768, "hopper", marks=slow),
         pytest.param("H100", "ln_lstm", "bf16", 100, 650, "hopper", marks=slow),
         pytest.param("H100", "relu", "fp16", 128, 256, "hopper", marks=slow),
         ("H100", "ln_gru", "tf32", 3, 37, "hopper"),
         pytest.param("H100", "lstm", "tf32", 48, 1200, "hopper", marks=slow),
+        pytest.param("H100", "lstm", "fp32", 64, 512, "hopper", marks=slow),
+        ("A100", "lstm", "tf32", 32, 512, "persistent"),
+        pytest.param("A100", "ln_gru", "bf16", 64, 200, "persistent", marks=slow),
+        pytest.param("RTX 4090", "lstm", "fp16", 64, 512, "persistent", marks=slow),
         pytest.param("H100", "gru", "fp32", 16, 256, "persistent", marks=slow),
+        pytest.param("B200", "lstm", "fp32", 16, 256, "persistent", marks=slow),
+        pytest.param("B200", "gru", "fp32", 64, 350, "persistent", marks=slow),
+        ("RTX 4090", "gru", "tf32", 32, 650, "streamed"),
         pytest.param("H100", "lstm", "fp32", 64, 512, "streamed", marks=slow),
+        pytest.param("B200", "tanh", "tf32", 16, 2000, "streamed", marks=slow),
         ("H100", "ln_lstm_output", "fp16", 8, 2300, "stepwise"),
         ("H100", "ln_indrnn", "bf16", 8, 650, "diagonal"),
-        pytest.param("B200", "lstm", "bf16", 128, 512, "persistent", marks=slow),
-        pytest.param("B200", "tanh", "tf32", 16, 2000, "streamed", marks=slow),
-        ("B200", "lstm", "fp32", 16, 256, "persistent"),
-        pytest.param("B200", "gru", "fp32", 64, 350, "persistent", marks=slow),
     ],
 )
-def test_the_planned_kernels_compile_and_fit(gpu, name, precision, B, H, engine, monkeypatch):
+def test_the_planned_kernels_compile_and_fit(gpu, name, precision, B, H, engine, monkeypatch, force_engine):
+    force_engine(engine)
     masks = {"lengths": torch.ones(B, dtype=torch.int64), "resets": torch.ones(1, B, dtype=torch.bool)}
     plan, kernels = compile_for(GPUS[gpu], name, precision, B, H, monkeypatch, **(masks if "ln" in name else {}))
-    assert plan.backend == f"triton-{engine}"
     assert_fits(plan, kernels, GPUS[gpu])
 
 
@@ -89,7 +95,8 @@ def test_the_kernels_for_two_directions_at_once_compile_and_fit(gpu, name, preci
 @pytest.mark.parametrize(
     ("gpu", "name", "precision", "B", "H", "engine"),
     [
-        ("H100", "heads_with_norms", "tf32", 16, 200, "hopper"),
+        pytest.param("H100", "heads_with_norms", "tf32", 16, 200, "hopper", marks=slow),
+        pytest.param("H100", "heads_with_norms", "fp32", 37, 100, "persistent", marks=slow),
         pytest.param("H100", "projected_lstm", "bf16", 40, 1024, "hopper", marks=slow),
         pytest.param("H100", "bottleneck", "fp16", 300, 200, "hopper", marks=slow),
         pytest.param("H100", "cornn", "fp32", 32, 200, "persistent", marks=slow),
@@ -97,11 +104,11 @@ def test_the_kernels_for_two_directions_at_once_compile_and_fit(gpu, name, preci
         pytest.param("RTX 4090", "reset_first_gru", "tf32", 32, 650, "streamed", marks=slow),
     ],
 )
-def test_the_kernels_of_a_user_s_cell_compile_and_fit(gpu, name, precision, B, H, engine, monkeypatch):
+def test_the_kernels_of_a_user_s_cell_compile_and_fit(gpu, name, precision, B, H, engine, monkeypatch, force_engine):
+    force_engine(engine)
     pretend(GPUS[gpu], precision, monkeypatch)
     arguments = build_case(AWKWARD[name], 1, B, 16, H, "cpu", DTYPES[precision])
     plan, kernels = compiled_by(lambda: run_scan(*arguments, **ragged(1, B, "cpu")), monkeypatch)
-    assert plan.backend == f"triton-{engine}"
     assert_fits(plan, kernels, GPUS[gpu])
 
 

@@ -33,7 +33,7 @@ def test_a_thousand_repeats_give_identical_bits(name, precision):
 
 
 @pytest.mark.parametrize("warm_up", [1, RECORDED_RUN - 1, RECORDED_RUN])
-@pytest.mark.parametrize("engine", ["hopper", "persistent", "stepwise"])
+@pytest.mark.parametrize("engine", ["gluon", "persistent", "stepwise"])
 def test_graph_replay_reads_new_inputs_and_draws_new_masks(engine, warm_up, force_engine):
     force_engine(engine)
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -152,20 +152,20 @@ def test_no_call_that_cudnn_gets_wrong_is_sent_to_it(monkeypatch):
 
 LOSE_A_PROGRAM = """
 import sys, torch, fastrnn_kernels as fk
+from fastrnn_kernels.planning import planner
 from fastrnn_kernels.runtime import launch
 whole = launch.launch
 def one_program_short(kernel, grid, *args):
     object.__setattr__(args[-1].config, "max_spins", 1 << 16)
     whole(kernel, (grid[0] - 1, *grid[1:]), *args)
 launch.launch = one_program_short
-dtype = getattr(torch, sys.argv[1])
-torch.backends.cudnn.rnn.fp32_precision = "ieee"
-fk.LSTM(8, 200, device="cuda", dtype=dtype)(torch.ones(3, 2, 8, device="cuda", dtype=dtype))
+planner.ONE_LAUNCH_ENGINES = [engine for engine in planner.ONE_LAUNCH_ENGINES if engine.name in sys.argv[1:]]
+fk.LSTM(8, 200).cuda().half()(torch.ones(3, 2, 8).cuda().half())
 torch.cuda.synchronize()
 """
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
-def test_a_wait_for_a_lost_program_ends_in_an_error(dtype):
-    finished = run_python(LOSE_A_PROGRAM, dtype)
+@pytest.mark.parametrize("engines", [("gluon", "hopper"), ("persistent",)])
+def test_a_wait_for_a_lost_program_ends_in_an_error(engines):
+    finished = run_python(LOSE_A_PROGRAM, *engines)
     assert finished.returncode != 0 and "CUDA error" in finished.stderr, finished.stderr

@@ -269,7 +269,7 @@ def test_tiny_and_huge_gradients(scale, device, precision):
 @pytest.mark.parametrize("H", [80, 400])
 @pytest.mark.parametrize("weights", [1e-9, 1, 1e7])
 def test_tf32_keeps_its_range_in_each_row(weights, H):
-    """The Hopper engine multiplies in fp16, where nearly all of these numbers would be zero or infinite."""
+    """The Gluon engine multiplies in fp16, where nearly all of these numbers would be zero or infinite."""
     module = build("relu", I, H, "cuda", "tf32", bias=False)
     module.weight_hh_l0.data.abs_().mul_(weights)  # positive throughout, so no rounding crosses ReLU's corner
     rows = torch.tensor([1e-12, 1, 1e8], device="cuda")[:, None]

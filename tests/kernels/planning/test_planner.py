@@ -28,6 +28,14 @@ def test_programs_that_wait_are_all_resident_and_few_kernels_cover_every_batch(g
         assert len({plan.forward.spec for plan in plans}) <= 12
 
 
+@pytest.mark.parametrize("name", GPUS)
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16"])
+def test_every_gpu_gets_the_gluon_engine_and_only_hopper_gets_wgmma(name, precision):
+    plan = planner.plan_for(recurrence_of("lstm", 256, precision), 512, GPUS[name])
+    assert plan.backend == ("triton-hopper" if name == "H100" else "triton-gluon")
+    assert plan.forward.spec.config.uses_wgmma == (name == "H100" and precision != "fp32")
+
+
 def test_without_gluon_the_portable_engine_runs_and_says_why(monkeypatch):
     monkeypatch.setattr(_compat, "GLUON_MISSING", "there is no Gluon")
     plan = planner.plan_for.__wrapped__(recurrence_of("lstm", 512, "fp16"), 64, GPUS["H100"])

@@ -1,4 +1,4 @@
-"""The Hopper engine's device functions. engines/engine.py says when the loops call each of them."""
+"""The Gluon engine's device functions. engines/engine.py says when the loops call each of them."""
 
 from __future__ import annotations
 

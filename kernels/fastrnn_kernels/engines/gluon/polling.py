@@ -83,7 +83,7 @@ def _poll(pointers, phase, WORDS: gl.constexpr, STRIDE: gl.constexpr, SENTINEL_B
     loads are in flight together.
     """
     COUNT: gl.constexpr = _per_thread(pointers.type)
-    PTX: gl.constexpr = _poll_ptx(COUNT, WORDS, STRIDE, SENTINEL_BITS, S.config.max_spins)
+    PTX: gl.constexpr = _poll_ptx(COUNT, WORDS, STRIDE, SENTINEL_BITS, S.config.max_spins, S.engine.is_for_hopper)
     phases = gl.full(pointers.shape, 0, gl.int32, pointers.type.layout) + phase
     return gl.inline_asm_elementwise(
         PTX, _poll_constraints(COUNT, WORDS), [pointers, phases], _ints(WORDS), False, COUNT
@@ -125,10 +125,10 @@ def _store_ptx(run, bits, duplicates):
 
 
 @constexpr_function
-def _poll_ptx(pointers, words, stride, sentinel_bits, max_spins):
+def _poll_ptx(pointers, words, stride, sentinel_bits, max_spins, has_packed_max):
     """The operands are word 0 of every pointer, then word 1, and so on; then the pointers; then the phases."""
     results = words * pointers
-    lines = ["{ .reg .pred p; .reg .b32 m, n; .reg .b16 low, high; mov.b32 n, 0;"]
+    lines = ["{ .reg .pred p; .reg .b32 m, n, t; .reg .b16 low, high; mov.b32 n, 0;"]
     lines += [f"AGAIN: mov.b32 m, 0; add.u32 n, n, 1; setp.gt.u32 p, n, {max_spins}; @p trap;"]
     for index in range(pointers):
         targets, address = [f"${word * pointers + index}" for word in range(words)], f"${results + index}"
@@ -136,9 +136,13 @@ def _poll_ptx(pointers, words, stride, sentinel_bits, max_spins):
             lines += [f"ld.relaxed.gpu.global.b32 {to}, [{address}+{4 * stride * n}];" for n, to in enumerate(targets)]
         else:
             lines += [f"ld.relaxed.gpu.global.v{words}.b32 {{{', '.join(targets)}}}, [{address}];"]
-    if sentinel_bits == 16:
+    if sentinel_bits == 16 and has_packed_max:
         lines += [f"max.u16x2 m, m, ${word};" for word in range(results)]
         lines += ["mov.b32 {low, high}, m; max.u16 low, low, high; setp.eq.u16 p, low, 0xFFFF;"]
+    elif sentinel_bits == 16:
+        # This subtracts 1 from each half of ~word. Some half's top bit then turns on exactly if a half was all ones.
+        lines += [f"sub.u32 t, 0xFFFEFFFE, ${word}; and.b32 t, t, ${word}; or.b32 m, m, t;" for word in range(results)]
+        lines += ["and.b32 m, m, 0x80008000; setp.ne.u32 p, m, 0;"]
     elif sentinel_bits == 32:
         lines += [f"max.u32 m, m, ${word};" for word in range(results)]
         lines += ["setp.eq.u32 p, m, 0xFFFFFFFF;"]

@@ -1,4 +1,4 @@
-"""The host's side of the Hopper engine: its configurations, their times, their shared memory and their workspace."""
+"""The host's side of the Gluon engine: its configurations, their times, their shared memory and their workspace."""
 
 import bisect
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ class Chunk(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class HopperSlices(Slices):
+class GluonSlices(Slices):
     BK: int  # the greatest width of a slice
     in_registers: int  # how many of the weights' columns stay in registers
     widths: tuple[int, ...]  # the columns are cut into slices whose widths are powers of two
@@ -43,7 +43,7 @@ class HopperSlices(Slices):
 
 
 @dataclass(frozen=True, kw_only=True)
-class HopperConfig(Config):
+class GluonConfig(Config):
     scales: bool  # fp32 operands are scaled into the range of fp16
     pieces: int  # how many 16-bit numbers stand for each (see mma.py)
     uses_wgmma: bool
@@ -51,8 +51,9 @@ class HopperConfig(Config):
     warps_per_polled_row: int
 
 
-class Hopper(CooperativeEngine):
-    name = "hopper"
+class Gluon(CooperativeEngine):
+    name = "gluon"
+    is_for_hopper = False
     weights_location = "stay in registers and shared memory"
     compiler = staticmethod(_compat.gluon_jit)
     infers_layouts = False
@@ -67,10 +68,13 @@ class Hopper(CooperativeEngine):
     all_gather_stats = device.all_gather_stats
 
     def missing(self, gpu: Gpu | None) -> str:
-        return _compat.GLUON_MISSING if gpu is not None and gpu.capability == 90 else ""
+        return _compat.GLUON_MISSING if gpu is not None and self._suits(gpu) else ""
+
+    def _suits(self, gpu: Gpu) -> bool:
+        return (gpu.capability == 90) == self.is_for_hopper
 
     def candidates(self, recurrence: Recurrence, gpu: Gpu, backward: bool) -> Candidates:
-        if gpu.capability != 90:
+        if not self._suits(gpu):
             return
         products, gates, width = recurrence.cell.products, recurrence.gates_padded, recurrence.head_width
         # One program for a whole head needs no exchange. At H 128 it takes 0.7 + 0.6 against 0.8 + 0.7, and with norms
@@ -81,7 +85,9 @@ class Hopper(CooperativeEngine):
             for BB in 1, 2, 4, 8:
                 S = self.spec(recurrence, BB, whole, warps, backward=backward)
                 yield S, _time_without_exchange(S)
-        tiles = [(rows, BB) for rows in (64, 128) for BB in (1, 2, 4, 8)] + [(128, 16), (128, 32)] * (pieces == 1)
+        tiles = [(rows, BB) for rows in (64, 128) for BB in (1, 2, 4, 8)]
+        if self.is_for_hopper and pieces == 1:
+            tiles += [(128, 16), (128, 32)]
         for rows, BB in tiles + [(256, 8)] * (gates > 1):
             # A thread keeps its share of BB * H values in registers while it polls. At H 512, 32 batch rows take
             # 2.8 + 6.6, where two waves of 16 take 3.7 + 5.3.
@@ -100,7 +106,7 @@ class Hopper(CooperativeEngine):
         rows = _pieces(shape.precision) * sum(gate_rows(shape, product, granule)["weight_rows"] for product in products)
         room = min(512, WARP_WEIGHTS * shape.warps // rows // granule * granule) if shape.tiles > 1 else shape.BH
         slices = [_slices(shape, each, room, warps_per_polled_row, bool(choices["backward"])) for each in products]
-        config = HopperConfig(
+        config = GluonConfig(
             needs_sync=shape.needs_sync,
             keeps_every_operand=shape.tiles > 1,
             rounds_to_tf32=shape.precision == "tf32",
@@ -138,6 +144,11 @@ class Hopper(CooperativeEngine):
         super().run_forward(planned, T, B, directions, save)
 
 
+class Hopper(Gluon):
+    name = "hopper"
+    is_for_hopper = True
+
+
 def _pieces(precision: str) -> int:
     return 2 if precision == "fp32" else 1
 
@@ -156,7 +167,7 @@ def _slices(shape: Shape, product: Product, room: int, warps_per_polled_row: int
     widths = power_of_2_slices(0, in_registers, BK) + power_of_2_slices(in_registers, K_padded, BK)
     chunks = _chunks(shape, widths, warps_per_polled_row) if shape.tiles > 1 else (Chunk(0, shape.BH, 0, len(widths)),)
     starts = slice_starts(widths)
-    return HopperSlices(
+    return GluonSlices(
         **rows, K_padded=K_padded, BK=BK, in_registers=in_registers, widths=widths, starts=starts, chunks=chunks
     )
 
@@ -208,4 +219,4 @@ def _units_per_thread(P: ProductSpec) -> float:
     return max(1.0, P.shape.BB * float(P.slices.weight_rows) / (4 * 32 * P.shape.warps))
 
 
-HOPPER = Hopper()
+GLUON, HOPPER = Gluon(), Hopper()

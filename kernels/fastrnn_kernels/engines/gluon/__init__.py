@@ -1,4 +1,4 @@
-"""The persistent engine for Hopper (sm_90), written in Gluon, where layouts are explicit.
+"""A persistent engine that is written in Gluon, where layouts are explicit.
 
 It splits the work as device/matmul.py describes, and is faster than the persistent engine for three reasons:
 
@@ -6,9 +6,10 @@ It splits the work as device/matmul.py describes, and is faster than the persist
 - A product changes layout once, or goes straight to memory (layouts.py).
 - Programs poll the data that they need rather than a counter (polling.py).
 
-A program that owns all units of its head exchanges no operand.
+A program that owns all units of its head exchanges no operand. On sm_90 the engine is called "hopper", and can also use
+wgmma, for more than 8 batch rows.
 """
 
-from .engine import HOPPER
+from .engine import GLUON, HOPPER
 
-__all__ = ["HOPPER"]
+__all__ = ["GLUON", "HOPPER"]
