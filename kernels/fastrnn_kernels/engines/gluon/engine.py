@@ -97,8 +97,8 @@ class Gluon(CooperativeEngine):
                 yield S, sum(_time_with_exchange(P, backward) for P in S.products) + 1.3 * S.shape.gathers
 
     def configure(self, shape: Shape, products: Sequence[Product], **choices: int) -> tuple[Config, list[Slices]]:
-        # Spare warps share a row. But an fp32 operand's scale and a row's statistics each reduce over a whole row, which
-        # a single warp does without a barrier.
+        # Spare warps share a row. But an fp32 operand's scale and a row's statistics each reduce over a whole row,
+        # which a single warp does without a barrier.
         scales, spare = shape.precision in FP32_PRECISIONS, max(1, shape.warps // shape.BB)
         warps_per_polled_row = 1 if scales else spare
         # The products share the registers, in whole slices of the backward pass.
