@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -144,9 +145,19 @@ def test_each_gluon_tiling(rows, BB, H, name, precision, force_gluon_tiling):
     """Two groups, the second one short."""
     if (name, rows) == ("tanh", 256):
         pytest.skip("only cells with gates have this tiling")
-    force_gluon_tiling(
-        lambda S: S.shape.BB == BB and (S.products[0].slices.weight_rows == rows if rows else S.shape.tiles == 1)
-    )
+    force_gluon_tiling(partial(has_tiling, rows, BB))
     module = build(name, 24, H, "cuda", precision)
     x, states = inputs_for(module, 12, BB + 1)
     assert_as_accurate_as_torch(module, precision, x, states, loop_dtype=torch.float16 if precision == "tf32" else None)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "BB", "H"), [(None, 2, 50), (64, 8, 1000), (128, 1, 500), (256, 8, 200)])
+def test_the_gluon_tilings_in_strict_fp32(rows, BB, H, force_gluon_tiling):
+    force_gluon_tiling(partial(has_tiling, rows, BB))
+    module = build("lstm", 24, H, "cuda")
+    assert_as_accurate_as_torch(module, "fp32", *inputs_for(module, 12, BB + 1))
+
+
+def has_tiling(rows, BB, S):
+    return S.shape.BB == BB and (S.products[0].slices.weight_rows == rows if rows else S.shape.tiles == 1)

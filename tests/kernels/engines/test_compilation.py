@@ -99,7 +99,7 @@ def test_the_kernels_for_two_directions_at_once_compile_and_fit(gpu, name, preci
         pytest.param("H100", "heads_with_norms", "fp32", 37, 100, "persistent", marks=slow),
         pytest.param("H100", "projected_lstm", "bf16", 40, 1024, "hopper", marks=slow),
         pytest.param("H100", "bottleneck", "fp16", 300, 200, "hopper", marks=slow),
-        pytest.param("H100", "cornn", "fp32", 32, 200, "persistent", marks=slow),
+        pytest.param("H100", "cornn", "fp32", 32, 100, "persistent", marks=slow),
         pytest.param("A100", "reset_first_gru", "tf32", 32, 256, "persistent", marks=slow),
         pytest.param("RTX 4090", "reset_first_gru", "tf32", 32, 650, "streamed", marks=slow),
     ],

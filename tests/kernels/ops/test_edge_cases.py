@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from fastrnn_kernels.ops import layer
+from fastrnn_kernels.ops import recurrence
 from fastrnn_kernels.runtime import gemm
 from fastrnn_kernels.sizes import GEMM_ALIGN
 from tests.kernels.helpers import (
@@ -268,9 +268,10 @@ def test_tiny_and_huge_gradients(scale, device, precision):
 @pytest.mark.gpu
 @pytest.mark.parametrize("H", [80, 400])
 @pytest.mark.parametrize("weights", [1e-9, 1, 1e7])
-def test_tf32_keeps_its_range_in_each_row(weights, H):
+@pytest.mark.parametrize(("precision", "tolerance"), [("tf32", 2e-3), ("fp32", 4e-6)])
+def test_fp32_keeps_its_range_in_each_row(precision, tolerance, weights, H):
     """The Gluon engine multiplies in fp16, where nearly all of these numbers would be zero or infinite."""
-    module = build("relu", I, H, "cuda", "tf32", bias=False)
+    module = build("relu", I, H, "cuda", precision, bias=False)
     module.weight_hh_l0.data.abs_().mul_(weights)  # positive throughout, so no rounding crosses ReLU's corner
     rows = torch.tensor([1e-12, 1, 1e8], device="cuda")[:, None]
     x, h = torch.zeros(2, 3, I, device="cuda"), (rows * torch.rand(1, 3, H, device="cuda")).requires_grad_()
@@ -280,10 +281,12 @@ def test_tf32_keeps_its_range_in_each_row(weights, H):
         return y, torch.autograd.grad(y[-1], h, h[0].detach())[0]
 
     exact = results(twin(module, dtype=torch.float64), x.double(), h.double())
-    torch.testing.assert_close(results(module, x, h), exact, rtol=2e-3, atol=0, check_dtype=False)
+    torch.testing.assert_close(results(module, x, h), exact, rtol=tolerance, atol=0, check_dtype=False)
 
 
-@pytest.mark.parametrize(("name", "precision"), [("lstm", "fp16"), ("relu", "tf32"), ("ln_gru", "bf16")])
+@pytest.mark.parametrize(
+    ("name", "precision"), [("lstm", "fp16"), ("relu", "tf32"), ("relu", "fp32"), ("ln_gru", "bf16")]
+)
 def test_nan_and_infinity_stay_in_their_row(name, precision, device):
     module = build(name, I, 300 if device == "cuda" else H, device, precision)
     x, states = inputs_for(module, T, 4)
@@ -371,14 +374,14 @@ def test_the_gradients_overwrite_the_saved_gates_unless_the_graph_is_retained(ls
 
 
 def test_dropped_results_free_what_they_saved_and_inference_saves_nothing(lstm, monkeypatch):
-    allocated, allocate = [], layer._new_saved
+    allocated, allocate = [], recurrence.new_sequences
 
     def watched(*args):
         saved = allocate(*args)
         allocated.append([weakref.ref(tensor.untyped_storage()) for tensor in saved if tensor is not None])
         return saved
 
-    monkeypatch.setattr(layer, "_new_saved", watched)
+    monkeypatch.setattr(recurrence, "new_sequences", watched)
     x, _ = inputs_for(lstm, 2, B)
     result = lstm(x)
     assert all(storage() is not None for storage in allocated[0])
