@@ -8,7 +8,7 @@ of the outputs and of the last states.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from torch import Tensor
 from .. import _compat
 from ..arguments import RowMasks, contiguous
 from ..compiler import interpreter, ir
-from ..compiler.backend import CELLS_BY_DIGEST, Cell, Signature, compile_cell, unsupported
+from ..compiler.backend import CELLS_BY_DIGEST, Cell, Signature, compile_cell, detach_unused, unsupported
 from ..device.spec import Recurrence
 from ..engines.engine import DirectionArgs, Plan
 from ..planning import planner
@@ -27,6 +27,7 @@ from . import recurrence as loop
 from .boundary import Tensors, with_placeholders, without_placeholders
 
 _cells: weakref.WeakKeyDictionary[ir.Step, dict[Signature, Cell]] = weakref.WeakKeyDictionary()
+_pruned_steps: weakref.WeakKeyDictionary[ir.Step, dict[tuple[bool, ...], ir.Step | None]] = weakref.WeakKeyDictionary()
 
 
 class Arguments(NamedTuple):
@@ -110,8 +111,11 @@ class FusedSteps(torch.autograd.Function):
         (step, cell, plan, T, reverse), needed = ctx.settings, ctx.needs_input_grad[len(ctx.settings) :]
         saved: list[Any] = [*ctx.saved_tensors, *d_results]
         if boundary.needs_loop(d_results):
-            as_loop = partial(_loop, step, cell, T, reverse)
+            as_loop = partial(_run_again, interpreter.run_steps, step, cell, T, reverse)
             gradients = boundary.gradients_by_loop(as_loop, saved[: len(needed)], needed, d_results)
+        elif (pruned := _pruned(step, tuple([d is not None for d in d_results]))) is not None:
+            again = partial(_run_again, run_steps, pruned, cell, T, reverse)
+            gradients = boundary.gradients_by_loop(again, saved[: len(needed)], needed, d_results)
         elif plan is None or boundary.is_traced(saved[0]):
             gradients = without_placeholders(_backward_op(saved, cell.digest, T, reverse, list(needed)))
         else:
@@ -141,9 +145,19 @@ def _plan(cell: Cell, state: Tensor) -> Plan:
     return planner.plan(Recurrence(cell, precision), state.shape[0], state.device)
 
 
-def _loop(step: ir.Step, cell: Cell, T: int, reverse: bool, tensors: list[Any]) -> Tensors:
+def _pruned(step: ir.Step, used: tuple[bool, ...]) -> ir.Step | None:
+    known = _pruned_steps.setdefault(step, {})
+    if used not in known:
+        known[used] = detach_unused(step, used)
+    return known[used]
+
+
+def _run_again(
+    run: Callable[..., Any], step: ir.Step, cell: Cell, T: int, reverse: bool, tensors: list[Any]
+) -> Tensors:
+    """Repeats the forward pass of `cell` with `run_steps`, which is this module's or the interpreter's."""
     (states, (lengths, resets), inputs, params, matrices), signature = Arguments.of(cell, tensors), cell.signature
-    outputs, last_states = interpreter.run_steps(
+    outputs, last_states = run(
         step, inputs, params, matrices, states, T=T, dtype=signature.dtype, lengths=lengths, resets=resets,
         reverse=reverse, output_dtypes=signature.outputs, state_dtypes=signature.last_states,
     )  # fmt: skip

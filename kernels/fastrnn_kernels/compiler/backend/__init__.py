@@ -12,5 +12,6 @@
 
 from .cell import CELLS_BY_DIGEST, Cell, Slots, compile_cell, unsupported
 from .layout import Product, Signature
+from .unused import detach_unused
 
-__all__ = ["CELLS_BY_DIGEST", "Cell", "Product", "Signature", "Slots", "compile_cell", "unsupported"]
+__all__ = ["CELLS_BY_DIGEST", "Cell", "Product", "Signature", "Slots", "compile_cell", "detach_unused", "unsupported"]
