@@ -259,6 +259,7 @@ def register_weights(module: nn.RNNBase, names: list[list[str]]) -> None:
 CAPTURE_NAMES = (
     "torch._dynamo.config.patch",
     "torch._dynamo.exc.TorchDynamoException",
+    "torch._dynamo.graph_break",
     "torch._dynamo.run",
     "torch._dynamo.symbolic_convert.InstructionTranslator",
     "torch._dynamo.variables.UserMethodVariable.call_function",
@@ -269,6 +270,7 @@ CAPTURE_NAMES = (
     "torch._subclasses.fake_tensor.DataDependentOutputException",
     "torch._subclasses.fake_tensor.DynamicOutputShapeException",
     "torch._subclasses.fake_tensor.FakeTensorMode",
+    "torch.nn.modules.module._has_any_global_hook",
     "torch.ops.aten.add.Tensor._schema",
     "torch.utils._python_dispatch.TorchDispatchMode",
     "torch.utils._python_dispatch._disable_current_modes",
@@ -309,6 +311,17 @@ def written_arguments(op: Any) -> list[int]:
     """The positions of the arguments that an ATen operator changes."""
     aliases = [argument.alias_info for argument in op._schema.arguments]
     return [position for position, alias in enumerate(aliases) if alias is not None and alias.is_write]
+
+
+def out_of_place(name: str, op: Any) -> Any:
+    """The overload of the named ATen operator that takes the arguments of the in-place `op`, or None."""
+
+    def types_of(overload: Any) -> list[str]:
+        return [str(argument.type) for argument in overload._schema.arguments]
+
+    packet: Any = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return next((x for x in overloads if types_of(x) == types_of(op) and not written_arguments(x)), None)
 
 
 def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -370,6 +383,10 @@ def dynamo_error() -> type[Exception]:
     return torch._dynamo.exc.TorchDynamoException
 
 
+def has_global_module_hooks() -> bool:
+    return bool(torch.nn.modules.module._has_any_global_hook())
+
+
 def side_effect() -> str:
     """What the function that Dynamo is compiling does besides computing tensors, if anything. A backend may ask."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -382,11 +399,35 @@ def side_effect() -> str:
             if isinstance(variable.mutation_type, (AttributeMutationExisting, ValueMutationExisting)):
                 names = list(effects.store_attr_mutations.get(variable, ()))
                 return f"assigns to `{names[0]}`" if names else "changes a container that outlives the step"
+        # A newer Dynamo runs a copy of a generator that has not started. This cache holds what the cell reads.
+        read = output.variable_tracker_cache
+        if isinstance(read, dict) and any("GeneratorObject" in type(x.unwrap()).__name__ for x in read.values()):
+            return "takes from a generator that outlives the step"
         if effects.tensor_hooks or output.backward_state:
             return "registers a hook"
         return "draws from Python's `random`" if output.random_calls else ""
     except AttributeError as error:
         return f"may have side effects, which this version of torch does not show ({error})"
+
+
+def python_draws() -> int:
+    """How often the code that Dynamo has traced so far calls Python's `random`."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return len(getattr(InstructionTranslator.current_tx().output, "random_calls", ()))
+
+
+def break_graph() -> None:
+    torch._dynamo.graph_break()
+
+
+def is_tensor_hook(forward: Any) -> bool:
+    """Whether this is the forward graph of the autograd.Function into which an older Dynamo turns `register_hook`.
+
+    Its `forward` is a view, and is in one of Dynamo's own files, which leave no frame in a stack trace.
+    """
+    stacks = [node.meta.get("stack_trace") or "" for node in forward.graph.nodes if node.target == "view_as"]
+    return any(stack.endswith("orig_fwd(*args, **kwargs)\n") for stack in stacks)
 
 
 def unwraps_float(node: Any) -> bool:

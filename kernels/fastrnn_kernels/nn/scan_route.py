@@ -140,7 +140,7 @@ def _run_in_graph(cell: Callable[..., Any], nesting: tuple[Any, Any], call: Scan
     inputs, first_states = [_static_row(x, 1) for x in sequences], [_static_row(x, 0) for x in states]
 
     def traced() -> Any:
-        return capture.trace_step(cell, nesting, inputs, first_states, (sequences, states, lengths, resets))
+        return capture.trace_step_in_graph(cell, nesting, inputs, first_states, (sequences, states, lengths, resets))
 
     results, output_nesting = _compat.call_with_graph(
         functools.partial(_scan_graph, reverse=reverse, engine=engine), traced

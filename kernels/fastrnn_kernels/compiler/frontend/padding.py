@@ -23,6 +23,8 @@ def zero(tensor: Tensor, active: Tensor) -> Tensor:
 
 
 def fill(sequences: Sequence[Tensor], active: Tensor) -> list[Tensor]:
-    """Replaces the padding by each sequence's first step. A cell may give NaN for zeros, and 0 * NaN would reach the
-    weights' gradients."""
-    return [torch.where(aligned(active, x), x, zero(x[0].detach(), active[0])) for x in sequences]
+    """Replaces the padding by each sequence's first step, or by another's if it is empty. A cell may give NaN for
+    zeros, and 0 * NaN would reach the weights' gradients."""
+    has_steps = active[0]
+    rows = torch.where(has_steps, torch.arange(len(has_steps), device=active.device), has_steps.byte().argmax())
+    return [torch.where(aligned(active, x), x, zero(x[0].detach(), has_steps).index_select(0, rows)) for x in sequences]

@@ -50,6 +50,7 @@ class Program:
             for units in parts
         ]
         self._arguments = [*step.inputs, *first_states, *step.captured]
+        self._without_gradient = _without_gradient(step, self._arguments, ragged)
         self._loop_arguments = packed.inputs, packed.params, packed.weights, first_parts
         self._before = Schedule([value for group in self._loop_arguments for value in group], self._arguments)
 
@@ -81,6 +82,7 @@ class Program:
         # A state may change its dtype in the first step, as under autocast.
         states = [state.to(dtype) for state, dtype in zip(states, self._first_dtypes, strict=True)]
         tensors = dict(zip(self._arguments, (*sequences, *states, *captured), strict=True))
+        tensors |= {value: tensors[value].detach() for value in self._without_gradient}
         # The graph already holds autocast's casts.
         with torch.autocast(self.device.type, enabled=False) if self.autocast else nullcontext():
             self._before.run(tensors, T)
@@ -104,6 +106,8 @@ class Program:
         for position, value in enumerate(self._after.results):
             if value.kind == Kind.FIXED:
                 outputs[position] = outputs[position].expand(T, *value.shape)
+            if not value.differentiable and outputs[position].requires_grad:
+                outputs[position] = outputs[position].detach()
         # As the loop's stacked outputs are, each is contiguous and shares no memory with an argument or another output.
         if active is not None:
             return [padding.zero(y, active).contiguous() for y in outputs], last_states
@@ -128,6 +132,14 @@ def _product_dtype(step: Graph, stored: Sequence[Value], products: Sequence[torc
     if any(value.dtype == torch.float64 for value in (*in_loop, *step.states)):
         return torch.float64
     return reduce(torch.promote_types, products or [state.dtype for state in step.states])
+
+
+def _without_gradient(step: Graph, arguments: Sequence[Value], ragged: bool) -> list[Value]:
+    """The arguments whose gradient is None in the loop. The kernels would give zeros, on which an optimiser acts."""
+    kept_states = step.states if ragged else []
+    reached = graph.reached_by_gradients([*step.outputs, *step.new_states, *kept_states])
+    pairs = zip([*step.inputs, *step.states, *step.captured], arguments, strict=True)
+    return [argument for value, argument in pairs if value.differentiable and value not in reached]
 
 
 def _shared_outputs(outputs: Sequence[Value], earlier: Sequence[Value]) -> list[bool]:

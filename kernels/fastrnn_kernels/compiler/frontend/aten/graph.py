@@ -126,6 +126,15 @@ def descendants(sources: Iterable[Value], results: Iterable[Value]) -> set[Value
     return found
 
 
+def reached_by_gradients(results: Iterable[Value]) -> set[Value]:
+    """The values to which a gradient can flow from the results."""
+    found = {value for value in results if value.differentiable}
+    for value in reversed(ancestors(found)):
+        if value in found:
+            found.update(operand for operand in value.operands if operand.differentiable)
+    return found
+
+
 def argument(like: torch.Tensor | Value, kind: Kind, differentiable: bool = False) -> Value:
     return Value("argument", (), tuple(like.shape), like.dtype, like.device, kind, differentiable)
 

@@ -133,20 +133,15 @@ class Recorder(_compat.DispatchMode):
 
     def _write(self, name: str, op: Any, args: Any, kwargs: Any, given: dict[str, Any]) -> None:
         target = args[0]
-        if not isinstance(target, Tensor) or not hasattr(torch.ops.aten, name):
-            raise Refusal(f"{op.__name__} has no counterpart that leaves its argument as it is")
-        alias = self._alias(target)
-        if not self._tracks_gradients():
-            alias = alias.viewed(DETACHED)
-        overloads = getattr(torch.ops.aten, name)
-        functional = getattr(overloads, op.__name__.partition(".")[2], overloads)
         if torch.Tag.nondeterministic_seeded in op.tags:
             new = _draw(f"{name}_", args[1:], kwargs, target)
+        elif isinstance(target, Tensor) and (functional := _compat.out_of_place(name, op)):
+            like = functional(*args, **kwargs)  # which may promote, or give booleans
+            new = graph.cast(self._value(name, functional, args, kwargs, given, like), target.dtype)
         else:
-            new = self._value(name, functional, args, kwargs, given, target)
-        if new.op is functional and any(operand.dtype != target.dtype for operand in new.operands):
-            new = graph.derive("cast", (new,), new.shape)  # the functional operator may promote
-        alias.write(new)
+            raise Refusal(f"{op.__name__} has no counterpart that leaves its argument as it is")
+        alias = self._alias(target)
+        (alias if self._tracks_gradients() else alias.viewed(DETACHED)).write(new)
 
     def _value(self, name: str, op: Any, args: Any, kwargs: Any, given: dict[str, Any], like: Tensor) -> Value:
         fill = FILLS.get(name)
@@ -159,6 +154,8 @@ class Recorder(_compat.DispatchMode):
             return _draw(DRAWS[name], (), {"generator": given.get("generator")}, like)
         if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
             raise Refusal(f"{name} draws random numbers in a way that cannot be done for all steps at once")
+        if given.get("scale_grad_by_freq"):
+            raise Refusal(f"{name} with scale_grad_by_freq would count the indices of all steps together")
         args, kwargs = trees.map_leaves(self._operand, (args, kwargs))
         if name in ("clone", "_to_copy"):
             return graph.cast(args[0], like.dtype, like.device)

@@ -101,6 +101,8 @@ def _run(module: fx.GraphModule, tensors: list[Any], recorder: Recorder, needs_d
                 result = _apply_function(node, interpreter.fetch_args_kwargs_from_env(node), recorder)
             elif getattr(node.target, "namespace", "") == "higher_order":
                 raise Refusal(f"{name} cannot run inside the kernels")
+            elif name in ("detach_", "requires_grad_"):  # Autograd handles these, so the recorder would miss them.
+                raise Refusal(f"{name} changes in place whether a tensor has a gradient")
             else:
                 result = interpreter.run_node(node)
             if name == _compat.ENTER_AUTOCAST:
@@ -134,8 +136,12 @@ def _apply_function(node: fx.Node, call: tuple[Any, Any], recorder: Recorder) ->
             inputs.append((value, leaf))
         return leaf
 
+    arguments = [as_leaf(given) for given in call[0]]
+    takes_state = any(value.op == "argument" and value.kind == Kind.RECURRENT for value, _ in inputs)
+    if takes_state and _compat.is_tensor_hook(arguments[0]):  # which would also act on the previous step's output
+        raise Refusal("register_hook is called on the state that enters the step")
     assert callable(node.target)
-    results = list(node.target(*[as_leaf(given) for given in call[0]], **call[1]))
+    results = list(node.target(*arguments, **call[1]))
     used = [user.args[1] for user in node.users if user.target is operator.getitem and user.users]
     differentiable = {i for i in used if isinstance(i, int) and getattr(results[i], "requires_grad", False)}
     if len(differentiable) > 1:

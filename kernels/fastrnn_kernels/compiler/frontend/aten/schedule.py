@@ -105,7 +105,8 @@ def _aten_call(value: Value) -> Call:
         def one_step(*rows: Tensor) -> Any:
             return apply((tensors | dict(zip(varying, rows, strict=True))).__getitem__)
 
-        return torch.vmap(one_step)(*[tensors[operand] for operand in varying])
+        # A tensor without axes may be on the CPU, but not once it has the axis T.
+        return torch.vmap(one_step)(*[tensors[x] if x.shape else tensors[x].to(value.device) for x in varying])
 
     return mapped
 

@@ -2,10 +2,10 @@
 
 from .... import _compat
 from .eager import capture
-from .markers import StepModule, cut, trace_step
+from .markers import StepModule, cut, trace_step_in_graph
 
 MISSING = _compat.capture_missing()
 if not MISSING:
     _compat.mend_tracing()
 
-__all__ = ["MISSING", "StepModule", "capture", "cut", "trace_step"]
+__all__ = ["MISSING", "StepModule", "capture", "cut", "trace_step_in_graph"]

@@ -38,6 +38,8 @@ def capture(
     if torch.is_inference_mode_enabled():  # in which Dynamo's guard of a NumPy number fails
         with torch.inference_mode(False), torch.no_grad():
             return capture(cell, nesting, inputs, states, retry)
+    if _compat.has_global_module_hooks():
+        raise Refusal("a hook is registered for all modules, and Dynamo has no guard for such hooks")
     kind: Any = getattr(cell, "__code__", type(cell))
     tracer = _tracer(kind, inputs, states)
     found = tracer.look_up(cell, nesting, inputs, states) or tracer.trace(cell, nesting, inputs, states, retry)

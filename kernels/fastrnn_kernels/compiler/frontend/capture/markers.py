@@ -65,6 +65,20 @@ def trace_step(
     return _leave(trees.leaves(output), new_states, passed), trees.nesting_of(output)
 
 
+@torch.compiler.assume_constant_result
+def _python_draws() -> int:
+    return _compat.python_draws()
+
+
+def trace_step_in_graph(*arguments: Any) -> tuple[list[Tensor], Any]:
+    """`trace_step` under the caller's torch.compile, which would draw from Python's `random` once for all steps."""
+    before = _python_draws()
+    results = trace_step(*arguments)
+    if _python_draws() != before:
+        _compat.break_graph()
+    return results
+
+
 def cut(traced: fx.GraphModule) -> StepModule:
     """The part of a graph of `trace_step` that lies between its last two markers. One graph always gives one module."""
     if traced not in _steps:

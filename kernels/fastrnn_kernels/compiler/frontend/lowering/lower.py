@@ -53,6 +53,8 @@ class _Lowering:
     def __init__(self, step: Graph, precisions: frozenset[torch.dtype]) -> None:
         self.step, self.precisions = step, precisions
         self.B = step.states[0].shape[0]
+        # The kernels would round anything wider, such as a time stamp in float64, before they compute with it.
+        self.exact_floats = precisions | {torch.float16, torch.bfloat16, torch.float32}
         self.partitions: dict[Value, Partition] = defaultdict(Partition)
         self.computed: set[Value] = set()  # by torch before the loop, so there is no use in computing them again
         self.nodes: dict[Selection, Node] = {}
@@ -137,6 +139,8 @@ class _Lowering:
             raise Refusal("the backward of an autograd.Function mixes units")
         name = (value.args[0] if value.op == "getitem" else value).name
         name = f"{name} to {value.dtype}" if name == "cast" else name
+        if value.dtype in pointwise.COUNTS and name in pointwise.COUNTING:
+            raise Refusal(f"{name} mixes the state with integers that may be too large for fp32", value.line)
         raise Refusal(f"{name} of a value that depends on the state cannot run inside the kernels", value.line)
 
     def is_loaded(self, value: Value, index: Index) -> bool:
@@ -152,8 +156,8 @@ class _Lowering:
             )
             rows, units = (indexing.coordinates(offsets, value.shape) for offsets in index)
             is_gate = not any(rows[1]) and len(set(units[0])) == 1 and not index.repeats_one_unit
-            return not (is_plain and is_gate and value.dtype in FLOATS)
-        is_exact = all(x.dtype in (*FLOATS, torch.bool) and x.device == value.device for x in value.operands)
+            return not (is_plain and is_gate and value.dtype in self.exact_floats)
+        is_exact = all(x.dtype in (*self.exact_floats, torch.bool) and x.device == value.device for x in value.operands)
         return not (pointwise.has_rule(value) and is_exact)
 
     def load(self, value: Value, index: Index) -> Node:

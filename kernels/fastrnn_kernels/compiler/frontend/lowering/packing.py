@@ -156,7 +156,9 @@ def _add(first: Value, second: Value) -> Value:
 
 def _loadable(value: Value, device: torch.device, dtype: torch.dtype) -> Value:
     """Torch lets a tensor without axes be on the CPU. Adding it to zeros moves it without waiting for the GPU."""
-    if value.device != device:
+    if value.kind != Kind.FIXED:
+        value = graph.cast(value, value.dtype, device)
+    elif value.device != device:
         scalar = value
         while scalar.op in graph.VIEWS:
             scalar = scalar.args[0]

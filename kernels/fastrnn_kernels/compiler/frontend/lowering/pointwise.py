@@ -15,7 +15,7 @@ import torch
 
 from ... import ir
 from ...ir import Node
-from ..aten.graph import Value
+from ..aten.graph import VIEWS, Kind, Value
 from ..aten.replay import isolated_autograd
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -217,9 +217,18 @@ def has_rule(value: Value) -> bool:
     if value.name not in RULES or value.kwargs.get("rounding_mode") or "decimals" in value.kwargs:
         return False
     if value.dtype in COUNTS:
-        return value.name in COUNTING and all(operand.dtype in (*COUNTS, torch.bool) for operand in value.operands)
+        return value.name in COUNTING and all(map(_is_count, value.operands))
     numbers = [given for given in value.args if isinstance(given, complex)]
     return value.dtype in (*FLOATS, torch.bool) and not numbers and not any(x.dtype.is_complex for x in value.operands)
+
+
+def _is_count(value: Value) -> bool:
+    """Integers from outside the step, such as ids or time stamps, may be too large for fp32."""
+    if value.dtype not in COUNTS:
+        return value.dtype == torch.bool
+    if value.op == "full":
+        return bool(abs(value.args[0]) < 2**24)
+    return value.kind == Kind.RECURRENT or (value.name in (*VIEWS, *COUNTING) and all(map(_is_count, value.operands)))
 
 
 def lower_pointwise(value: Value, operand: Callable[[Value], Node]) -> Node:
