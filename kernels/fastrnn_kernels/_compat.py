@@ -4,14 +4,16 @@ Each name has a fallback, so its removal upstream costs speed or memory, but nev
 functions as `_compat.name()`, because the tests reload this module with one name after another taken away.
 """
 
+import enum
 import functools
 import importlib.util
+import inspect
 import logging
 import os
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -260,9 +262,17 @@ CAPTURE_NAMES = (
     "torch._dynamo.config.patch",
     "torch._dynamo.exc.TorchDynamoException",
     "torch._dynamo.graph_break",
+    "torch._dynamo.guards.GuardBuilder.CLOSURE_MATCH",
+    "torch._dynamo.guards.install_guard",
     "torch._dynamo.run",
+    "torch._dynamo.source.AttrSource",
+    "torch._dynamo.source.DictGetItemSource",
     "torch._dynamo.symbolic_convert.InstructionTranslator",
+    "torch._dynamo.variables.AutogradFunctionVariable",
+    "torch._dynamo.variables.ConstantVariable.is_literal",
+    "torch._dynamo.variables.UserDefinedClassVariable",
     "torch._dynamo.variables.UserMethodVariable.call_function",
+    "torch._dynamo.variables.VariableTracker.build",
     "torch._dynamo.variables.base.AttributeMutationExisting",
     "torch._dynamo.variables.base.ValueMutationExisting",
     "torch._higher_order_ops.wrap.dynamo_bypassing_wrapper",
@@ -345,10 +355,49 @@ def dynamo_settings() -> Iterator[None]:
     config, log = torch._dynamo.config, logging.getLogger("torch._subclasses.fake_tensor")
     was_disabled, log.disabled = log.disabled, True
     try:
-        with config.patch({name: value for name, value in DYNAMO_SETTINGS.items() if hasattr(config, name)}):
+        settings = {name: value for name, value in DYNAMO_SETTINGS.items() if hasattr(config, name)}
+        with config.patch(settings), _guarding_classes():
             yield
     finally:
         log.disabled = was_disabled
+
+
+@contextmanager
+def _guarding_classes() -> Iterator[None]:
+    """Has Dynamo read and guard what a user's class holds.
+
+    By itself it cannot read a number on an autograd.Function, such as `Spike.scale`. An older one reads `Config.leak`
+    and calls a method without a guard, and so would miss a new value, or a method that a notebook has reloaded.
+    """
+    from unittest import mock
+
+    from torch._dynamo import guards, source, variables
+
+    def read_class(self: Any, original: Any, tx: Any, name: str) -> Any:
+        owner = self.fn_cls if isinstance(self, variables.AutogradFunctionVariable) else self.value
+        value = inspect.getattr_static(owner, name, NotImplemented)
+        is_data = variables.ConstantVariable.is_literal(value) or isinstance(value, (Tensor, enum.Enum))
+        if self.source and is_data and value is not NotImplemented and not name.startswith("__"):
+            return variables.VariableTracker.build(tx, value, source.AttrSource(self.source, name))
+        return original(self, tx, name)
+
+    def call_method(self: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+        place = getattr(self, "source_fn", None) or self.source
+        if isinstance(place, source.DictGetItemSource) and not (self.fn.__module__ or "").startswith("torch."):
+            guards.install_guard(place.make_guard(guards.GuardBuilder.CLOSURE_MATCH))
+        return original(self, *args, **kwargs)
+
+    mends: list[Any] = [
+        (variables.AutogradFunctionVariable, x, read_class) for x in ("var_getattr", "tp_getattro_impl")
+    ]
+    if torch.__version__ < "2.16":
+        mends += [(variables.UserDefinedClassVariable, "var_getattr", read_class)]
+        mends += [(variables.UserFunctionVariable, "call_function", call_method)]
+    with ExitStack() as stack:
+        for owner, name, mend in mends:
+            if hasattr(owner, name):
+                stack.enter_context(mock.patch.object(owner, name, functools.partialmethod(mend, getattr(owner, name))))
+        yield
 
 
 def mend_tracing() -> None:

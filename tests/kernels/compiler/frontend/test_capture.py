@@ -27,6 +27,22 @@ def squash(x, sharpness=1.0):
     return torch.tanh(sharpness * x)
 
 
+class Config:
+    damping = 1.0
+
+
+class Scaled(torch.autograd.Function):
+    scale = 1.0
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * Scaled.scale
+
+
 class Cell(nn.Module):
     offset = 0.0
 
@@ -42,6 +58,9 @@ class Cell(nn.Module):
         for _ in range(self.repeats):
             h = self.activation(self.input(x) + self.recurrent(h)) * self.decay + self.leak * h + self.offset
         h = squash(h * self.alpha + self.spike(h)) * self.plain * self.options["scale"][0] * GAIN
+        return self.finish(Scaled.apply(h) * Config.damping)
+
+    def finish(self, h):
         return h if self.training else -h
 
 
@@ -76,6 +95,11 @@ CHANGES = {
     "an int": lambda cell, patch: setattr(cell, "repeats", 2),
     "a list in a dict": lambda cell, patch: cell.options["scale"].insert(0, 3.0),
     "a class attribute": lambda cell, patch: patch.setattr(Cell, "offset", 0.5),
+    "an attribute of a class of settings": lambda cell, patch: patch.setattr(Config, "damping", 0.5),
+    "an attribute of an autograd.Function": lambda cell, patch: patch.setattr(Scaled, "scale", 0.5),
+    "a backward method": lambda cell, patch: patch.setattr(Scaled, "backward", staticmethod(lambda ctx, grad: -grad)),
+    "a method": lambda cell, patch: patch.setattr(Cell, "finish", lambda self, h: 2 * h),
+    "a reloaded forward": lambda cell, patch: patch.setattr(Cell.forward, "__code__", (lambda _, x, h: -h).__code__),
     "a global": lambda cell, patch: patch.setitem(globals(), "GAIN", 2.0),
     "a default argument": lambda cell, patch: patch.setattr(squash, "__defaults__", (2.0,)),
     "the training flag": lambda cell, patch: cell.eval(),
