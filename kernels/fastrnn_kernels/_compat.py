@@ -4,14 +4,16 @@ Each name has a fallback, so its removal upstream costs speed or memory, but nev
 functions as `_compat.name()`, because the tests reload this module with one name after another taken away.
 """
 
+import enum
 import functools
 import importlib.util
+import inspect
 import logging
 import os
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -259,9 +261,18 @@ def register_weights(module: nn.RNNBase, names: list[list[str]]) -> None:
 CAPTURE_NAMES = (
     "torch._dynamo.config.patch",
     "torch._dynamo.exc.TorchDynamoException",
+    "torch._dynamo.graph_break",
+    "torch._dynamo.guards.GuardBuilder.CLOSURE_MATCH",
+    "torch._dynamo.guards.install_guard",
     "torch._dynamo.run",
+    "torch._dynamo.source.AttrSource",
+    "torch._dynamo.source.DictGetItemSource",
     "torch._dynamo.symbolic_convert.InstructionTranslator",
+    "torch._dynamo.variables.AutogradFunctionVariable",
+    "torch._dynamo.variables.ConstantVariable.is_literal",
+    "torch._dynamo.variables.UserDefinedClassVariable",
     "torch._dynamo.variables.UserMethodVariable.call_function",
+    "torch._dynamo.variables.VariableTracker.build",
     "torch._dynamo.variables.base.AttributeMutationExisting",
     "torch._dynamo.variables.base.ValueMutationExisting",
     "torch._higher_order_ops.wrap.dynamo_bypassing_wrapper",
@@ -269,6 +280,7 @@ CAPTURE_NAMES = (
     "torch._subclasses.fake_tensor.DataDependentOutputException",
     "torch._subclasses.fake_tensor.DynamicOutputShapeException",
     "torch._subclasses.fake_tensor.FakeTensorMode",
+    "torch.nn.modules.module._has_any_global_hook",
     "torch.ops.aten.add.Tensor._schema",
     "torch.utils._python_dispatch.TorchDispatchMode",
     "torch.utils._python_dispatch._disable_current_modes",
@@ -311,6 +323,17 @@ def written_arguments(op: Any) -> list[int]:
     return [position for position, alias in enumerate(aliases) if alias is not None and alias.is_write]
 
 
+def out_of_place(name: str, op: Any) -> Any:
+    """The overload of the named ATen operator that takes the arguments of the in-place `op`, or None."""
+
+    def types_of(overload: Any) -> list[str]:
+        return [str(argument.type) for argument in overload._schema.arguments]
+
+    packet: Any = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return next((x for x in overloads if types_of(x) == types_of(op) and not written_arguments(x)), None)
+
+
 def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """An ATen operator's arguments by name, with its defaults."""
     declared = op._schema.arguments
@@ -332,10 +355,49 @@ def dynamo_settings() -> Iterator[None]:
     config, log = torch._dynamo.config, logging.getLogger("torch._subclasses.fake_tensor")
     was_disabled, log.disabled = log.disabled, True
     try:
-        with config.patch({name: value for name, value in DYNAMO_SETTINGS.items() if hasattr(config, name)}):
+        settings = {name: value for name, value in DYNAMO_SETTINGS.items() if hasattr(config, name)}
+        with config.patch(settings), _guarding_classes():
             yield
     finally:
         log.disabled = was_disabled
+
+
+@contextmanager
+def _guarding_classes() -> Iterator[None]:
+    """Has Dynamo read and guard what a user's class holds.
+
+    By itself it cannot read a number on an autograd.Function, such as `Spike.scale`. An older one reads `Config.leak`
+    and calls a method without a guard, and so would miss a new value, or a method that a notebook has reloaded.
+    """
+    from unittest import mock
+
+    from torch._dynamo import guards, source, variables
+
+    def read_class(self: Any, original: Any, tx: Any, name: str) -> Any:
+        owner = self.fn_cls if isinstance(self, variables.AutogradFunctionVariable) else self.value
+        value = inspect.getattr_static(owner, name, NotImplemented)
+        is_data = variables.ConstantVariable.is_literal(value) or isinstance(value, (Tensor, enum.Enum))
+        if self.source and is_data and value is not NotImplemented and not name.startswith("__"):
+            return variables.VariableTracker.build(tx, value, source.AttrSource(self.source, name))
+        return original(self, tx, name)
+
+    def call_method(self: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
+        place = getattr(self, "source_fn", None) or self.source
+        if isinstance(place, source.DictGetItemSource) and not (self.fn.__module__ or "").startswith("torch."):
+            guards.install_guard(place.make_guard(guards.GuardBuilder.CLOSURE_MATCH))
+        return original(self, *args, **kwargs)
+
+    mends: list[Any] = [
+        (variables.AutogradFunctionVariable, x, read_class) for x in ("var_getattr", "tp_getattro_impl")
+    ]
+    if torch.__version__ < "2.16":
+        mends += [(variables.UserDefinedClassVariable, "var_getattr", read_class)]
+        mends += [(variables.UserFunctionVariable, "call_function", call_method)]
+    with ExitStack() as stack:
+        for owner, name, mend in mends:
+            if hasattr(owner, name):
+                stack.enter_context(mock.patch.object(owner, name, functools.partialmethod(mend, getattr(owner, name))))
+        yield
 
 
 def mend_tracing() -> None:
@@ -370,6 +432,10 @@ def dynamo_error() -> type[Exception]:
     return torch._dynamo.exc.TorchDynamoException
 
 
+def has_global_module_hooks() -> bool:
+    return bool(torch.nn.modules.module._has_any_global_hook())
+
+
 def side_effect() -> str:
     """What the function that Dynamo is compiling does besides computing tensors, if anything. A backend may ask."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -382,11 +448,35 @@ def side_effect() -> str:
             if isinstance(variable.mutation_type, (AttributeMutationExisting, ValueMutationExisting)):
                 names = list(effects.store_attr_mutations.get(variable, ()))
                 return f"assigns to `{names[0]}`" if names else "changes a container that outlives the step"
+        # A newer Dynamo runs a copy of a generator that has not started. This cache holds what the cell reads.
+        read = output.variable_tracker_cache
+        if isinstance(read, dict) and any("GeneratorObject" in type(x.unwrap()).__name__ for x in read.values()):
+            return "takes from a generator that outlives the step"
         if effects.tensor_hooks or output.backward_state:
             return "registers a hook"
         return "draws from Python's `random`" if output.random_calls else ""
     except AttributeError as error:
         return f"may have side effects, which this version of torch does not show ({error})"
+
+
+def python_draws() -> int:
+    """How often the code that Dynamo has traced so far calls Python's `random`."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return len(getattr(InstructionTranslator.current_tx().output, "random_calls", ()))
+
+
+def break_graph() -> None:
+    torch._dynamo.graph_break()
+
+
+def is_tensor_hook(forward: Any) -> bool:
+    """Whether this is the forward graph of the autograd.Function into which an older Dynamo turns `register_hook`.
+
+    Its `forward` is a view, and is in one of Dynamo's own files, which leave no frame in a stack trace.
+    """
+    stacks = [node.meta.get("stack_trace") or "" for node in forward.graph.nodes if node.target == "view_as"]
+    return any(stack.endswith("orig_fwd(*args, **kwargs)\n") for stack in stacks)
 
 
 def unwraps_float(node: Any) -> bool:
