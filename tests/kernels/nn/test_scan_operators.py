@@ -152,7 +152,7 @@ NORMS = [
 ]
 
 
-QUICK_SEEDS = 3 if INTERPRETED else 16
+QUICK_SEEDS = 3 if INTERPRETED or torch.cuda.is_available() else 16  # the kernels take seconds for each
 
 
 @pytest.mark.parametrize(
