@@ -42,9 +42,9 @@ class Machine:
     """Remembers how one machine's speed varies, to tell its usual shifts from a change that slowed everything."""
 
     def __init__(self) -> None:
-        self.speed = 0.0  # the logarithm of its times on the latest night, relative to its first night
+        self.log_time = 0.0  # the logarithm of its times on the latest night, relative to its first night
         self.noise = 0.0
-        self._speeds = np.full((1, NOISE_NIGHTS), np.nan)
+        self._log_times = np.full((1, NOISE_NIGHTS), np.nan)
         self._at_usual_speed = self._latest = Software("", {})
 
     def excused(self, shift: float, threshold: Floats, software: Software) -> Floats:
@@ -56,16 +56,16 @@ class Machine:
         same_code = software.is_same_code(self._at_usual_speed)
         return np.where(self._is_usual(shift, threshold, software) | same_code, shift, 0)
 
-    def learn(self, speeds: Floats, shift: float, threshold: Floats, software: Software) -> None:
-        """Adds a night on which most series passed. `speeds` holds each one's estimate of the machine's speed."""
+    def learn(self, log_times: Floats, shift: float, threshold: Floats, software: Software) -> None:
+        """Adds a night on which most series passed. `log_times` holds each one's estimate of `log_time`."""
         if self._is_usual(shift, threshold, software).all():
             self._at_usual_speed = software
         self._latest = software
-        speeds = speeds[np.isfinite(speeds)]
-        if len(speeds) >= MIN_PEERS:
-            self.speed = float(np.median(speeds))
-        self._speeds = np.append(self._speeds[:, 1:], [[self.speed]], axis=1)
-        self.noise = float(np.nan_to_num(own_noise(self._speeds)[0]))
+        log_times = log_times[np.isfinite(log_times)]
+        if len(log_times) >= MIN_PEERS:
+            self.log_time = float(np.median(log_times))
+        self._log_times = np.append(self._log_times[:, 1:], [[self.log_time]], axis=1)
+        self.noise = float(np.nan_to_num(own_noise(self._log_times)[0]))
 
     def _is_usual(self, shift: float, threshold: Floats, software: Software) -> np.ndarray:
         return abs(shift) <= np.maximum(threshold, 0 if self._latest.changes(software) else _SIGMAS * self.noise)

@@ -2,7 +2,7 @@
 
     limit = level + the machine's shift, if that is excused + max(threshold, k σ)
 
-Only nights that passed are learned from, so a regression never becomes normal by lasting.
+All terms are logarithms. Only nights that passed are learned from, so a lasting regression never becomes normal.
 """
 
 import numpy as np
@@ -85,9 +85,9 @@ class Tracker:
         if 2 * passed.sum() > timed.sum():
             shift, threshold = np.log1p(expected.shift[0]), np.log1p(measured.threshold)
             self._machine.learn(self._time.machine_part(series, times), shift, threshold, software)
-        self._time.learn(series, times, self._machine.speed, same_code=self._nights_of_code > SUSTAINED_NIGHTS)
-        lead = times - np.log(np.where(measured.low_ms > 0, measured.low_ms, np.nan)[passed])
-        append(self._round_noise, series, np.where(lead > 0, lead, np.nan))
+        self._time.learn(series, times, self._machine.log_time, same_code=self._nights_of_code > SUSTAINED_NIGHTS)
+        above_fastest = times - np.log(np.where(measured.low_ms > 0, measured.low_ms, np.nan)[passed])
+        append(self._round_noise, series, np.where(above_fastest > 0, above_fastest, np.nan))
         sized = passed & np.isfinite(measured.memory_mb)
         self._memory.learn(measured.series[sized], np.log(np.maximum(measured.memory_mb[sized], MIN_MEMORY_MB)))
 

@@ -1,6 +1,6 @@
-"""The gate's rules: from a night's measurements and their limits to a verdict for each series.
+"""Turns a night's measurements and their limits into a verdict for each series.
 
-To add a rule, add its condition to `first_verdicts`, and its verdict to FAILING if it should fail the job. If it needs
+To add a check, add its condition to `first_verdicts`, and its verdict to FAILING if it should fail the job. If it needs
 a figure from earlier nights, add that to `Expected`, and compute it in `tracker`. Every array has one entry for each
 series.
 """
@@ -63,8 +63,8 @@ def first_verdicts(measured: Measured, expected: Expected) -> np.ndarray:
     untimed = np.isnan(measured.time_ms)
     faulty = np.isin(measured.status, [*FAULTS, "ok"])  # an ok row without a time is a fault too
     fault_accepted = (measured.status == expected.accepted_status) & (measured.status != "ok")
-    margin = expected.limit_ms / expected.level_ms
-    rules = [
+    tolerated_ratio = expected.limit_ms / expected.level_ms
+    checks = [
         (measured.accepted, "accepted"),
         (untimed & ((expected.timed_row >= 0) | (faulty & ~fault_accepted)), "broken"),
         (untimed, "unmeasured"),
@@ -72,9 +72,9 @@ def first_verdicts(measured: Measured, expected: Expected) -> np.ndarray:
         (np.isnan(expected.level_ms), "new"),
         (_exceeds(measured.time_ms, expected.limit_ms), "slower"),
         (_exceeds(measured.memory_mb, expected.limit_mb), "more memory"),
-        (_exceeds(expected.recent_ms, measured.time_ms * margin), "faster"),
+        (_exceeds(expected.recent_ms, measured.time_ms * tolerated_ratio), "faster"),
     ]
-    return np.select([applies for applies, _ in rules], [verdict for _, verdict in rules], "same")
+    return np.select([applies for applies, _ in checks], [verdict for _, verdict in checks], "same")
 
 
 def confirmed_verdicts(first: np.ndarray, measured: Measured, expected: Expected, evidence: Evidence) -> np.ndarray:

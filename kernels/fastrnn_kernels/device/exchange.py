@@ -20,23 +20,23 @@ class StepContext(NamedTuple):
     sequences: Any
     workspace: Any
     sync_step: Any  # counts the steps that the program has made in this launch
-    slot: Any  # the time index at which this step's operands are published
+    operand_step: Any  # the time index at which this step's operands are published
     active: Any  # [BB, 1]: the rows that take this step
     flows: Any  # [BB, 1]: backward, the rows whose gradient goes on to the step before
 
 
 @jit
-def operand_at(sequences, slot, tile, P: tl.constexpr):
+def operand_at(sequences, operand_step, tile, P: tl.constexpr):
     """The pointers to this tile of a product's operand, and their mask. It includes the padding of the head."""
     offsets = tile.rows * P.product.row_width + tile.units
-    return _head_at(sequences, slot, tile, P) + offsets, tile.row_mask & (tile.units < P.product.K_aligned)
+    return _head_at(sequences, operand_step, tile, P) + offsets, tile.row_mask & (tile.units < P.product.K_aligned)
 
 
 @jit
 def publish(operand, is_awaited, tile, at, P: tl.constexpr):
     """Stores a tile of the operand for the other programs. Returns it as the matmul takes it."""
     operand = round_to_tf32(tl.where(at.active & (tile.units < P.product.K), operand, 0.0), P)
-    pointers, mask = operand_at(at.sequences, at.slot, tile, P)
+    pointers, mask = operand_at(at.sequences, at.operand_step, tile, P)
     P.engine.publish(pointers, operand, tl.where(is_awaited, mask, False), at.workspace, is_awaited, P)
     return operand
 
@@ -44,7 +44,7 @@ def publish(operand, is_awaited, tile, at, P: tl.constexpr):
 @jit
 def matmul(operand, tile, at, P: tl.constexpr):
     """Returns a tile for each gate."""
-    published = _head_at(at.sequences, at.slot, tile, P)
+    published = _head_at(at.sequences, at.operand_step, tile, P)
     return P.engine.matmul(at.weights[P.product.index], operand, published, at.workspace, at.sync_step, tile, P)
 
 
@@ -63,7 +63,8 @@ def finish_matmul_bwd(pending, tile, at, P: tl.constexpr):
 
 
 @jit
-def _head_at(sequences, slot, tile, P: tl.constexpr):
+def _head_at(sequences, operand_step, tile, P: tl.constexpr):
     return (
-        first_row_at(sequences[P.product.sequence], slot, tile, P.product.row_width) + tile.head * P.product.K_aligned
+        first_row_at(sequences[P.product.sequence], operand_step, tile, P.product.row_width)
+        + tile.head * P.product.K_aligned
     )

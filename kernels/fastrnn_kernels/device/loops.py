@@ -1,19 +1,24 @@
-"""The two loops over time, forward and backward, for every cell and engine.
+"""The two loops over time, forward and backward, for every cell and engine. docs/kernels.md has a diagram.
+
+A *product* is a matmul inside the step, such as h R, and its *operand* is the factor that changes, such as h. Programs
+*publish* their parts of an operand by storing them where the others wait. A *unit* is one index of the hidden axis.
 
 The grid is (programs, groups, directions). Each program alone writes BH units of a group of BB batch rows, and keeps
-their states in registers, in fp32. Groups are independent. If they do not all fit on the GPU at once, each row of the
-grid takes several, one after another.
+their states in registers, in fp32. Groups are independent. If they do not all fit on the GPU at once, each program
+takes several, one after another.
 
-A launch runs steps `first` to `last`, which is all of them except in the stepwise engine. Step s has the time index s,
-or T - 1 - s in reverse. In a BIDIRECTIONAL launch, `directions` holds the tensors of both, the grid's third axis says
-which are the program's, and the second direction runs in reverse. Neither reads anything that the other writes. A
-DRY_RUN stores nothing but what the step's products multiply, so that the stepwise engine can run the step again.
+A launch runs the steps in range(first, last), which is all of them except in the stepwise engine. The forward loop
+takes time upwards, or downwards if `reverse` is set, and the backward loop goes the opposite way. In a BIDIRECTIONAL
+launch, `directions` holds the tensors of both directions, the grid's third axis selects one, and the second runs in
+reverse. A DRY_RUN stores only the products' inputs, so that cuBLAS can multiply them before the step runs for real.
 
-At each step, the programs of a group exchange the operand of each product, and the statistics of each row reduction. A
-step is bound by the latency of those exchanges. So a program first stores what the others wait for. While that is on
-its way, it stores everything else, and loads and prepares the steps to come.
+A step is bound by the latency of the exchanges between programs. So a program first stores what the others wait for.
+While that is on its way, it stores everything else, and loads and prepares the steps to come.
 
-`S.cell` has the generated functions (compiler/backend/codegen.py) and the tables of slots (compiler/backend/layout.py).
+S (spec.py) holds the compile-time settings. `S.cell` has the cell's generated functions, which
+compiler/backend/codegen.py describes, and tables of *slots*, which say in which tensor and at which offset each value
+lies. The tensors in `sequences` are the step's inputs, the operands, and the buffers for saved values. The backward
+loop loads the table `saved`. The table `stored` is the part of it that is not in memory anyway.
 """
 
 from __future__ import annotations
@@ -66,30 +71,32 @@ def forward_loop(
     weights = ()
     for n in tl.static_range(S.shape.products):
         weights += (S.engine.load_weights(matrices[n], workspace, S.products[n]),)
-    first_params, sync_step = load_slots(param_tensors, 0, make_tile(0, B, S), S.cell.params, S), 0
+    shared_params, sync_step = load_slots(param_tensors, 0, make_tile(0, B, S), S.cell.params, S), 0
     for group in range(tl.program_id(1), tl.cdiv(B, S.shape.BB), tl.num_programs(1)):
         tile = make_tile(group, B, S)
         lengths = load_column(masks.lengths, 0, tile)
-        params = load_slots(param_tensors, 0, tile, S.cell.params, S) if S.cell.has_row_params else first_params
+        params = load_slots(param_tensors, 0, tile, S.cell.params, S) if S.cell.has_row_params else shared_params
         states = to_fp32(load_slots(states_in, 0, tile, S.cell.states, S))
         t = time_of(first, T, reverse)
         inputs, reset = _load_forward(sequences, masks, first, T, reverse, tile, S)
-        slot, active = _slot(first, t, SAVE_FOR_BACKWARD, S), _is_active(masks, lengths, t, tile)
-        at = StepContext(weights, sequences, workspace, sync_step, slot, active, active)
+        operand_step, active = _operand_step(first, t, SAVE_FOR_BACKWARD, S), _is_active(masks, lengths, t, tile)
+        # Only the backward pass reads the last field, `flows`.
+        at = StepContext(weights, sequences, workspace, sync_step, operand_step, active, active)
         first_reset = load_column(masks.resets, t, tile)
         states, operands = _begin_step(inputs, states, params, first_reset, masks, first < T, tile, at, S)
         for s in tl.range(first, last, num_stages=1):
             t, t_next = time_of(s, T, reverse), time_of(s + 1, T, reverse)
             next_inputs, next_reset = _load_forward(sequences, masks, s + 1, T, reverse, tile, S)
-            slot, active = _slot(s, t, SAVE_FOR_BACKWARD, S), _is_active(masks, lengths, t, tile)
-            at = StepContext(weights, sequences, workspace, sync_step, slot, active, active)
+            operand_step, active = _operand_step(s, t, SAVE_FOR_BACKWARD, S), _is_active(masks, lengths, t, tile)
+            at = StepContext(weights, sequences, workspace, sync_step, operand_step, active, active)
             products = ()
             for n in tl.static_range(len(S.cell.forward_stages[0])):
                 products += (matmul(operands[n], tile, at, S.products[S.cell.forward_stages[0][n]]),)
             new_states, ys, stored = S.cell.step(inputs, products, states, params, tile, at, S)
             if not DRY_RUN:
-                slot, takes_next = _slot(s + 1, t_next, SAVE_FOR_BACKWARD, S), _is_active(masks, lengths, t_next, tile)
-                at = StepContext(weights, sequences, workspace, sync_step, slot, takes_next, takes_next)
+                operand_step = _operand_step(s + 1, t_next, SAVE_FOR_BACKWARD, S)
+                takes_next = _is_active(masks, lengths, t_next, tile)
+                at = StepContext(weights, sequences, workspace, sync_step, operand_step, takes_next, takes_next)
                 states = selected(active, new_states, states)
                 states, operands = _begin_step(next_inputs, states, params, reset, masks, s + 1 < T, tile, at, S)
                 store_slots(outputs, t, masked(active, ys), tile, S.cell.outputs, S)
@@ -113,7 +120,7 @@ def _is_active(masks, lengths, t, tile):
 
 @jit
 def _load_forward(sequences, masks, s, T, reverse, tile, S: tl.constexpr):
-    """Loads what step s reads. It ends by making the states for step s + 1, so the resets are that step's."""
+    """Loads the inputs of step s, and the resets of step s + 1, which are applied at the end of step s."""
     reset = load_column(masks.resets, time_of(s + 1, T, reverse), tile)
     return load_slots(sequences, time_of(s, T, reverse), tile, S.cell.inputs, S), reset
 
@@ -121,33 +128,40 @@ def _load_forward(sequences, masks, s, T, reverse, tile, S: tl.constexpr):
 @jit
 def _prefetch_forward(sequences, t, tile, S: tl.constexpr):
     prefetch_slots(sequences, t, tile, S.cell.inputs, S)
-    if S.config.keeps_every_operand:  # in a long sequence, the host's fill has left the cache
+    # The host has filled the operands with a sentinel. In a long sequence, those lines have since left the L2 cache.
+    if S.config.keeps_every_operand:
         for n in tl.static_range(S.shape.products):
             pointers, mask = operand_at(sequences, t, tile, S.products[n])
             prefetch_l2(pointers, mask, S)
 
 
 @jit
-def _begin_step(inputs, states, params, reset, masks, exists, tile, at, S: tl.constexpr):
-    """Applies a step's resets to the states, and publishes the operands of its first products, if the step exists."""
+def _begin_step(inputs, states, params, reset, masks, is_awaited, tile, at, S: tl.constexpr):
+    """Applies a step's resets to the states, and publishes its first operands. No step past the end is awaited."""
     if masks.resets is not None:
-        states = masked(tl.where(exists, reset & at.active, False) == 0, states)
+        states = masked(tl.where(is_awaited, reset & at.active, False) == 0, states)
     values, operands = S.cell.first_operands(inputs, states, params, tile), ()
     for n in tl.static_range(len(S.cell.forward_stages[0])):
-        operands += (publish(values[n], exists, tile, at, S.products[S.cell.forward_stages[0][n]]),)
+        operands += (publish(values[n], is_awaited, tile, at, S.products[S.cell.forward_stages[0][n]]),)
     return states, operands
 
 
 @jit
-def _slot(s, t, SAVE_FOR_BACKWARD: tl.constexpr, S: tl.constexpr):
-    """Where the operands of step s are published. If the earlier ones need not be kept, two slots alternate."""
+def _operand_step(s, t, SAVE_FOR_BACKWARD: tl.constexpr, S: tl.constexpr):
+    """The time index at which step s publishes. If earlier operands need not be kept, two indices alternate."""
     return t if SAVE_FOR_BACKWARD or S.config.keeps_every_operand else s & 1
 
 
 def backward_loop(
     directions, T, B, first, last, reverse, BIDIRECTIONAL: tl.constexpr, DRY_RUN: tl.constexpr, S: tl.constexpr
 ):
-    """The outputs and the states are their gradients here. `sums` holds the parameters' gradients, summed over time."""
+    """`outputs` holds dy, `states_in` the gradients of the last states, and `states_out` gets those of the first.
+
+    The cell's `gradient` starts the step's last exchange, and `finish` waits for it. `carried` is what the one hands to
+    the other. *Early* gradients are known before that wait, and *late* ones after it. `terms` are a step's share of the
+    parameters' gradients, which add up in `sums`. `residuals` are the forward values that the gradient reads, and
+    `ahead` is what has been loaded for the next step.
+    """
     args = directions[0]
     if BIDIRECTIONAL:
         reverse = tl.program_id(2)
@@ -157,11 +171,11 @@ def backward_loop(
     weights = ()
     for n in tl.static_range(S.shape.products):
         weights += (S.engine.load_weights_bwd(matrices[n], workspace, S.products[n]),)
-    first_params, sync_step = load_slots(param_tensors, 0, make_tile(0, B, S), S.cell.params, S), 0
+    shared_params, sync_step = load_slots(param_tensors, 0, make_tile(0, B, S), S.cell.params, S), 0
     for group in range(tl.program_id(1), tl.cdiv(B, S.shape.BB), tl.num_programs(1)):
         tile = make_tile(group, B, S)
         lengths = load_column(masks.lengths, 0, tile)
-        params = load_slots(param_tensors, 0, tile, S.cell.params, S) if S.cell.has_row_params else first_params
+        params = load_slots(param_tensors, 0, tile, S.cell.params, S) if S.cell.has_row_params else shared_params
         d_states = to_fp32(load_slots(states_in, 0, tile, S.cell.states, S))
         early_sums = masked(first > 0, load_slots(sums, 0, tile, S.cell.early_sums, S))
         late_sums = masked(first > 0, load_slots(sums, 0, tile, S.cell.late_sums, S))

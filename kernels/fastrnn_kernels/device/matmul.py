@@ -1,7 +1,9 @@
 """The parts of a product that the engines share. P describes the product, and everything happens within one head.
 
-A program's weights are the matrix's rows for its own units, interleaved: row n is gate n % gates_padded of unit
-n // gates_padded. They are always the left operand, because wgmma needs 64 rows and a tile has fewer batch rows.
+A matrix is stored as in torch, with a row for each result. A program's weights are the rows for its own units,
+interleaved: row n is gate n % gates_padded of unit n // gates_padded.
+
+They are always the left operand, because wgmma needs 64 rows and a tile has fewer batch rows.
 
 Forward, a program multiplies its weights by the whole operand of its group. Backward, it multiplies their transpose by
 its own gate gradients, which gives a partial sum of the operand's gradient for every unit. The programs then

@@ -30,11 +30,11 @@ class Workspace(NamedTuple):
 
 
 @jit
-def arrive(workspace, counts, P: tl.constexpr):
+def arrive(workspace, is_awaited, P: tl.constexpr):
     """Arrives at a product's barrier."""
     tl.debug_barrier()  # orders every thread's stores before the one thread's release
     if P.shape.tiles > 1:
-        tl.atomic_add(_product_counter(workspace, P), tl.cast(counts, tl.int32), sem="release", scope="gpu")
+        tl.atomic_add(_product_counter(workspace, P), tl.cast(is_awaited, tl.int32), sem="release", scope="gpu")
 
 
 @jit

@@ -1,4 +1,4 @@
-"""What the engines have in common whose programs exchange operands, and so must all be resident at once.
+"""The base of the engines whose programs wait for each other, and so must all be resident at once.
 
 Times are microseconds for one step of one pass. Each engine's formulas are fitted to an H100, and serve to rank its
 specs on any GPU. A pair in a comment is forward + backward, for an LSTM in fp16 unless it says otherwise.

@@ -49,7 +49,8 @@ class Plan(NamedTuple):
 class DirectionArgs(NamedTuple):
     """The tensors of one direction in one pass. A launch takes one of these, or both if it is bidirectional.
 
-    A tensor that is None is read as zeros, or is not written. Backward, the outputs and the states are their gradients.
+    A tensor that is None is read as zeros, or is not written. In the backward pass, the outputs and
+    the states stand for their gradients.
     """
 
     reverse: int

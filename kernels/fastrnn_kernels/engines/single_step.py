@@ -36,12 +36,12 @@ def single_step(directions, B, layer, I: tl.constexpr, S: tl.constexpr):
     outputs, biases, states_in, states_out = directions[0][1:]
     H: tl.constexpr = S.cell.width
     tile = make_tile(tl.program_id(1), B, S)
-    carried = tile.row_mask & (load_column(resets, 0, tile) == 0)
+    keeps_state = tile.row_mask & (load_column(resets, 0, tile) == 0)
     wx = _linear(first_row_at(x, tl.maximum(layer - 1, 0), tile, I), tile.row_mask, weight_ih, I, tile, S)
     rh = [tile.zero for _ in wx]
     if states_in[0] is not None:
-        rh = _linear(first_row_at(states_in[0], layer, tile, H), carried, weight_hh, H, tile, S)
-    states = masked(carried, to_fp32(load_slots(states_in, layer, tile, S.cell.states, S)))
+        rh = _linear(first_row_at(states_in[0], layer, tile, H), keeps_state, weight_hh, H, tile, S)
+    states = masked(keeps_state, to_fp32(load_slots(states_in, layer, tile, S.cell.states, S)))
     params = load_slots(biases, 0, tile, S.cell.params, S)
     states, ys, _ = S.cell.step(wx, (rh,), states, params, tile, None, S)
     store_slots(states_out, layer, states, tile, S.cell.states, S)

@@ -111,38 +111,38 @@ class Stepwise(Engine):
 
     def run_forward(self, planned: Launch, T: int, B: int, directions: Sequence[DirectionArgs], save: bool) -> None:
         (direction,), S = directions, planned.spec
-        carried, matrices = _carried_states(direction, B, S), _dense_matrices(direction, S)
-        partials, gates = _buffer(carried[0], B, S, [len(matrix) for matrix in matrices])
-        args = [kernel_args(direction._replace(states_in=carried, states_out=carried), Workspace(partials=partials))]
+        running, matrices = _running_states(direction, B, S), _dense_matrices(direction, S)
+        partials, gates = _buffer(running[0], B, S, [len(matrix) for matrix in matrices])
+        args = [kernel_args(direction._replace(states_in=running, states_out=running), Workspace(partials=partials))]
 
         def run_steps(first: int, last: int, dry_run: bool = False) -> None:
             self.launch_loop(forward_loop, planned, args, (T, B, first, last, direction.reverse), dry_run, save)
 
         run_steps(0, 0)  # only publishes the first operands
         for step in range(T):
-            slot = step % 2 if not save else T - 1 - step if direction.reverse else step
+            index = step % 2 if not save else T - 1 - step if direction.reverse else step
             for number, stage in enumerate(S.cell.forward_stages):
                 if number:
                     run_steps(step, step + 1, dry_run=True)
                 for n in stage:
-                    operand = direction.sequences[S.cell.products[n].sequence][slot]
+                    operand = direction.sequences[S.cell.products[n].sequence][index]
                     gemm.linear(operand, matrices[n], gates[n], S.shape.precision == "tf32")
             run_steps(step, step + 1)
-        _copy_states(carried, direction.states_out)
+        _copy_states(running, direction.states_out)
 
     def run_backward(
         self, planned: Launch, T: int, B: int, directions: Sequence[DirectionArgs], gradients: Sequence[Gradients]
     ) -> None:
         (direction,), S, tf32 = directions, planned.spec, planned.spec.shape.precision == "tf32"
-        carried, matrices = _carried_states(direction, B, S), _dense_matrices(direction, S)
+        running, matrices = _running_states(direction, B, S), _dense_matrices(direction, S)
         products, stages = S.cell.products, S.cell.backward_stages
         added = [products[n] for stage in stages for n in stage if products[n].state >= 0]
         awaited = list(filter(None, ([n for n in stage if products[n].state < 0] for stage in stages)))
-        like = carried[0].new_empty(0, dtype=S.cell.signature.dtype)
+        like = running[0].new_empty(0, dtype=S.cell.signature.dtype)
         partials, d_gates = _buffer(like, B, S, [len(matrix) for matrix in matrices])
-        results, d_operands = _buffer(carried[0], B * bool(awaited), S, [matrix.shape[1] for matrix in matrices])
+        results, d_operands = _buffer(running[0], B * bool(awaited), S, [matrix.shape[1] for matrix in matrices])
         workspace = Workspace(partials=partials, d_operands=results)
-        own = direction._replace(states_in=carried, states_out=carried)
+        own = direction._replace(states_in=running, states_out=running)
         args = [kernel_args(own, gradients[0].sequences, (gradients[0].sums,), workspace)]
         for step in range(T):
             numbers = T, B, step, step + 1, direction.reverse
@@ -152,24 +152,24 @@ class Stepwise(Engine):
                     gemm.input_gradient(d_gates[n], matrices[n], d_operands[n], tf32)
             self.launch_loop(backward_loop, planned, args, numbers, False)
             for product in added:
-                gemm.input_gradient(d_gates[product.index], matrices[product.index], carried[product.state], tf32, True)
-        _copy_states(carried, direction.states_out)
+                gemm.input_gradient(d_gates[product.index], matrices[product.index], running[product.state], tf32, True)
+        _copy_states(running, direction.states_out)
 
 
-def _carried_states(direction: DirectionArgs, B: int, S: Spec) -> list[Tensor]:
+def _running_states(direction: DirectionArgs, B: int, S: Spec) -> list[Tensor]:
     """fp32 copies of the entering states, which each launch updates in place."""
     like = next(x for x in (*direction.matrices, *direction.states_in, *direction.sequences) if x is not None)
-    carried = [like.new_empty(B, slot.width, dtype=torch.float32) for slot in S.cell.states.items]
-    for copy, state in zip(carried, direction.states_in, strict=True):
+    running = [like.new_empty(B, slot.width, dtype=torch.float32) for slot in S.cell.states.items]
+    for copy, state in zip(running, direction.states_in, strict=True):
         if state is None:
             copy.zero_()
         else:
             copy.copy_(state.view_as(copy))
-    return carried
+    return running
 
 
-def _copy_states(carried: Sequence[Tensor], targets: Sequence[Tensor | None]) -> None:
-    for source, target in zip(carried, targets, strict=True):
+def _copy_states(running: Sequence[Tensor], targets: Sequence[Tensor | None]) -> None:
+    for source, target in zip(running, targets, strict=True):
         if target is not None:
             target.copy_(source)
 

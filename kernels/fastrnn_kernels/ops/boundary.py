@@ -26,7 +26,7 @@ def is_traced(x: Tensor) -> bool:
 
 
 def is_differentiated(tensors: Tensors) -> bool:
-    """A tangent asks for no gradient, but must reach the Function to be refused rather than dropped."""
+    """Forward-mode differentiation counts too, so that the Function raises rather than dropping the tangent."""
     return _compat.may_carry_tangents() or (
         torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
     )

@@ -19,7 +19,8 @@ from ..device.spec import Recurrence
 from ..engines.engine import DirectionArgs, Gradients, Launch, Plan
 from ..planning import planner
 from ..runtime import gemm
-from . import recurrence as loop
+from . import buffers
+from .weight_gradients import matrix_gradient, param_gradients
 
 
 class InputNorm(NamedTuple):
@@ -37,7 +38,7 @@ class States(NamedTuple):
     leaving: Sequence[Tensor | None]
 
 
-Kept = tuple[Sequence[Any], InputNorm]  # for one direction's backward pass: its sequences, but for the zoneout mask
+Kept = tuple[Sequence[Any], InputNorm]  # for one direction's backward pass: its sequences except the zoneout mask
 NO_NORM = InputNorm()
 
 
@@ -55,13 +56,13 @@ def forward(
     """Returns the cell's outputs. Without `save`, each launch's memory is freed before the next allocates its own."""
     (T, B, _), launch, own = x.shape, plan.forward, layer_cell(config, directions[0].weights, x.dtype)
     outputs = new_outputs(own.cell, x)
-    halves, slots = _halved(outputs, config), loop.operand_slots(launch, T, save)
+    halves, kept_steps = _halved(outputs, config), buffers.operand_steps(launch, T, save)
     kept: list[Kept] = []
     for sharing in _by_launch(launch, config):
         args = []
         for index in sharing:
             wx, norm = _project_input(plan.recurrence, config, x, directions[index].weights, save)
-            kept.append(([wx, *loop.new_sequences(own.cell, x, T, B, slots, save)], norm))
+            kept.append(([wx, *buffers.new_sequences(own.cell, x, T, B, kept_steps, save)], norm))
             args.append(_direction_args(own, index, directions[index], kept[-1][0], halves[index], states[index]))
         plan.engine.run_forward(launch, T, B, args, save)
         if not save:
@@ -90,7 +91,7 @@ def backward(
     halves, dx, d_weights = _halved(d_outputs, config), None, []
     for sharing in _by_launch(launch, config):
         args = [_direction_args(own, n, directions[n], kept[n][0], halves[n], states[n]) for n in sharing]
-        gradients = [loop.new_gradients(own.cell, each.sequences, x, T, B, in_place) for each in args]
+        gradients = [buffers.new_gradients(own.cell, each.sequences, x, T, B, in_place) for each in args]
         plan.engine.run_backward(launch, T, B, args, gradients)
         # From here on, clearing and popping free each buffer after its last use, which lowers the peak memory.
         operands = [[each.sequences[product.sequence] for product in own.cell.products] for each in args]
@@ -118,7 +119,7 @@ def fake_kept(cell: Cell, x: Tensor, weights: Weights) -> Kept:
     wx, norm = x.new_empty(T, B, cell.buffers[0].row_width), NO_NORM
     if weights.gain_ih is not None:
         norm = InputNorm(torch.empty_like(wx), *(x.new_empty(T, B, 1, dtype=torch.float32) for _ in range(2)))
-    return [wx, *loop.new_sequences(cell, x, T, B, T, True)], norm
+    return [wx, *buffers.new_sequences(cell, x, T, B, T, True)], norm
 
 
 def _by_launch(launch: Launch, config: LayerConfig) -> Sequence[Sequence[int]]:
@@ -149,7 +150,7 @@ def _project_input(
     row_width, used, _ = recurrence.cell.buffers[0]
     wx = gemm.linear(x, weights.weight_ih, x.new_empty(*x.shape[:2], row_width), recurrence.precision == "tf32")
     if save:
-        loop.zero_padding(wx, used)
+        buffers.zero_padding(wx, used)
     if (gain := weights.gain_ih) is None:
         return wx, NO_NORM
     normal, mean, rstd = torch.native_layer_norm(wx[..., :used], gain.shape, gain, None, config.eps)
@@ -166,10 +167,10 @@ def _recurrent_gradients(
 ) -> dict[str, Tensor | None]:
     """The gradients of the weights that the cell takes."""
     params, needs = ([getattr(each, name) for name in own.params] for each in (weights, needed))
-    found = dict(zip(own.params, loop.param_gradients(recurrence, gradients.sums, params, needs), strict=True))
+    found = dict(zip(own.params, param_gradients(recurrence, gradients.sums, params, needs), strict=True))
     for name, product, operand in zip(own.matrices, own.cell.products, operands, strict=True):
         if getattr(needed, name):
-            found[name] = loop.matrix_gradient(recurrence, product, gradients, operand)
+            found[name] = matrix_gradient(recurrence, product, gradients, operand)
     return found
 
 

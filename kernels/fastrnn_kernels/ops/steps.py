@@ -22,9 +22,9 @@ from ..compiler.backend import CELLS_BY_DIGEST, Cell, Signature, compile_cell, d
 from ..device.spec import Recurrence
 from ..engines.engine import DirectionArgs, Plan
 from ..planning import planner
-from . import boundary
-from . import recurrence as loop
+from . import boundary, buffers
 from .boundary import Tensors, with_placeholders, without_placeholders
+from .weight_gradients import matrix_gradient, param_gradients
 
 _cells: weakref.WeakKeyDictionary[ir.Step, dict[Signature, Cell]] = weakref.WeakKeyDictionary()
 _pruned_steps: weakref.WeakKeyDictionary[ir.Step, dict[tuple[bool, ...], ir.Step | None]] = weakref.WeakKeyDictionary()
@@ -173,10 +173,10 @@ def _forward(cell: Cell, plan: Plan | None, T: int, reverse: bool, save: bool, t
 def _forward_pass(plan: Plan, T: int, reverse: bool, save: bool, tensors: list[Any]) -> list[Tensor | None]:
     cell, like, B = plan.recurrence.cell, tensors[0], tensors[0].shape[0]
     (outputs, last_states), given = _new_results(cell, like, T), Arguments.of(cell, tensors)
-    buffers = loop.new_sequences(cell, like, T, B, loop.operand_slots(plan.forward, T, save), save)
-    args = _direction_args(given, reverse, buffers, outputs, given.states, last_states)
+    sequences = buffers.new_sequences(cell, like, T, B, buffers.operand_steps(plan.forward, T, save), save)
+    args = _direction_args(given, reverse, sequences, outputs, given.states, last_states)
     plan.engine.run_forward(plan.forward, T, B, [args], save)
-    return [*outputs, *last_states, *(buffers if save else [])]
+    return [*outputs, *last_states, *(sequences if save else [])]
 
 
 def _backward_pass(
@@ -189,22 +189,22 @@ def _backward_pass(
     args = _direction_args(
         given, reverse, tensors[len(needed) : end], tensors[end:-states], tensors[-states:], d_states
     )
-    gradients = loop.new_gradients(cell, args.sequences, like, T, B, in_place)
+    gradients = buffers.new_gradients(cell, args.sequences, like, T, B, in_place)
     plan.engine.run_backward(plan.backward, T, B, [args], [gradients])
     places: Any = cell.input_gradients
     d_inputs = [gradients.sequences[n] if need else None for n, need in zip(places, needs.inputs, strict=True)]
-    d_params = loop.param_gradients(recurrence, gradients.sums, given.params, needs.params)
+    d_params = param_gradients(recurrence, gradients.sums, given.params, needs.params)
     d_matrices = [
-        loop.matrix_gradient(recurrence, product, gradients, args.sequences[product.sequence]) if need else None
+        matrix_gradient(recurrence, product, gradients, args.sequences[product.sequence]) if need else None
         for product, need in zip(cell.products, needs.matrices, strict=True)
     ]
     return Arguments(d_states, (None, None), d_inputs, d_params, d_matrices).flat()
 
 
 def _direction_args(
-    given: Arguments, reverse: bool, buffers: Tensors, outputs: Tensors, entering: Tensors, leaving: Tensors
+    given: Arguments, reverse: bool, sequences: Tensors, outputs: Tensors, entering: Tensors, leaving: Tensors
 ) -> DirectionArgs:
-    sequences, masks = [*given.inputs, *buffers], RowMasks(*given.masks)
+    sequences, masks = [*given.inputs, *sequences], RowMasks(*given.masks)
     return DirectionArgs(int(reverse), sequences, outputs, given.params, given.matrices, masks, entering, leaving)
 
 
@@ -233,8 +233,8 @@ def _forward_op(tensors: Sequence[Any], cell: str, T: int, reverse: bool, save: 
 def _(tensors: Sequence[Any], digest: str, T: int, reverse: bool, save: bool) -> list[Tensor]:
     cell, like = CELLS_BY_DIGEST[digest], tensors[0]
     outputs, last_states = _new_results(cell, like, T)
-    buffers = loop.new_sequences(cell, like, T, like.shape[0], T, True) if save else []
-    return with_placeholders([*outputs, *last_states, *buffers], like)
+    sequences = buffers.new_sequences(cell, like, T, like.shape[0], T, True) if save else []
+    return with_placeholders([*outputs, *last_states, *sequences], like)
 
 
 @torch.library.custom_op(

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from fastrnn_kernels.ops import recurrence
 from fastrnn_kernels.runtime import gemm
 from fastrnn_kernels.sizes import GEMM_ALIGN
 from tests.kernels.helpers import (
@@ -374,14 +373,14 @@ def test_the_gradients_overwrite_the_saved_gates_unless_the_graph_is_retained(ls
 
 
 def test_dropped_results_free_what_they_saved_and_inference_saves_nothing(lstm, monkeypatch):
-    allocated, allocate = [], recurrence.new_sequences
+    allocated, allocate = [], buffers.new_sequences
 
     def watched(*args):
         saved = allocate(*args)
         allocated.append([weakref.ref(tensor.untyped_storage()) for tensor in saved if tensor is not None])
         return saved
 
-    monkeypatch.setattr(recurrence, "new_sequences", watched)
+    monkeypatch.setattr(buffers, "new_sequences", watched)
     x, _ = inputs_for(lstm, 2, B)
     result = lstm(x)
     assert all(storage() is not None for storage in allocated[0])

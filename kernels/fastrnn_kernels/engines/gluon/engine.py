@@ -1,4 +1,7 @@
-"""The host's side of the Gluon engine: its configurations, their times, their shared memory and their workspace."""
+"""The host's side of the Gluon engine: its configurations, their times, their shared memory and their workspace.
+
+Times are microseconds for one step on an H100. A pair such as 0.7 + 0.6 is forward + backward.
+"""
 
 import bisect
 from collections.abc import Sequence
@@ -18,7 +21,7 @@ from ..cooperative import Candidates, CooperativeEngine, buffer_sizes, gate_rows
 from ..engine import DirectionArgs, Launch
 from . import matmul as device
 
-WARP_WEIGHTS = 8 * KB  # this many 16-bit weights fill half of a warp's registers
+WARP_WEIGHTS = 8192  # this many 16-bit weights fill half of a warp's registers
 REGISTER_WEIGHTS = 8 * WARP_WEIGHTS  # and this many half of a multiprocessor's
 FP32_PRECISIONS = ("tf32", "fp32")
 WARP_ROWS = 16  # each warp multiplies at least this many rows of the weights
@@ -92,7 +95,7 @@ class Gluon(CooperativeEngine):
             # A thread keeps its share of BB * H values in registers while it polls. At H 512, 32 batch rows take
             # 2.8 + 6.6, where two waves of 16 take 3.7 + 5.3.
             polled = BB * max(product.K for product in products)
-            if polled <= (8 if BB == 32 and backward else 20) * KB and MMA_ALIGN <= rows // gates < width:
+            if polled <= (8 if BB == 32 and backward else 20) * 1024 and MMA_ALIGN <= rows // gates < width:
                 S = self.spec(recurrence, BB, rows // gates, min(8, rows // WARP_ROWS), backward=backward)
                 yield S, sum(_time_with_exchange(P, backward) for P in S.products) + 1.3 * S.shape.gathers
 

@@ -65,7 +65,10 @@ def matmul(loaded, own_values, published, workspace, sync_step, tile, P: gl.cons
 
 @gluon_jit
 def load_weights_bwd(matrix, workspace, P: gl.constexpr):
-    """The slices are cut by the units whose gradient they give. A program that owns all units cuts the sum instead."""
+    """Each slice gives the gradient of a range of the operand's units, to be sent to the programs that own them.
+
+    A program that owns all units sends nothing. Its slices are ranges of the gates, and their products are added up.
+    """
     GATES: gl.constexpr = P.slices.gates_padded
     scale, inverse = weight_scales(matrix, P)
     weights = ()
@@ -130,7 +133,7 @@ def _load_weight_block(matrix, row, ROWS: gl.constexpr, column, COLUMNS: gl.cons
 
 @gluon_jit
 def _await_operand(published, START: gl.constexpr, WIDTH: gl.constexpr, tile, P: gl.constexpr):
-    """Rows and units past the end repeat the last real ones. Such rows are dropped, and such units meet zeros."""
+    """Rows and units past the end repeat the last real ones. Such rows are dropped, and such units have weight 0."""
     STEP: gl.constexpr = 128 // published.dtype.element_ty.primitive_bitwidth
     LAYOUT: gl.constexpr = blocked(WIDTH // STEP, P.shape.warps, P.config.warps_per_polled_row)
     rows = gl.minimum(arange_2d(P.shape.BB, 0, LAYOUT), (tile.B - 1 - tile.first_row).to(gl.int32))

@@ -2,8 +2,8 @@
 
 That takes one trip to the L2 cache, where a counter takes three. A word shows that it is ready in one of two ways:
 
-- A sentinel. The host fills the buffer with ones, a NaN that `avoid_sentinel` keeps out of the data. Each word is
-  written only once.
+- A sentinel. The host sets every bit of the buffer, which gives a NaN that `avoid_sentinel` keeps out of the data.
+  Each word is written only once.
 - A phase bit. The lowest bit of an fp32 word says which step wrote it. Two buffers alternate, so the bit flips at every
   second step. It starts at 1, and the host zeroes the buffers.
 

@@ -1,7 +1,4 @@
-"""The host's work around one direction's loop, for any cell: the buffers before it, and the gradients after it.
-
-All tensors are contiguous and on the current device. `like` is any tensor on that device.
-"""
+"""The gradients of a cell's matrices and parameters, from what the backward loop has stored."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,45 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compiler.backend import Cell, Product
+from ..compiler.backend import Product
 from ..device import param_grads
 from ..device.spec import Recurrence
 from ..engines.diagonal import DIAGONAL
-from ..engines.engine import Gradients, Launch
+from ..engines.engine import Gradients
 from ..runtime import gemm
 from ..runtime.launch import launch
 from ..sizes import cdiv
-
-
-def operand_slots(planned: Launch, T: int, save: bool) -> int:
-    """The number of steps whose operands are kept."""
-    return T if save or planned.spec.config.keeps_every_operand else 2
-
-
-def new_sequences(cell: Cell, like: Tensor, T: int, B: int, slots: int, save: bool) -> list[Tensor | None]:
-    """The sequences that follow the inputs: the operands, and with `save`, the buffers that hold saved values."""
-    first = len(cell.signature.inputs)
-    operands = [_new_buffer(cell, product.sequence, like, slots, B) for product in cell.products]
-    rest = range(first + len(operands), len(cell.buffers))
-    return [
-        *operands,
-        *(_new_buffer(cell, n, like, T, B) if save and n in cell.saved_sequences else None for n in rest),
-    ]
-
-
-def new_gradients(cell: Cell, saved: Sequence[Any], like: Tensor, T: int, B: int, in_place: bool) -> Gradients:
-    """With `in_place`, the gradients will overwrite the saved sequences."""
-    sequences: list[Tensor | None] = [None] * len(saved)
-    for n in cell.gradient_sequences:
-        sequences[n] = saved[n] if in_place and saved[n] is not None else _new_buffer(cell, n, like, T, B)
-    return Gradients(sequences, like.new_empty(B, cell.sums_width, dtype=torch.float32) if cell.sums_width else None)
-
-
-def zero_padding(sequence: Tensor, used: int) -> Tensor:
-    """Zeroes the columns that no kernel writes. cuBLAS reads them, and so may a hook on saved tensors."""
-    if used < sequence.shape[-1]:
-        sequence[..., used:].zero_()
-    return sequence
 
 
 def matrix_gradient(recurrence: Recurrence, product: Product, gradients: Gradients, operand: Tensor) -> Tensor:
@@ -89,8 +55,3 @@ def param_gradients(
         grid = cdiv(cell.width, S.shape.BH), len(cell.totals), 1
         launch(param_grads.sum_over_batch, grid, (((sums,), shared),), (sums.shape[0],), (), S)
     return gradients
-
-
-def _new_buffer(cell: Cell, index: int, like: Tensor, T: int, B: int) -> Tensor:
-    row_width, used, dtype = cell.buffers[index]
-    return zero_padding(like.new_empty(T, B, row_width, dtype=dtype), used)
