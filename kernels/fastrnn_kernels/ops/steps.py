@@ -69,10 +69,18 @@ def run_steps(
     matrices = [weight if weight.dtype == dtype else weight.to(dtype) for weight in weights]
     tensors: list[Any] = contiguous(Arguments(states, (lengths, resets), inputs, params, matrices).flat())
     save = boundary.is_differentiated(tensors)
-    facts: list[Any] = [tuple([tensor.dtype for tensor in group]) for group in (inputs, params, states)]
-    facts += [tuple(state_dtypes), tuple(output_dtypes)]
-    facts += [tuple([save and tensor.requires_grad for tensor in group]) for group in (inputs, params)]
-    cell = _compiled(step, Signature(dtype, *facts))
+    signature = Signature(
+        dtype,
+        inputs=tuple([x.dtype for x in inputs]),
+        params=tuple([x.dtype for x in params]),
+        first_states=tuple([x.dtype for x in states]),
+        last_states=tuple(state_dtypes),
+        outputs=tuple(output_dtypes),
+        input_needs_grad=tuple([save and x.requires_grad for x in inputs]),
+        param_needs_grad=tuple([save and x.requires_grad for x in params]),
+    )
+    cell = _compiled(step, signature)
+    # Without a plan, both passes go through the custom operators below, which make one when they run.
     plan = None if any(map(boundary.is_traced, (*states, *inputs))) else _plan(cell, states[0])
     if save:
         results = FusedSteps.apply(step, cell, plan, T, reverse, *tensors)

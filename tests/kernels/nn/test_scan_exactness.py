@@ -43,6 +43,12 @@ def test_time_stamps_in_float64_keep_their_precision(feature, draw):
     assert_is_the_loop(lambda x, h: h * feature(*x), (start, start + 0.5), state, [state])
 
 
+def test_a_marker_in_a_16_bit_input_is_found(draw):
+    state = draw(B, H)
+    xs = torch.full((T, B, 1), -999.0, dtype=torch.bfloat16, device=state.device)
+    assert_is_the_loop(lambda x, h: torch.where(x == -999, h, -h), xs, state, [state])
+
+
 def test_large_integers_stay_exact_or_are_refused(draw):
     state = draw(B, H)
     ids = torch.randint(2**30, 2**31, (T, B, 1), device=state.device)

@@ -8,6 +8,8 @@
     layout.py     gives each loaded or stored value a place in a tensor
     schedule.py   orders the exchanges between programs
     codegen.py    writes the Triton functions
+
+`detach_unused` gives another step to compile, for a backward pass in which some results get no gradient.
 """
 
 from .cell import CELLS_BY_DIGEST, Cell, Slots, compile_cell, unsupported

@@ -44,9 +44,7 @@ _SMALLEST_NORMAL, _LARGEST = struct.unpack("2f", struct.pack("2I", 0x00800000, 0
 
 class Code(NamedTuple):
     source: str
-    forward_stages: tuple[
-        tuple[int, ...], ...
-    ]  # the products of each stage; the first are those that the loop computes
+    forward_stages: tuple[tuple[int, ...], ...]  # the products of each stage; the loop computes the first stage's
     backward_stages: tuple[tuple[int, ...], ...]
     gathers: int  # how many all-gathers of row statistics a step makes, in the pass that makes more
     early_gradients: list[Slot]  # what `gradient` gives; `finish` gives the late ones

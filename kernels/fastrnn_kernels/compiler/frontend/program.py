@@ -42,6 +42,7 @@ class Program:
         packed = pack(lowered, self.device, self.dtype)
         self.step = packed.step
 
+        # Before the loop, torch computes the kernels' tensors from the call's arguments.
         first_states = [graph.argument(state, Kind.FIXED) for state in step.states]
         self._first_dtypes = [state.dtype for state in step.states]
         first_parts = [
@@ -54,6 +55,7 @@ class Program:
         self._loop_arguments = packed.inputs, packed.params, packed.weights, first_parts
         self._before = Schedule([value for group in self._loop_arguments for value in group], self._arguments)
 
+        # After it, torch joins the parts that the kernels return, and computes the read-outs.
         self._output_parts, outputs = _loop_results(stored, lowered.output_parts, Kind.RECURRENT)
         self._state_parts, last_states = _loop_results(step.states, lowered.state_parts, Kind.FIXED)
         self._output_dtypes = [part.dtype for part in self._output_parts]
@@ -62,6 +64,7 @@ class Program:
         self._stored = stored
         self._after = Schedule(step.outputs, [*self._arguments, *self._before.calls, *stored])
 
+        # The kernels give zeros past a length. Any output that is more than a copy of theirs has to be masked again.
         needed = graph.ancestors(step.outputs, stored)
         self._has_readouts = any(x.kind != Kind.RECURRENT or x.op not in (*graph.VIEWS, "cast", "cat") for x in needed)
         self._shared = _shared_outputs(step.outputs, self._arguments + list(self._before.calls))

@@ -158,7 +158,7 @@ class _Lowering:
             is_gate = not any(rows[1]) and len(set(units[0])) == 1 and not index.repeats_one_unit
             return not (is_plain and is_gate and value.dtype in self.exact_floats)
         is_exact = all(x.dtype in (*self.exact_floats, torch.bool) and x.device == value.device for x in value.operands)
-        return not (pointwise.has_rule(value) and is_exact)
+        return not (pointwise.has_rule(value) and is_exact) or _compares_with_rounded(value)
 
     def load(self, value: Value, index: Index) -> Node:
         if value.dtype.is_complex:
@@ -282,6 +282,20 @@ def _is_float_cast(value: Value) -> bool:
         return False
     source = value.args[0]
     return value.dtype in FLOATS and source.dtype in FLOATS and value.device == source.device
+
+
+def _compares_with_rounded(value: Value) -> bool:
+    """Torch rounds a number to the 16-bit dtype that it is compared with. A marker such as -999 relies on that."""
+    narrow = [x.dtype for x in value.operands if x.dtype in (torch.float16, torch.bfloat16)]
+    if value.dtype != torch.bool or not narrow:
+        return False
+
+    def may_be_rounded(given: object) -> bool:
+        if isinstance(given, Value):
+            return may_be_rounded(given.args[0]) if given.op == "full" else given.dtype != narrow[0]
+        return torch.tensor(given, dtype=narrow[0], device="cpu").item() != given
+
+    return any(map(may_be_rounded, value.args))
 
 
 def _before_summing(gradient: Value, shape: Offsets) -> Value:
