@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from fastrnn_kernels.ops import buffers
 from fastrnn_kernels.runtime import gemm
 from fastrnn_kernels.sizes import GEMM_ALIGN
 from tests.kernels.helpers import (
