@@ -280,7 +280,10 @@ CAPTURE_NAMES = (
     "torch._subclasses.fake_tensor.DataDependentOutputException",
     "torch._subclasses.fake_tensor.DynamicOutputShapeException",
     "torch._subclasses.fake_tensor.FakeTensorMode",
-    "torch.nn.modules.module._has_any_global_hook",
+    "torch.nn.modules.module._global_backward_hooks",
+    "torch.nn.modules.module._global_backward_pre_hooks",
+    "torch.nn.modules.module._global_forward_hooks",
+    "torch.nn.modules.module._global_forward_pre_hooks",
     "torch.ops.aten.add.Tensor._schema",
     "torch.utils._python_dispatch.TorchDispatchMode",
     "torch.utils._python_dispatch._disable_current_modes",
@@ -433,7 +436,10 @@ def dynamo_error() -> type[Exception]:
 
 
 def has_global_module_hooks() -> bool:
-    return bool(torch.nn.modules.module._has_any_global_hook())
+    """torch's own `_has_any_global_hook` stays true for good after a hook that took keyword arguments is removed."""
+    module = torch.nn.modules.module
+    forward = module._global_forward_pre_hooks or module._global_forward_hooks
+    return bool(forward or module._global_backward_pre_hooks or module._global_backward_hooks)
 
 
 def side_effect() -> str:

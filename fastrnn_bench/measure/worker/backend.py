@@ -1,8 +1,10 @@
 """Finds out which backend really ran a model's recurrence, by observing a forward pass."""
 
+import sys
 from typing import Any
+from unittest import mock
 
-from torch import nn
+import torch
 
 from fastrnn_bench import _compat
 from fastrnn_bench.measure.worker.harness import ModelHarness
@@ -23,18 +25,34 @@ def observe_backend(harness: ModelHarness) -> str:
 
 
 def _fastrnn_kernels_backend(harness: ModelHarness) -> str:
-    """The planner's choice for each call of a fastrnn_kernels module, or "" if the model calls none.
+    """The planner's choice for each call of a fastrnn_kernels module or of `scan`, or "" if the model makes none.
 
-    A hook asks the planner, so that the answer reflects the autocast and cuDNN settings of that very call.
+    The planner is asked during the call, so that the answer reflects the autocast and cuDNN settings of that very call.
+    A hook for all modules cannot do the asking, because a scan runs as its loop while there is such a hook.
     """
+    if "fastrnn_kernels" not in sys.modules:
+        return ""
+    import fastrnn_kernels as fk
+    from fastrnn_kernels.nn import recurrent, scan
+
     backends = []
+    run_module, run_scan = recurrent.Recurrent.forward, scan.scan_sequence
 
-    def ask_planner(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        if any(base.__module__.startswith("fastrnn_kernels") for base in type(module).__mro__):
-            from fastrnn_kernels import explain
+    def observed_module(module: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            backends.append(fk.explain(module, *args, **kwargs).backend)
+        return run_module(module, *args, **kwargs)
 
-            backends.append(explain(module, *args, **kwargs).backend)
+    def observed_scan(
+        cell: Any, xs: Any, state: Any, lengths: Any, resets: Any, reverse: bool, engine: str, batch_first: bool
+    ) -> Any:
+        if not torch.compiler.is_compiling():
+            backends.append(fk.explain(fk.Scan(cell, batch_first, reverse, engine), xs, state, lengths, resets).backend)
+        return run_scan(cell, xs, state, lengths, resets, reverse, engine, batch_first)
 
-    with nn.modules.module.register_module_forward_hook(ask_planner, with_kwargs=True):
+    with (
+        mock.patch.object(recurrent.Recurrent, "forward", observed_module),
+        mock.patch.object(scan, "scan_sequence", observed_scan),
+    ):
         harness.forward()
     return "+".join(dict.fromkeys(backends))

@@ -33,7 +33,7 @@ def scan(
     state that enters the step is zero. `reverse` walks from the last step to the first. A cell that cannot be fused
     runs as the loop under `engine="auto"`, and raises under `"triton"`. `"torch"` always runs the loop.
     """
-    return _scan(cell, xs, state, lengths, resets, reverse, engine, batch_first=False)
+    return scan_sequence(cell, xs, state, lengths, resets, reverse, engine, batch_first=False)
 
 
 class Scan(nn.Module):
@@ -49,7 +49,7 @@ class Scan(nn.Module):
         self.cell, self.batch_first, self.reverse, self.engine = cell, batch_first, reverse, engine
 
     def forward(self, xs: Any, state: Any, lengths: Any = None, resets: Tensor | None = None) -> tuple[Any, Any]:
-        return _scan(self.cell, xs, state, lengths, resets, self.reverse, self.engine, self.batch_first)
+        return scan_sequence(self.cell, xs, state, lengths, resets, self.reverse, self.engine, self.batch_first)
 
     def triton_source(self, xs: Any, state: Any) -> str:
         """The Triton code of the step and its gradient, as generated for these arguments. Nothing is launched."""
@@ -70,7 +70,7 @@ def explain_scan(layer: Scan, xs: Any, state: Any, lengths: Any, resets: Tensor 
     return Route(backend or LOOP, reason)
 
 
-def _scan(
+def scan_sequence(
     cell: Callable[..., Any],
     xs: Any,
     state: Any,
@@ -80,6 +80,7 @@ def _scan(
     engine: str,
     batch_first: bool,
 ) -> tuple[Any, Any]:
+    """Every call of `scan` and `Scan` passes through here, which is where the benchmark observes its backend."""
     call = read_scan_call(xs, state, lengths, resets, reverse, batch_first)
     outputs, states = run_scan(cell, trees.nesting_of((xs, state)), call, engine)
     if batch_first:

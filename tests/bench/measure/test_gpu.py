@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import fastrnn_bench as fb
+from fastrnn_bench.measure.planning.config import presets
 from fastrnn_bench.results.trace import summarise
 from tests.bench.helpers import FAULTY
 
@@ -31,6 +32,13 @@ def test_every_phase_in_both_launch_modes(bench):
     memory = results.pivot(index=["model", "phase"], columns="launch", values="peak_mem_mb")
     assert 0.25 <= memory["eager"]["py", "inference"] < memory["eager"]["py", "train"] < 16  # y alone is 0.25 MiB
     assert json.loads(Path("run/run.json").read_text())["machine"]["driver_version"]
+
+
+def test_registered_cells_run_fused_one_after_another(bench):
+    models = "peephole_triton,adaptive_lif_triton,mingru_triton"
+    status, results = run(bench, "--plugin", presets()["cells"].with_suffix(".py"), "--models", models)
+    assert status == 0 and set(results["status"]) == {"ok"}
+    assert results["backend"].str.startswith("triton").all()
 
 
 def test_every_precision_is_right_and_is_what_it_says(bench):

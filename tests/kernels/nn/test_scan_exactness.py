@@ -9,6 +9,7 @@ from torch import nn
 
 import fastrnn_kernels as fk
 from fastrnn_kernels.compiler.backend import detach_unused
+from fastrnn_kernels.nn import scan_route
 from tests.kernels.scan_helpers import interpreted_ir
 
 T, B, H = 3, 3, 4
@@ -132,11 +133,13 @@ def test_a_gradient_that_the_kernels_would_not_give_is_refused(cell, reason, dra
         fk.scan(cell, draw(T, B, H), draw(B, H), engine="triton")
 
 
-def test_a_hook_for_all_modules_is_seen_by_the_next_call(draw):
+@pytest.mark.parametrize("with_kwargs", [False, True])
+def test_a_hook_for_all_modules_is_seen_by_the_next_call_and_so_is_its_removal(with_kwargs, draw):
     xs, state = draw(T, B, H), draw(B, H)
     cell = nn.RNNCell(H, H, device=xs.device)
     fk.scan(cell, xs, state, engine="triton")
-    hook = nn.modules.module.register_module_forward_hook(lambda module, inputs, output: 0 * output)
+    hook = nn.modules.module.register_module_forward_hook(lambda *call: 0 * call[-1], with_kwargs=with_kwargs)
+    scan_route._warn_once.cache_clear()
     with hook, pytest.warns(UserWarning, match="a hook is registered for all modules"):
         assert not fk.scan(cell, xs, state)[0].any()
     assert fk.scan(cell, xs, state, engine="triton")[0].all()

@@ -1,10 +1,13 @@
 """The `backend` column."""
 
+import pytest
 import torch
 
 import fastrnn_bench as fb
-from fastrnn_bench.models import building
+import fastrnn_kernels as fk
+from fastrnn_bench.models import building, registry
 from tests.bench.helpers import measure
+from tests.kernels.scan_helpers import interpreted_ir
 
 
 def test_backend_is_what_ran():
@@ -15,8 +18,6 @@ def test_backend_is_what_ran():
 
 
 def test_backend_of_our_module_comes_from_its_planner(monkeypatch):
-    import fastrnn_kernels as fk
-
     asked = []
 
     class Explanation:
@@ -30,3 +31,27 @@ def test_backend_of_our_module_comes_from_its_planner(monkeypatch):
     )
     outcome = measure("ours", precision="amp-bf16")
     assert (outcome.status, outcome.backend, asked) == ("ok", "triton-made-up", [True])
+
+
+@pytest.mark.filterwarnings("error:fastrnn_kernels runs this cell as a Python loop")
+def test_observing_a_scan_leaves_it_fused_and_the_next_one_too():
+    fb.register_cell("plain")(torch.nn.GRUCell)
+
+    @fb.register("by_function", group="plain")
+    def by_function(problem):
+        definition = registry.models()["plain_triton"].create(problem=problem)
+        return definition._replace(forward=lambda xs, h: fk.scan(definition.forward.cell, xs, h, engine="triton"))
+
+    with interpreted_ir():
+        outcomes = [measure(model) for model in ("plain_triton", "by_function", "plain_triton")]
+    assert [(outcome.status, outcome.backend) for outcome in outcomes] == [("ok", "triton")] * 3
+
+
+def test_our_module_in_a_compiled_model_counts_as_inductor(cheap_compile):
+    @fb.register("compiled_ours", group="gru")
+    def compiled_ours(problem):
+        definition = building.module_model(problem, fk.GRU, engine="torch")
+        return definition._replace(forward=building.compiled(definition.forward))
+
+    outcome = measure("compiled_ours")
+    assert (outcome.status, outcome.backend) == ("ok", "inductor")
