@@ -4,11 +4,10 @@ import statistics
 from functools import partial
 from typing import Any
 
-import torch
-
 import fastrnn_kernels
 from fastrnn_bench.measure.own_model.iteration import Iteration, ModelCall, seeded
 from fastrnn_bench.measure.worker.budget import SAMPLING, Budget, repeat
+from fastrnn_bench.measure.worker.memory import peak_mem_mb
 from fastrnn_bench.measure.worker.timers import Timer, make_timer
 
 # The kernels' host path reaches its steady speed at the ninth call of a shape.
@@ -42,7 +41,4 @@ def _time_ms(iteration: Iteration, timer: Timer) -> float:
 def _peak_mem_mb(iteration: Iteration) -> float:
     """The most that one iteration allocates on top of the weights and inputs."""
     iteration.clear()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    iteration()
-    return (torch.cuda.max_memory_allocated() - before) / 2**20
+    return peak_mem_mb(iteration)

@@ -9,6 +9,7 @@ import torch
 from fastrnn_bench.measure.worker.backend import observe_backend
 from fastrnn_bench.measure.worker.budget import COMPILING, repeat
 from fastrnn_bench.measure.worker.harness import ModelHarness
+from fastrnn_bench.measure.worker.memory import peak_mem_mb
 from fastrnn_bench.measure.worker.timers import synchronize
 from fastrnn_bench.models import registry
 from fastrnn_bench.models.case import Case
@@ -55,8 +56,6 @@ class BuiltModel:
             harness.iterate(backward)
             return None
         harness.clear_gradients()
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        harness.iterate(backward)
+        peak = peak_mem_mb(lambda: harness.iterate(backward))
         synchronize(harness.device)
-        return (torch.cuda.max_memory_allocated() - before) / 2**20
+        return peak

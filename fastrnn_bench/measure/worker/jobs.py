@@ -1,8 +1,6 @@
 """A worker's jobs: measuring, precompiling, preloading, verifying and profiling, one task after another."""
 
 import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +14,7 @@ from fastrnn_bench.measure.worker.budget import SAMPLING, WARMUP, repeat
 from fastrnn_bench.measure.worker.built import BuiltModel, SteadyState
 from fastrnn_bench.measure.worker.fuser import missing_switch_notes, set_jit_options
 from fastrnn_bench.measure.worker.launch import LAUNCHERS
+from fastrnn_bench.measure.worker.memory import no_garbage_collection
 from fastrnn_bench.measure.worker.optimiser import check_weights_are_live
 from fastrnn_bench.measure.worker.tracing import trace
 from fastrnn_bench.models import registry
@@ -55,7 +54,7 @@ class JobRunner:
         """Times one round of one row, and checks its last iteration."""
         build, steady = self._compiled(task)
         model, backend = build.timed, build.timed.backend
-        with _no_garbage_collection():
+        with no_garbage_collection():
             iteration = LAUNCHERS[task.launch](model.harness, task)
             if task.warmup is not None or not (steady.slow and task.launch == "eager"):
                 repeat(iteration, WARMUP, task.warmup)
@@ -100,7 +99,7 @@ class JobRunner:
 
     def profile(self, task: Task) -> Outcome:
         model = self._compiled(task)[0].timed
-        with _no_garbage_collection():
+        with no_garbage_collection():
             return Outcome(status="ok", backend=model.backend, trace=trace(model.harness, task))
 
     def drop_model(self) -> None:
@@ -165,13 +164,3 @@ def _check_last_iteration(build: _Build, task: Task, result: Any) -> list[Findin
     if task.phase == "step":
         findings.append(check_weights_are_live(checked))
     return findings
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """A collection would slow a sample at random, or free memory in the middle of a graph capture."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
