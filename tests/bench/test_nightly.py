@@ -5,10 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import fastrnn_bench as fb
 from tests.bench.helpers import ROOT, TINY, UNINSTALLED
 
 
+@pytest.mark.slow
 def test_the_first_night_passes_and_a_failing_night_is_kept_and_reported():
     def night(model):
         options = [*TINY, "--device", "cpu", "--models", model, "--phase", "inference", "--rounds", "1"]

@@ -134,7 +134,8 @@ def test_a_gradient_that_the_kernels_would_not_give_is_refused(cell, reason, dra
 
 
 @pytest.mark.parametrize("with_kwargs", [False, True])
-def test_a_hook_for_all_modules_is_seen_by_the_next_call_and_so_is_its_removal(with_kwargs, draw):
+def test_a_hook_for_all_modules_is_seen_by_the_next_call_and_so_is_its_removal(with_kwargs, draw, monkeypatch):
+    monkeypatch.setattr(nn.modules.module, "_global_forward_hooks_with_kwargs", {})  # torch never empties it
     xs, state = draw(T, B, H), draw(B, H)
     cell = nn.RNNCell(H, H, device=xs.device)
     fk.scan(cell, xs, state, engine="triton")

@@ -25,3 +25,12 @@ def test_the_code_in_the_docs_runs_fused(fused, uninterpreted):
     names = {}
     exec("".join(blocks), names)
     assert names["fused_values"].shape == (10, 8, 1)
+
+
+@pytest.mark.filterwarnings("error:fastrnn_kernels runs")
+@pytest.mark.slow
+def test_the_cell_that_opens_the_readme_runs_fused(fused, uninterpreted):
+    block = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1]
+    names = {}
+    exec(block.replace(".cuda()", '.to("cuda")').replace("cuda", fused["device"]), names)
+    assert names["ys"].shape == (100, 64, 512) and names["ys"][-1].equal(names["h"])

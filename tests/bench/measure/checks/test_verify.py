@@ -54,6 +54,7 @@ def test_each_planted_fault_is_caught_in_the_tensor_that_it_spoils(bench, in_pro
     assert Path("out/verify.csv").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_verify_uses_the_interpreter_and_run_never_does(bench, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_INTERPRET", "1")

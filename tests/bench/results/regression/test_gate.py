@@ -256,6 +256,7 @@ def test_a_baseline_that_a_repeat_clears_does_not_point_to_the_machine():
     assert likely_causes(judgement) and not likely_causes(confirmed)
 
 
+@pytest.mark.slow
 def test_confirming_measures_only_the_suspects_in_real_workers(bench, monkeypatch):
     options = "--device", "cpu", "--models", "cudnn,py,aten", "--phase", "forward", "--rounds", 1
     assert bench(*TINY, *options, "--out", "new").status == 0
