@@ -47,8 +47,9 @@ def test_no_other_module_uses_a_private_or_removed_name():
 
 @needs_torchscript
 def test_torchscript_works_without_its_public_names(monkeypatch):
-    for name in _compat.TORCHSCRIPT_MODULES:
-        monkeypatch.delattr(torch.jit, name, raising=False)
+    """The names are hidden from this package alone, because a torch that still has them uses them itself."""
+    find, hidden = _compat._find, {("torch.jit", name) for name in _compat.TORCHSCRIPT_MODULES}
+    monkeypatch.setattr(_compat, "_find", lambda *place: None if place in hidden else find(*place))
     outcome = measure("jit")
     assert (outcome.status, outcome.backend) == ("ok", "torchscript")
     assert "aten::linear" in str(_compat.jit_trace(torch.nn.Linear(2, 2), torch.ones(2)).graph)
