@@ -50,6 +50,34 @@ def can_relaunch(kernel: Any) -> bool:
     return hasattr(type(kernel), "__getitem__")
 
 
+_launch_knobs = None if TRITON_MISSING else _find(triton, "knobs.runtime")
+# The order of a launcher's arguments is private, and is known to be the same from Triton 3.6 to 3.9.
+_KNOWS_LAUNCHER = _launch_knobs is not None and triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+
+
+def relauncher(kernel: Any, grid: tuple[int, int, int]) -> Callable[..., None]:
+    """`kernel[grid]` for the current device. It calls the kernel's launcher directly, which saves some 3 µs.
+
+    Profilers set hooks on Triton's launches. While there is one, a launch goes the public way, which calls it.
+    """
+    public: Callable[..., None] = kernel[grid]
+    run, function, metadata = (getattr(kernel, name, None) for name in ("run", "function", "packed_metadata"))
+    if not _KNOWS_LAUNCHER or run is None or function is None or metadata is None:
+        return public
+    knobs: Any = _launch_knobs
+    driver, (x, y, z) = triton.runtime.driver.active, grid
+    device, stream_of = driver.get_current_device(), driver.get_current_stream
+
+    def launch(*args: Any) -> None:
+        enter, leave = knobs.launch_enter_hook, knobs.launch_exit_hook
+        if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
+            public(*args)
+        else:
+            run(x, y, z, stream_of(device), function, metadata, None, None, None, *args)
+
+    return launch
+
+
 # Gluon is experimental. If any of these names is missing, the Gluon engine is not offered.
 
 GLUON_NAMES = (
@@ -91,13 +119,18 @@ current_stream: Callable[[int], int] = _find(
 )
 
 
-def allocator(device_type: str) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
-    """`torch.empty_strided` on the current device. Inductor's version skips the dispatcher, two thirds of the cost."""
+def allocator(device: int, may_skip_dispatcher: bool) -> Callable[[Any, Any, torch.dtype], Tensor]:
+    """`torch.empty_strided` on the current GPU, or on the CPU if `device` is negative.
+
+    Inductor's version skips the dispatcher, which is two thirds of the cost. It ignores deterministic mode.
+    """
+    device_type = "cuda" if device >= 0 else "cpu"
 
     def empty_strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=device_type)
 
-    return _find(torch, f"_C._dynamo.guards._empty_strided_{device_type}", empty_strided)
+    path = f"_C._dynamo.guards._empty_strided_{device_type}"
+    return _find(torch, path, empty_strided) if may_skip_dispatcher else empty_strided
 
 
 # Autograd

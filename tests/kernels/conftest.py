@@ -7,7 +7,7 @@ import torch
 from fastrnn_kernels._compat import INTERPRETED
 from fastrnn_kernels.engines.gluon.engine import Gluon
 from fastrnn_kernels.planning import gpu, planner
-from fastrnn_kernels.runtime import replay
+from fastrnn_kernels.runtime import prepared
 from tests.kernels.stub_driver import GPUS
 
 
@@ -59,9 +59,9 @@ def strict_and_seeded():
 
 
 @pytest.fixture(autouse=True)
-def without_recordings():
-    """A recording would repeat what an earlier test had patched."""
-    replay._history.cache_clear()
+def without_prepared_passes():
+    """A prepared pass would repeat what an earlier test had patched."""
+    prepared.prepare.cache_clear()
 
 
 @pytest.fixture
@@ -88,7 +88,7 @@ def force_engine(monkeypatch):
 
 @pytest.fixture
 def one_launch(force_engine):
-    """For tests that watch cuBLAS or replays. The stepwise engine calls cuBLAS at each step, and is never replayed."""
+    """For tests that watch cuBLAS, which the stepwise engine calls at each step."""
     force_engine("diagonal", "persistent", "streamed")
 
 

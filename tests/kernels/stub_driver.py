@@ -8,7 +8,7 @@ import torch
 from fastrnn_kernels.nn import route, scan_route
 from fastrnn_kernels.planning import planner
 from fastrnn_kernels.planning.gpu import Gpu
-from fastrnn_kernels.runtime import launch
+from fastrnn_kernels.runtime import launch, prepared
 from fastrnn_kernels.sizes import KB, MB
 
 GPUS = {
@@ -45,7 +45,10 @@ class StubDriver:
 
     def launcher_cls(self, source, metadata):
         def record(x, y, z, stream, function, packed_metadata, launch_metadata, enter_hook, exit_hook, *args):
-            self.launches.append(SimpleNamespace(metadata=metadata, grid=(x, y, z), stream=stream, args=args))
+            if enter_hook is not None:
+                enter_hook(launch_metadata)
+            launched = {"function": function, "packed_metadata": packed_metadata, "grid": (x, y, z), "stream": stream}
+            self.launches.append(SimpleNamespace(metadata=metadata, args=args, **launched))
 
         return record
 
@@ -57,6 +60,7 @@ def pretend(gpu, precision, monkeypatch):
     driver = StubDriver(gpu)
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(launch, "_kernels", {})
+    prepared.prepare.cache_clear()
     for router in route, scan_route:
         monkeypatch.setattr(router, "obstacle", lambda *args: "")
     monkeypatch.setattr(planner, "precision", lambda *args, **options: precision)
@@ -68,9 +72,10 @@ class StubCublas:
     """Computes fp32 GEMMs in the CPU's memory, as cuBLAS's manual defines them, and records the handle's settings."""
 
     def __init__(self):
-        self.workspace, self.calls = None, []
+        self.workspace, self.math_mode, self.calls = None, None, []
 
     def cublasSetMathMode(self, handle, mode):
+        self.math_mode = mode
         return 0
 
     def cublasSetWorkspace_v2(self, handle, address, size):
@@ -88,7 +93,7 @@ class StubCublas:
         b = _column_major(b, n, k, ldb).T if b_transposed else _column_major(b, k, n, ldb)
         c = _column_major(c, m, n, ldc)
         c[:] = alpha._obj.value * a @ b + (beta._obj.value * c if beta._obj.value else 0)
-        self.calls.append(SimpleNamespace(compute=compute, workspace=self.workspace))
+        self.calls.append(SimpleNamespace(compute=compute, math_mode=self.math_mode, workspace=self.workspace))
         return 0
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import fastrnn_kernels as fk
 from fastrnn_kernels import _compat
-from fastrnn_kernels.runtime import replay
+from fastrnn_kernels.runtime import prepared
 from tests.kernels.helpers import assert_close, assert_right, build, inputs_for, run, run_python, twin
 
 PACKAGE = Path(fk.__file__).parent
@@ -56,12 +56,13 @@ def test_the_kernels_are_right_without_a_private_name(path, without, device):
     torch.testing.assert_close(gradient(x, module), gradient(x, twin(module)))
 
 
-def test_a_replay_is_right_without_inductor_s_allocator(device, monkeypatch):
-    monkeypatch.delattr(torch._C._dynamo.guards, f"_empty_strided_{device}")
-    monkeypatch.setattr(replay, "RECORDED_RUN", 1)
+def test_a_pass_is_the_same_without_inductor_s_allocator(device, monkeypatch):
     module = build("tanh", 3, 16, device)
     args = inputs_for(module, 2, 2)
-    assert_close(run(module, *args), run(module, *args), 0)
+    expected = run(module, *args)
+    monkeypatch.delattr(torch._C._dynamo.guards, f"_empty_strided_{device}")
+    prepared.prepare.cache_clear()
+    assert_close(run(module, *args), expected, 0)
 
 
 def test_the_helpers_for_modules_and_contexts_need_no_private_name():
@@ -72,6 +73,7 @@ def test_the_helpers_for_modules_and_contexts_need_no_private_name():
     _compat.register_weights(Bare(), [])
     assert _compat.own_parameters(Bare()) == {} and _compat.flattened_weights(Bare()) is None
     assert not _compat.can_relaunch(Bare())
+    assert _compat.relauncher({(1, 1, 1): print}, (1, 1, 1)) is print
     assert _compat.own_parameters(nn.Linear(1, 1)).keys() == {"weight", "bias"}
 
 

@@ -26,6 +26,13 @@ def layer_cell(config: LayerConfig, weights: Weights, dtype: torch.dtype) -> Lay
     return _compile(config, H, proj_size, weights.gain_hh is not None, weights.gain_c is not None, dtype)
 
 
+def with_names(cell: Cell, config: LayerConfig, weights: Weights) -> LayerCell:
+    """The `LayerCell` that a compiled cell came from. It asks only which weights are present, and not their shapes."""
+    H, proj_size = cell.states.items[-1].width, 0 if weights.weight_hr is None else cell.states.items[0].width
+    norms = weights.gain_hh is not None, weights.gain_c is not None
+    return _compile(config, H, proj_size, *norms, cell.signature.dtype)
+
+
 @functools.cache
 def _compile(config: LayerConfig, H: int, proj_size: int, norm_rh: bool, norm_c: bool, dtype: torch.dtype) -> LayerCell:
     builtin, h_width = CELLS[config.cell], proj_size or H

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._compat import jit
@@ -15,6 +16,7 @@ from ..device.sync import Workspace
 from ..planning.gpu import Gpu
 from ..runtime import launch
 from ..runtime.launch import KernelArgs
+from ..runtime.prepared import PassBuilder, Ref, Refs
 from ..sizes import cdiv, next_power_of_2
 
 MAX_GRID_ROWS = 65535
@@ -55,19 +57,19 @@ class DirectionArgs(NamedTuple):
 
     reverse: int
     sequences: Sequence[Any]  # see compiler/backend/layout.py
-    outputs: Sequence[Tensor | None]  # this direction's columns
-    params: Sequence[Tensor | None]
-    matrices: Sequence[Tensor]
+    outputs: Refs  # this direction's columns
+    params: Refs
+    matrices: Sequence[Ref]
     masks: RowMasks
-    states_in: Sequence[Tensor | None]  # [B, width] each: what enters the launch's first step
-    states_out: Sequence[Tensor | None]
+    states_in: Refs  # [B, width] each: what enters the launch's first step
+    states_out: Refs
 
 
 class Gradients(NamedTuple):
     """What the backward loop fills for one direction."""
 
     sequences: Sequence[Any]  # each may be the same memory as the saved sequence with its index
-    sums: Tensor | None  # [B, sums_width] fp32: the parameters' gradients, summed over time
+    sums: Ref | None  # [B, sums_width] fp32: the parameters' gradients, summed over time
 
 
 class Engine:
@@ -115,7 +117,7 @@ class Engine:
         raise NotImplementedError
 
     def workspace(self, planned: Launch, like: Tensor, backward: bool) -> Workspace:
-        """`like` has the device and the dtype of the weights."""
+        """`like` stands for the weights. It has only `dtype`, `new_empty` and `new_zeros`, which return a `Ref`."""
         return Workspace()
 
     @functools.cache  # noqa: B019 (engines live as long as the process)
@@ -126,32 +128,42 @@ class Engine:
         specs = tuple(ProductSpec(*each, shape, self, config) for each in zip(products, slices, strict=True))
         return Spec(recurrence.cell, specs, shape, self, config)
 
-    def run_forward(self, planned: Launch, T: int, B: int, directions: Sequence[DirectionArgs], save: bool) -> None:
-        """Fills the outputs, the last states and, if `save` is set, what is saved for the backward pass."""
-        args = [kernel_args(each, self._workspace_of(planned, each, False)) for each in directions]
-        self.launch_loop(loops.forward_loop, planned, args, (T, B, 0, T, directions[0].reverse), False, save)
-
-    def run_backward(
-        self, planned: Launch, T: int, B: int, directions: Sequence[DirectionArgs], gradients: Sequence[Gradients]
+    def build_forward(
+        self, builder: PassBuilder, planned: Launch, B: int, directions: Sequence[DirectionArgs], save: bool
     ) -> None:
-        """Fills `gradients`, and the gradients of the first states."""
+        """Adds the calls that fill the outputs, the last states and, with `save`, what the backward pass reads."""
+        args = [(*each[1:], self._workspace_of(builder, planned, False)) for each in directions]
+        numbers = builder.T, B, 0, builder.T, directions[0].reverse
+        self.launch_loop(builder, loops.forward_loop, planned, args, numbers, False, save)
+
+    def build_backward(
+        self,
+        builder: PassBuilder,
+        planned: Launch,
+        B: int,
+        directions: Sequence[DirectionArgs],
+        gradients: Sequence[Gradients],
+    ) -> None:
+        """Adds the calls that fill `gradients`, and the gradients of the first states."""
         args = [
-            kernel_args(each, own.sequences, (own.sums,), self._workspace_of(planned, each, True))
+            (*each[1:], own.sequences, (own.sums,), self._workspace_of(builder, planned, True))
             for each, own in zip(directions, gradients, strict=True)
         ]
-        self.launch_loop(loops.backward_loop, planned, args, (T, B, 0, T, directions[0].reverse), False)
+        numbers = builder.T, B, 0, builder.T, directions[0].reverse
+        self.launch_loop(builder, loops.backward_loop, planned, args, numbers, False)
 
     def launch_loop(
         self,
+        builder: PassBuilder,
         loop: Callable[..., None],
         planned: Launch,
-        args: list[KernelArgs],
-        numbers: tuple[int, ...],
+        args: Sequence[KernelArgs],
+        numbers: tuple[Ref | int, ...],
         *constants: bool,
     ) -> None:
         S, kernel = planned.spec, loops.kernel(loop, self.compiler)
         grid = S.shape.programs, planned.grid_rows, len(args)
-        launch.launch(kernel, grid, tuple(args), numbers, (planned.bidirectional, *constants), S)
+        launch.launch(builder, kernel, grid, args, numbers, (planned.bidirectional, *constants), S)
 
     def row_spec(self, recurrence: Recurrence, max_units: int) -> Spec:
         """A spec with one batch row for each program. A program takes the whole row if it has to reduce it."""
@@ -165,11 +177,20 @@ class Engine:
         planned = Launch(S, min(cdiv(B, S.shape.BB), MAX_GRID_ROWS), recurrence.directions == 2 and self.one_launch)
         return Plan(planned, planned, recurrence, microseconds, reason)
 
-    def _workspace_of(self, planned: Launch, direction: DirectionArgs, backward: bool) -> Workspace:
-        return self.workspace(planned, direction.matrices[0], backward) if direction.matrices else Workspace()
+    def _workspace_of(self, builder: PassBuilder, planned: Launch, backward: bool) -> Workspace:
+        cell = planned.spec.cell
+        like: Any = _LikeWeights(builder, cell.signature.dtype)
+        return self.workspace(planned, like, backward) if cell.products else Workspace()
 
 
-def kernel_args(direction: DirectionArgs, *more: Sequence[Any]) -> KernelArgs:
-    """Triton's launcher takes no empty tuple, so None stands in each group that has no tensor."""
-    groups = *direction[1:], *more
-    return tuple([group if isinstance(group, RowMasks | Workspace) else tuple(group) or (None,) for group in groups])
+class _LikeWeights(NamedTuple):
+    """Has `Engine.workspace` add its allocations to a pass."""
+
+    builder: PassBuilder
+    dtype: torch.dtype
+
+    def new_empty(self, *shape: int, dtype: torch.dtype | None = None) -> Ref:
+        return self.builder.empty(shape, dtype or self.dtype)
+
+    def new_zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Ref:
+        return self.builder.zeros(shape, dtype or self.dtype)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -18,8 +17,9 @@ from ..compiler.backend import Product
 from ..device.matmul import dot, round_to_tf32
 from ..device.spec import Config, Recurrence, Shape, Spec
 from ..device.tile import first_row_at, load_column, load_slots, make_tile, masked, store_slots, to_fp32
-from ..runtime import replay
+from ..runtime import prepared
 from ..runtime.launch import launch
+from ..runtime.prepared import PassBuilder, Ref
 from ..sizes import MB, cdiv
 from .engine import MAX_GRID_ROWS, Engine
 
@@ -97,18 +97,18 @@ def run_step(
     given = [x, *[*states, None, None][:2], resets]
     for weights in layers:
         given += weights[:_USED]
-    y, *new_states = replay.run(_step, (S,), contiguous(given))
+    y, *new_states = prepared.run(_build_step, (S, x.shape[1:]), contiguous(given), 1)
     return y, new_states
 
 
-def _step(S: Spec, tensors: list[Any]) -> list[Tensor]:
-    x, h0, c0, resets = tensors[:4]
-    B, layers = x.shape[1], [Weights(*tensors[start : start + _USED]) for start in range(4, len(tensors), _USED)]
-    y = x.new_empty(1, B, S.cell.width)
-    states = tuple([x.new_empty(len(layers), B, S.cell.width) for _ in S.cell.states.items])
+def _build_step(builder: PassBuilder, S: Spec, row_shape: tuple[int, int]) -> list[Ref]:
+    (x, h0, c0, resets, *rest), (B, I), H, dtype = builder.inputs, row_shape, S.cell.width, S.cell.signature.dtype
+    layers = [rest[start : start + _USED] for start in range(0, len(rest), _USED)]
+    y = builder.empty((1, B, H), dtype)
+    states = [builder.empty((len(layers), B, H), dtype) for _ in S.cell.states.items]
     grid = S.shape.tiles, cdiv(B, S.shape.BB), 1
-    for index, weights in enumerate(layers):
-        own = states[0] if index else x, weights.weight_ih, weights.weight_hh, resets
-        args = own, (y if index == len(layers) - 1 else None,), (weights.bias_ih, weights.bias_hh), (h0, c0), states
-        launch(single_step, grid, (args,), (B, index), (weights.weight_ih.shape[1],), S)
+    for index, (weight_ih, weight_hh, *biases) in enumerate(layers):
+        own = states[0] if index else x, weight_ih, weight_hh, resets
+        args = own, (y if index == len(layers) - 1 else None,), biases, (h0, c0), states
+        launch(builder, single_step, grid, (args,), (B, index), (H if index else I,), S)
     return [y, *states]

@@ -7,6 +7,7 @@ back. If a product needs a value from within the step, a dry run of the step com
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -20,8 +21,9 @@ from ..device.sync import Workspace
 from ..device.tile import first_row_at, load, store
 from ..planning.gpu import Gpu
 from ..runtime import gemm
+from ..runtime.prepared import PassBuilder, Ref, Refs
 from ..sizes import GEMM_ALIGN, MB, round_up
-from .engine import DirectionArgs, Engine, Gradients, Launch, Plan, kernel_args
+from .engine import DirectionArgs, Engine, Gradients, Launch, Plan
 
 
 @jit
@@ -109,88 +111,118 @@ class Stepwise(Engine):
         size = round_up(max(widths, default=0), GEMM_ALIGN)
         return Config(steps_per_launch=1, prefetch_steps=0, partials_size=size), [None] * len(products)
 
-    def run_forward(self, planned: Launch, T: int, B: int, directions: Sequence[DirectionArgs], save: bool) -> None:
-        (direction,), S = directions, planned.spec
-        running, matrices = _running_states(direction, B, S), _dense_matrices(direction, S)
-        partials, gates = _buffer(running[0], B, S, [len(matrix) for matrix in matrices])
-        args = [kernel_args(direction._replace(states_in=running, states_out=running), Workspace(partials=partials))]
+    def build_forward(
+        self, builder: PassBuilder, planned: Launch, B: int, directions: Sequence[DirectionArgs], save: bool
+    ) -> None:
+        (direction,), S, T = directions, planned.spec, builder.T
+        running, matrices = _running_states(builder, direction, B, S), _dense_matrices(builder, direction, S)
+        sizes = [_dense_size(product) for product in S.cell.products]
+        partials, gates = _buffer(builder, B, S, [N for N, _ in sizes], torch.float32)
+        args = [(*direction._replace(states_in=running, states_out=running)[1:], Workspace(partials=partials))]
 
-        def run_steps(first: int, last: int, dry_run: bool = False) -> None:
-            self.launch_loop(forward_loop, planned, args, (T, B, first, last, direction.reverse), dry_run, save)
+        def launch_steps(first: Ref | int, last: Ref | int, dry_run: bool = False) -> None:
+            self.launch_loop(
+                builder, forward_loop, planned, args, (T, B, first, last, direction.reverse), dry_run, save
+            )
 
-        run_steps(0, 0)  # only publishes the first operands
-        for step in range(T):
-            index = step % 2 if not save else T - 1 - step if direction.reverse else step
+        launch_steps(0, 0)  # only publishes the first operands
+        with builder.each_step() as step:
+            after = builder.call(operator.add, step, 1)
+            index = builder.call(_operand_index, step, T, direction.reverse, save)
             for number, stage in enumerate(S.cell.forward_stages):
                 if number:
-                    run_steps(step, step + 1, dry_run=True)
+                    launch_steps(step, after, dry_run=True)
                 for n in stage:
-                    operand = direction.sequences[S.cell.products[n].sequence][index]
-                    gemm.linear(operand, matrices[n], gates[n], S.shape.precision == "tf32")
-            run_steps(step, step + 1)
-        _copy_states(running, direction.states_out)
+                    operand = builder.call(operator.getitem, direction.sequences[S.cell.products[n].sequence], index)
+                    _linear(builder, sizes[n], S).forward(builder, operand, matrices[n], gates[n], B)
+            launch_steps(step, after)
+        _copy_states(builder, running, direction.states_out)
 
-    def run_backward(
-        self, planned: Launch, T: int, B: int, directions: Sequence[DirectionArgs], gradients: Sequence[Gradients]
+    def build_backward(
+        self,
+        builder: PassBuilder,
+        planned: Launch,
+        B: int,
+        directions: Sequence[DirectionArgs],
+        gradients: Sequence[Gradients],
     ) -> None:
-        (direction,), S, tf32 = directions, planned.spec, planned.spec.shape.precision == "tf32"
-        running, matrices = _running_states(direction, B, S), _dense_matrices(direction, S)
+        (direction,), S = directions, planned.spec
+        running, matrices = _running_states(builder, direction, B, S), _dense_matrices(builder, direction, S)
         products, stages = S.cell.products, S.cell.backward_stages
-        added = [products[n] for stage in stages for n in stage if products[n].state >= 0]
+        added = [n for stage in stages for n in stage if products[n].state >= 0]
         awaited = list(filter(None, ([n for n in stage if products[n].state < 0] for stage in stages)))
-        like = running[0].new_empty(0, dtype=S.cell.signature.dtype)
-        partials, d_gates = _buffer(like, B, S, [len(matrix) for matrix in matrices])
-        results, d_operands = _buffer(running[0], B * bool(awaited), S, [matrix.shape[1] for matrix in matrices])
-        workspace = Workspace(partials=partials, d_operands=results)
+        sizes = [_dense_size(product) for product in products]
+        partials, d_gates = _buffer(builder, B, S, [N for N, _ in sizes], S.cell.signature.dtype)
+        results, d_operands = _buffer(builder, B, S, [K for _, K in sizes] if awaited else [], torch.float32)
         own = direction._replace(states_in=running, states_out=running)
-        args = [kernel_args(own, gradients[0].sequences, (gradients[0].sums,), workspace)]
-        for step in range(T):
-            numbers = T, B, step, step + 1, direction.reverse
+        workspace = Workspace(partials=partials, d_operands=results)
+        args = [(*own[1:], gradients[0].sequences, (gradients[0].sums,), workspace)]
+
+        def multiply(n: int, out: Ref, add: bool) -> None:
+            _linear(builder, sizes[n], S).input_gradient(builder, d_gates[n], matrices[n], out, B, add)
+
+        with builder.each_step() as step:
+            numbers = builder.T, B, step, builder.call(operator.add, step, 1), direction.reverse
             for stage in awaited:
-                self.launch_loop(backward_loop, planned, args, numbers, True)
+                self.launch_loop(builder, backward_loop, planned, args, numbers, True)
                 for n in stage:
-                    gemm.input_gradient(d_gates[n], matrices[n], d_operands[n], tf32)
-            self.launch_loop(backward_loop, planned, args, numbers, False)
-            for product in added:
-                gemm.input_gradient(d_gates[product.index], matrices[product.index], running[product.state], tf32, True)
-        _copy_states(running, direction.states_out)
+                    multiply(n, d_operands[n], add=False)
+            self.launch_loop(builder, backward_loop, planned, args, numbers, False)
+            for n in added:
+                multiply(n, running[products[n].state], add=True)
+        _copy_states(builder, running, direction.states_out)
 
 
-def _running_states(direction: DirectionArgs, B: int, S: Spec) -> list[Tensor]:
+def _operand_index(step: int, T: int, reverse: int, save: bool) -> int:
+    """Where the step's operands lie in their sequences, as in `_operand_step` of device/loops.py."""
+    return step % 2 if not save else T - 1 - step if reverse else step
+
+
+def _running_states(builder: PassBuilder, direction: DirectionArgs, B: int, S: Spec) -> list[Ref]:
     """fp32 copies of the entering states, which each launch updates in place."""
-    like = next(x for x in (*direction.matrices, *direction.states_in, *direction.sequences) if x is not None)
-    running = [like.new_empty(B, slot.width, dtype=torch.float32) for slot in S.cell.states.items]
+    running = [builder.empty((B, slot.width), torch.float32) for slot in S.cell.states.items]
     for copy, state in zip(running, direction.states_in, strict=True):
         if state is None:
-            copy.zero_()
+            builder.call(Tensor.zero_, copy)
         else:
-            copy.copy_(state.view_as(copy))
+            builder.call(Tensor.copy_, copy, builder.call(Tensor.view_as, state, copy))
     return running
 
 
-def _copy_states(running: Sequence[Tensor], targets: Sequence[Tensor | None]) -> None:
+def _copy_states(builder: PassBuilder, running: Sequence[Ref], targets: Refs) -> None:
     for source, target in zip(running, targets, strict=True):
         if target is not None:
-            target.copy_(source)
+            builder.call(Tensor.copy_, target, source)
 
 
-def _dense_matrices(direction: DirectionArgs, S: Spec) -> list[Tensor]:
+def _dense_size(product: Product) -> tuple[int, int]:
     """cuBLAS gets block-diagonal weights with their zeros written out, and with columns as in the operand."""
-    matrices = list(direction.matrices)
-    for product in S.cell.products:
-        if product.heads > 1:
-            blocks = matrices[product.index]
-            dense = matrices[product.index] = blocks.new_zeros(len(blocks), product.row_width)
-            diagonal = gemm.diagonal_blocks(dense, product.G, product.heads, product.K)
-            diagonal.copy_(blocks.view_as(diagonal))
-    return matrices
+    return product.G * product.heads * product.N, product.K if product.heads == 1 else product.row_width
 
 
-def _buffer(like: Tensor, B: int, S: Spec, widths: Sequence[int]) -> tuple[Tensor | None, list[Tensor]]:
-    """One buffer for all products, or None if it would be empty, and each product's part as [B, width]."""
-    whole = like.new_empty(len(widths), B * S.config.partials_size)
-    parts = [part[: B * width].view(B, width) for part, width in zip(whole, widths, strict=True)]
-    return whole if whole.numel() else None, parts
+def _dense_matrices(builder: PassBuilder, direction: DirectionArgs, S: Spec) -> list[Ref]:
+    pairs = zip(S.cell.products, direction.matrices, strict=True)
+    return [matrix if product.heads == 1 else builder.call(_with_zeros, matrix, product) for product, matrix in pairs]
+
+
+def _with_zeros(blocks: Tensor, product: Product) -> Tensor:
+    dense = blocks.new_zeros(_dense_size(product))
+    diagonal = gemm.diagonal_blocks(dense, product.G, product.heads, product.K)
+    diagonal.copy_(blocks.view_as(diagonal))
+    return dense
+
+
+def _linear(builder: PassBuilder, size: tuple[int, int], S: Spec) -> gemm.Linear:
+    return gemm.Linear(builder, *size, size[0], S.cell.signature.dtype, S.shape.precision, out_dtype=torch.float32)
+
+
+def _buffer(
+    builder: PassBuilder, B: int, S: Spec, widths: Sequence[int], dtype: torch.dtype
+) -> tuple[Ref | None, list[Ref]]:
+    """One buffer for all products, or None if there are no widths, and each product's part as [B, width]."""
+    size = B * S.config.partials_size
+    whole = builder.empty((len(widths), size), dtype) if widths else None
+    return whole, [builder.call(Tensor.as_strided, whole, (B, w), (w, 1), n * size) for n, w in enumerate(widths)]
 
 
 STEPWISE = Stepwise()

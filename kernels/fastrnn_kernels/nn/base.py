@@ -2,6 +2,7 @@
 
 import math
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,6 +12,7 @@ from ..arguments import LayerConfig, Weights
 from ..cells import CELLS
 
 ENGINES = ("auto", "torch", "triton")
+_PLACES = {kind: place for place, kind in enumerate(Weights._fields)}
 
 
 def check_engine(engine: str) -> None:
@@ -94,22 +96,32 @@ class RecurrentBase(nn.RNNBase):
 
     def _check_weights(self, layers: list[Weights]) -> None:
         """The kernels and cuBLAS take bare pointers, so nothing further down would notice a stray parameter."""
-        dtype, device = layers[0].weight_ih.dtype, layers[0].weight_ih.device
+        dtype, device, shapes = layers[0].weight_ih.dtype, layers[0].weight_ih.device, self._shapes(0)
         for index, layer in enumerate(layers):
-            for kind, weight, shape in zip(Weights._fields, layer, self._shapes(index), strict=True):
-                if weight is not None and (weight.dtype != dtype or weight.device != device or weight.shape != shape):
-                    raise RuntimeError(
-                        f"{kind}{self._suffixes()[index]} is {weight.dtype} {list(weight.shape)} on {weight.device}, "
-                        f"but should be {dtype} {list(shape)} on {device}"
-                    )
+            if index == (2 if self.bidirectional else 1):  # all layers above the first are alike
+                shapes = self._shapes(index)
+            for n, weight in enumerate(layer):
+                if weight is None or (weight.dtype == dtype and weight.device == device and weight.shape == shapes[n]):
+                    continue
+                raise RuntimeError(
+                    f"{Weights._fields[n]}{self._suffixes()[index]} is {weight.dtype} {list(weight.shape)} on "
+                    f"{weight.device}, but should be {dtype} {list(shapes[n])} on {device}"
+                )
 
     def _weights(self, suffix: str) -> Weights:
+        return self._weights_of([suffix])[0]
+
+    def _weights_of(self, suffixes: list[str]) -> list[Weights]:
         """Looked up at every call, so that no way of replacing a parameter leaves a stale one."""
-        table = _compat.own_parameters(self)
-        found = {}
-        for kind in self._parameter_kinds():
-            name = kind + suffix
-            found[kind] = table[name] if name in table else getattr(self, name)
-            if found[kind] is None and kind.startswith("bias"):  # directions that share a launch must look alike
-                found[kind] = found["weight_ih"].new_zeros(self._shapes(0)[Weights._fields.index(kind)])
-        return Weights(**found)
+        table, kinds, layers = _compat.own_parameters(self), self._parameter_kinds(), []
+        for suffix in suffixes:
+            found: list[Any] = [None] * len(_PLACES)
+            for kind in kinds:
+                weight = table.get(kind + suffix)
+                if weight is None:
+                    weight = getattr(self, kind + suffix)
+                if weight is None and kind.startswith("bias"):  # directions that share a launch must look alike
+                    weight = found[0].new_zeros(self._shapes(0)[_PLACES[kind]])
+                found[_PLACES[kind]] = weight
+            layers.append(Weights(*found))
+        return layers

@@ -26,7 +26,7 @@ class Recurrent(RecurrentBase):
             starts there.
         resets: bool, the input's shape without its last axis. Every layer's state is zeroed before such a step.
         """
-        layers = [self._weights(suffix) for suffix in self._suffixes()]
+        layers = self._weights_of(self._suffixes())
         call = read_call(self, layers[0].weight_ih, input, hx, lengths, resets)
         config = self._layer_config()
         choice = route(self, call, config, layers[0])

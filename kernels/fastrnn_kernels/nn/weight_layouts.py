@@ -105,7 +105,7 @@ _DI_SCRATCH_BUFFERS = (
 def _export_di_engine(module: Recurrent) -> State:
     same_form = isinstance(module, LayerNormLSTM) and module.cell_norm is None and not module.bidirectional
     _require(same_form, "di-engine", "a LayerNormLSTM cell, cell_norm=None and one direction")
-    layers: list[Any] = [module._weights(suffix) for suffix in module._suffixes()]
+    layers: list[Any] = module._weights_of(module._suffixes())
     state = {"bias": torch.stack([w.bias_ih + w.bias_hh for w in layers])}
     for layer, w in enumerate(layers):
         state |= {f"wx.{layer}": w.weight_ih.T, f"wh.{layer}": w.weight_hh.T}

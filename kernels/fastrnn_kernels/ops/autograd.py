@@ -5,7 +5,7 @@ masks. The `results` are the `Outputs`, followed by what is saved for the backwa
 last, and each direction's sequences and `InputNorm`.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,8 @@ from .. import _compat
 from ..arguments import Direction, LayerConfig, Masks, Outputs, Weights, contiguous
 from ..cells.compiled import layer_cell
 from ..engines.engine import Plan
+from ..runtime import prepared
+from ..runtime.prepared import Build, PassBuilder, Refs
 from . import boundary, layer, reference, stack
 from .boundary import Tensors, with_placeholders, without_placeholders
 
@@ -66,7 +68,7 @@ class FusedLayers(torch.autograd.Function):
         _compat.release_saved_tensors(ctx)  # unless the graph is retained, only `saved` holds them now
         saved = contiguous(saved)  # a hook may give back a saved tensor with other strides
         in_place = not _compat.graph_is_retained()
-        return None, None, *_run(_backward_pass, ctx.plan, ctx.config, saved, needed, in_place)
+        return None, None, *_run(_build_backward, ctx.plan, ctx.config, saved, needed, in_place)
 
 
 def _unchanged(first_states: Sequence[tuple[Tensor | None, int]]) -> list[Tensor | None]:
@@ -85,36 +87,35 @@ def _loop(config: LayerConfig, inputs: list[Any]) -> Outputs:
 def _forward(plan: Plan | None, config: LayerConfig, inputs: Tensors, save: bool) -> Sequence[Any]:
     if plan is None:
         return without_placeholders(_forward_op(inputs, *config, save))
-    return _run(_forward_pass, plan, config, list(inputs), save)
+    return _run(_build_forward, plan, config, list(inputs), save)
 
 
-def _run(
-    function: Callable[..., list[Any]], plan: Plan | None, config: LayerConfig, tensors: list[Any], *settings: Hashable
-) -> list[Any]:
-    """`tensors` starts with the inputs."""
+def _run(build: Build, plan: Plan | None, config: LayerConfig, tensors: list[Any], *settings: Hashable) -> list[Any]:
+    """`tensors` starts with the inputs. It is emptied, so that the backward pass can free what was saved."""
     plan = plan or layer.plan_layer(config, tensors[0], Weights(*tensors[3 : 3 + _WEIGHTS]))
-    return boundary.run_pass(function, plan, tensors, config, *settings)
+    T, B, I = tensors[0].shape
+    return prepared.run(build, (plan, config, B, I, *settings), tensors, T)
 
 
-def _forward_pass(plan: Plan, config: LayerConfig, save: bool, inputs: list[Any]) -> list[Tensor | None]:
-    x, h0, c0 = inputs[:3]
-    outputs, (between, kept) = stack.forward(plan, config, x, h0, c0, _directions(inputs), save)
+def _build_forward(builder: PassBuilder, plan: Plan, config: LayerConfig, B: int, I: int, save: bool) -> Refs:
+    inputs, first = builder.inputs, layer.Layer(plan, config, B, I)
+    outputs, (between, kept) = stack.forward(builder, first, inputs[0], inputs[1:3], _directions(inputs), save)
     return _flat([*outputs, *between], kept)
 
 
-def _backward_pass(
-    plan: Plan, config: LayerConfig, needed: Sequence[bool], in_place: bool, tensors: list[Any]
-) -> list[Tensor | None]:
-    """`tensors` is the inputs, what was saved, and the outputs' gradients. It is emptied, to free what was saved."""
-    x, directions, d_outputs = tensors[0], _directions(tensors[: len(needed)]), Outputs(*tensors[-_OUTPUTS:])
-    saved = _saved(tensors[len(needed) : -_OUTPUTS], len(directions), len(directions) // config.directions)
-    tensors.clear()
+def _build_backward(
+    builder: PassBuilder, plan: Plan, config: LayerConfig, B: int, I: int, needed: Sequence[bool], in_place: bool
+) -> Refs:
+    """The pass takes the inputs, what was saved, and the outputs' gradients."""
+    given, first = builder.inputs, layer.Layer(plan, config, B, I)
+    directions = _directions(given[: len(needed)])
+    saved = _saved(given[len(needed) : -_OUTPUTS], len(directions), len(directions) // config.directions)
     needs = stack.Inputs(needed[0], needed[1], needed[2], [own.weights for own in _directions(needed)])
-    found = stack.backward(plan, config, d_outputs, x, directions, saved, needs, in_place)
+    found = stack.backward(builder, first, given[-_OUTPUTS:], given[0], directions, saved, needs, in_place)
     return _flat(found[:3], [(weights, _NO_MASKS) for weights in found.weights])
 
 
-def _flat(first: Tensors, pairs: Iterable[tuple[Tensors, Tensors]]) -> list[Tensor | None]:
+def _flat(first: Sequence[Any], pairs: Iterable[tuple[Sequence[Any], Sequence[Any]]]) -> list[Any]:
     flat = list(first)
     for one, other in pairs:
         flat += [*one, *other]
@@ -146,7 +147,7 @@ _CONFIG = (
 )
 def _forward_op(inputs: Sequence[Any], *settings: Any) -> list[Tensor]:
     config, save = LayerConfig(*settings[:-1]), settings[-1]
-    return with_placeholders(_run(_forward_pass, None, config, list(inputs), save), inputs[0])
+    return with_placeholders(_run(_build_forward, None, config, list(inputs), save), inputs[0])
 
 
 @_forward_op.register_fake
@@ -161,14 +162,14 @@ def _(inputs: Sequence[Any], *settings: Any) -> list[Tensor]:
 )
 def _backward_op(saved: Sequence[Any], *settings: Any) -> list[Tensor]:
     config, needed = LayerConfig(*settings[:-1]), tuple(settings[-1])
-    return with_placeholders(_run(_backward_pass, None, config, contiguous(saved), needed, False), saved[0])
+    return with_placeholders(_run(_build_backward, None, config, contiguous(saved), needed, False), saved[0])
 
 
 @_backward_op.register_fake
 def _(saved: Sequence[Any], *settings: Any) -> list[Tensor]:
     x, config, needed = saved[0], LayerConfig(*settings[:-1]), settings[-1]
     directions = _directions(saved[: len(needed)])
-    states = stack.new_states(layer_cell(config, directions[0].weights, x.dtype).cell, x, len(directions))
+    states = stack.fake_states(layer_cell(config, directions[0].weights, x.dtype).cell, x, len(directions))
     likes = [x, states[0], states[-1], *saved[3 : len(needed)]]
     gradients = [x.new_empty(like.shape) if need else None for like, need in zip(likes, needed, strict=True)]
     return with_placeholders(gradients, x)

@@ -4,16 +4,13 @@ Tracers (torch.compile, make_fx, FakeTensorMode) see each pass as one custom ope
 calls skip the operators, which would cost the host more than the launches themselves.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _compat
-from ..engines.engine import Plan
-from ..runtime import replay
-from ..runtime.launch import device_of
 
 Tensors = Sequence[Tensor | None]
 
@@ -30,14 +27,6 @@ def is_differentiated(tensors: Tensors) -> bool:
     return _compat.may_carry_tangents() or (
         torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
     )
-
-
-def run_pass(function: Callable[..., list[Any]], plan: Plan, tensors: list[Any], *settings: Hashable) -> list[Any]:
-    """`function(plan, *settings, tensors)`, under the contract of `replay.run`."""
-    if plan.engine.one_launch:  # any other recording would grow with T
-        return replay.run(function, (plan, *settings), tensors)
-    with device_of(tensors[0]):
-        return function(plan, *settings, tensors)
 
 
 def needs_loop(d_outputs: Tensors) -> bool:

@@ -1,4 +1,4 @@
-"""Allocates the tensors that one direction's loops need, for any cell. `like` is any tensor on the device."""
+"""The tensors that one direction's loops need, for any cell."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,40 +7,53 @@ import torch
 from torch import Tensor
 
 from ..compiler.backend import Cell
+from ..compiler.backend.layout import Buffer
 from ..engines.engine import Gradients, Launch
+from ..runtime.gemm import zero_padded
+from ..runtime.prepared import PassBuilder, Ref
 
 
-def operand_steps(planned: Launch, T: int, save: bool) -> int:
-    """The number of steps whose operands are kept."""
-    return T if save or planned.spec.config.keeps_every_operand else 2
-
-
-def new_sequences(cell: Cell, like: Tensor, T: int, B: int, kept_steps: int, save: bool) -> list[Tensor | None]:
+def new_sequences(builder: PassBuilder, planned: Launch, B: int, save: bool) -> list[Ref | None]:
     """The sequences that follow the inputs: the operands, and with `save`, the buffers that hold saved values."""
-    first = len(cell.signature.inputs)
-    operands = [_new_buffer(cell, product.sequence, like, kept_steps, B) for product in cell.products]
-    rest = range(first + len(operands), len(cell.buffers))
-    return [
-        *operands,
-        *(_new_buffer(cell, n, like, T, B) if save and n in cell.saved_sequences else None for n in rest),
-    ]
+    alternates = not save and not planned.spec.config.keeps_every_operand  # between two steps' operands
+    return [_new_buffer(builder, x, B, alternates) if x else None for x in _following(planned.spec.cell, save)]
 
 
-def new_gradients(cell: Cell, saved: Sequence[Any], like: Tensor, T: int, B: int, in_place: bool) -> Gradients:
+def fake_sequences(cell: Cell, like: Tensor, T: int, B: int) -> list[Tensor | None]:
+    """Tensors like those of `new_sequences` with `save`. `like` is any tensor on the device."""
+    return [like.new_empty(T, B, x.row_width, dtype=x.dtype) if x else None for x in _following(cell, True)]
+
+
+def new_gradients(builder: PassBuilder, cell: Cell, saved: Sequence[Any], B: int, in_place: bool) -> Gradients:
     """With `in_place`, the gradients will overwrite the saved sequences."""
-    sequences: list[Tensor | None] = [None] * len(saved)
+    sequences: list[Ref | None] = [None] * len(saved)
     for n in cell.gradient_sequences:
-        sequences[n] = saved[n] if in_place and saved[n] is not None else _new_buffer(cell, n, like, T, B)
-    return Gradients(sequences, like.new_empty(B, cell.sums_width, dtype=torch.float32) if cell.sums_width else None)
+        sequences[n] = saved[n] if in_place and saved[n] is not None else _new_buffer(builder, cell.buffers[n], B)
+    return Gradients(sequences, builder.empty((B, cell.sums_width), torch.float32) if cell.sums_width else None)
 
 
-def zero_padding(sequence: Tensor, used: int) -> Tensor:
+def zero_padding(builder: PassBuilder, sequence: Ref, buffer: Buffer) -> None:
     """Zeroes the columns that no kernel writes. cuBLAS reads them, and so may a hook on saved tensors."""
-    if used < sequence.shape[-1]:
-        sequence[..., used:].zero_()
+    if padding := buffer.row_width - buffer.used:
+        builder.call(Tensor.zero_, builder.call(Tensor.narrow, sequence, 2, buffer.used, padding))
+
+
+def without_padding(builder: PassBuilder, sequence: Ref, buffer: Buffer) -> Ref:
+    return sequence if buffer.used == buffer.row_width else builder.call(Tensor.narrow, sequence, 2, 0, buffer.used)
+
+
+def with_padding(builder: PassBuilder, sequence: Ref, buffer: Buffer) -> Ref:
+    return sequence if buffer.used == buffer.row_width else builder.call(zero_padded, sequence, buffer.row_width)
+
+
+def _following(cell: Cell, save: bool) -> list[Buffer | None]:
+    """The buffers after the inputs, with None for each that the forward pass does not write."""
+    written = {product.sequence for product in cell.products}.union(cell.saved_sequences if save else ())
+    return [cell.buffers[n] if n in written else None for n in range(len(cell.signature.inputs), len(cell.buffers))]
+
+
+def _new_buffer(builder: PassBuilder, buffer: Buffer, B: int, has_two_steps: bool = False) -> Ref:
+    width, dtype = buffer.row_width, buffer.dtype
+    sequence = builder.empty((2, B, width), dtype) if has_two_steps else builder.sequence(B, width, dtype)
+    zero_padding(builder, sequence, buffer)
     return sequence
-
-
-def _new_buffer(cell: Cell, index: int, like: Tensor, T: int, B: int) -> Tensor:
-    row_width, used, dtype = cell.buffers[index]
-    return zero_padding(like.new_empty(T, B, row_width, dtype=dtype), used)

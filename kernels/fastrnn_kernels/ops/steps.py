@@ -8,7 +8,7 @@ of the outputs and of the last states.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,6 +22,8 @@ from ..compiler.backend import CELLS_BY_DIGEST, Cell, Signature, compile_cell, d
 from ..device.spec import Recurrence
 from ..engines.engine import DirectionArgs, Plan
 from ..planning import planner
+from ..runtime import prepared
+from ..runtime.prepared import Build, PassBuilder, Refs
 from . import boundary, buffers
 from .boundary import Tensors, with_placeholders, without_placeholders
 from .weight_gradients import matrix_gradient, param_gradients
@@ -129,7 +131,7 @@ class FusedSteps(torch.autograd.Function):
         else:
             _compat.release_saved_tensors(ctx)  # unless the graph is retained, only `saved` holds them now
             saved, in_place = contiguous(saved), not _compat.graph_is_retained()
-            gradients = boundary.run_pass(_backward_pass, plan, saved, T, reverse, needed, in_place)
+            gradients = _run(_build_backward, plan, saved, T, reverse, needed, in_place)
         return *[None] * len(ctx.settings), *gradients
 
 
@@ -175,55 +177,57 @@ def _run_again(
 def _forward(cell: Cell, plan: Plan | None, T: int, reverse: bool, save: bool, tensors: list[Any]) -> list[Any]:
     if plan is None:
         return without_placeholders(_forward_op(tensors, cell.digest, T, reverse, save))
-    return boundary.run_pass(_forward_pass, plan, tensors, T, reverse, save)
+    return _run(_build_forward, plan, tensors, T, reverse, save)
 
 
-def _forward_pass(plan: Plan, T: int, reverse: bool, save: bool, tensors: list[Any]) -> list[Tensor | None]:
-    cell, like, B = plan.recurrence.cell, tensors[0], tensors[0].shape[0]
-    (outputs, last_states), given = _new_results(cell, like, T), Arguments.of(cell, tensors)
-    sequences = buffers.new_sequences(cell, like, T, B, buffers.operand_steps(plan.forward, T, save), save)
+def _run(build: Build, plan: Plan, tensors: list[Any], T: int, *settings: Hashable) -> list[Any]:
+    """`tensors` is emptied, so that the backward pass can free what was saved."""
+    return prepared.run(build, (plan, tensors[0].shape[0], *settings), tensors, T)
+
+
+def _build_forward(builder: PassBuilder, plan: Plan, B: int, reverse: bool, save: bool) -> Refs:
+    cell = plan.recurrence.cell
+    given, (output_rows, state_rows) = Arguments.of(cell, builder.inputs), _result_rows(cell)
+    outputs = [builder.sequence(B, width, dtype) for width, dtype in output_rows]
+    last_states = [builder.empty((B, width), dtype) for width, dtype in state_rows]
+    sequences = buffers.new_sequences(builder, plan.forward, B, save)
     args = _direction_args(given, reverse, sequences, outputs, given.states, last_states)
-    plan.engine.run_forward(plan.forward, T, B, [args], save)
+    plan.engine.build_forward(builder, plan.forward, B, [args], save)
     return [*outputs, *last_states, *(sequences if save else [])]
 
 
-def _backward_pass(
-    plan: Plan, T: int, reverse: bool, needed: Sequence[bool], in_place: bool, tensors: list[Any]
-) -> list[Tensor | None]:
-    recurrence, cell, like, B = plan.recurrence, plan.recurrence.cell, tensors[0], tensors[0].shape[0]
-    given, needs, states = Arguments.of(cell, tensors), Arguments.of(cell, needed), len(cell.states.items)
-    end = len(tensors) - states - len(cell.outputs.items)
-    d_states = [torch.empty_like(x) if need else None for x, need in zip(given.states, needs.states, strict=True)]
-    args = _direction_args(
-        given, reverse, tensors[len(needed) : end], tensors[end:-states], tensors[-states:], d_states
-    )
-    gradients = buffers.new_gradients(cell, args.sequences, like, T, B, in_place)
-    plan.engine.run_backward(plan.backward, T, B, [args], [gradients])
+def _build_backward(
+    builder: PassBuilder, plan: Plan, B: int, reverse: bool, needed: Sequence[bool], in_place: bool
+) -> Refs:
+    recurrence, cell, flat = plan.recurrence, plan.recurrence.cell, builder.inputs
+    given, needs, states = Arguments.of(cell, flat), Arguments.of(cell, needed), len(cell.states.items)
+    end = len(flat) - states - len(cell.outputs.items)
+    rows = zip(cell.states.items, cell.signature.first_states, needs.states, strict=True)
+    d_states = [builder.empty((B, slot.width), dtype) if need else None for slot, dtype, need in rows]
+    args = _direction_args(given, reverse, flat[len(needed) : end], flat[end:-states], flat[-states:], d_states)
+    gradients = buffers.new_gradients(builder, cell, args.sequences, B, in_place)
+    plan.engine.build_backward(builder, plan.backward, B, [args], [gradients])
     places: Any = cell.input_gradients
     d_inputs = [gradients.sequences[n] if need else None for n, need in zip(places, needs.inputs, strict=True)]
-    d_params = param_gradients(recurrence, gradients.sums, given.params, needs.params)
+    d_params = param_gradients(builder, recurrence, gradients.sums, needs.params, B)
     d_matrices = [
-        matrix_gradient(recurrence, product, gradients, args.sequences[product.sequence]) if need else None
+        matrix_gradient(builder, recurrence, product, gradients, args.sequences[product.sequence], B) if need else None
         for product, need in zip(cell.products, needs.matrices, strict=True)
     ]
     return Arguments(d_states, (None, None), d_inputs, d_params, d_matrices).flat()
 
 
 def _direction_args(
-    given: Arguments, reverse: bool, sequences: Tensors, outputs: Tensors, entering: Tensors, leaving: Tensors
+    given: Arguments, reverse: bool, sequences: Refs, outputs: Refs, entering: Refs, leaving: Refs
 ) -> DirectionArgs:
     sequences, masks = [*given.inputs, *sequences], RowMasks(*given.masks)
     return DirectionArgs(int(reverse), sequences, outputs, given.params, given.matrices, masks, entering, leaving)
 
 
-def _new_results(cell: Cell, like: Tensor, T: int) -> tuple[list[Tensor], list[Tensor]]:
-    B, signature = like.shape[0], cell.signature
-    outputs = zip(cell.outputs.items, signature.outputs, strict=True)
-    states = zip(cell.states.items, signature.last_states, strict=True)
-    return (
-        [like.new_empty(T, B, slot.width, dtype=dtype) for slot, dtype in outputs],
-        [like.new_empty(B, slot.width, dtype=dtype) for slot, dtype in states],
-    )
+def _result_rows(cell: Cell) -> list[list[tuple[int, torch.dtype]]]:
+    """The width and the dtype of each output, and those of each last state."""
+    kinds = (cell.outputs, cell.signature.outputs), (cell.states, cell.signature.last_states)
+    return [list(zip([slot.width for slot in slots.items], dtypes, strict=True)) for slots, dtypes in kinds]
 
 
 _SETTINGS = "Tensor?[] tensors, str cell, SymInt T, bool reverse"
@@ -234,14 +238,16 @@ _SETTINGS = "Tensor?[] tensors, str cell, SymInt T, bool reverse"
 )
 def _forward_op(tensors: Sequence[Any], cell: str, T: int, reverse: bool, save: bool) -> list[Tensor]:
     plan = _plan(CELLS_BY_DIGEST[cell], tensors[0])
-    return with_placeholders(boundary.run_pass(_forward_pass, plan, contiguous(tensors), T, reverse, save), tensors[0])
+    return with_placeholders(_run(_build_forward, plan, contiguous(tensors), T, reverse, save), tensors[0])
 
 
 @_forward_op.register_fake
 def _(tensors: Sequence[Any], digest: str, T: int, reverse: bool, save: bool) -> list[Tensor]:
     cell, like = CELLS_BY_DIGEST[digest], tensors[0]
-    outputs, last_states = _new_results(cell, like, T)
-    sequences = buffers.new_sequences(cell, like, T, like.shape[0], T, True) if save else []
+    B, (output_rows, state_rows) = like.shape[0], _result_rows(cell)
+    outputs = [like.new_empty(T, B, width, dtype=dtype) for width, dtype in output_rows]
+    last_states = [like.new_empty(B, width, dtype=dtype) for width, dtype in state_rows]
+    sequences = buffers.fake_sequences(cell, like, T, B) if save else []
     return with_placeholders([*outputs, *last_states, *sequences], like)
 
 
@@ -250,7 +256,7 @@ def _(tensors: Sequence[Any], digest: str, T: int, reverse: bool, save: bool) ->
 )
 def _backward_op(tensors: Sequence[Any], cell: str, T: int, reverse: bool, needed: Sequence[bool]) -> list[Tensor]:
     plan = _plan(CELLS_BY_DIGEST[cell], tensors[0])
-    gradients = boundary.run_pass(_backward_pass, plan, contiguous(tensors), T, reverse, tuple(needed), False)
+    gradients = _run(_build_backward, plan, contiguous(tensors), T, reverse, tuple(needed), False)
     return with_placeholders(gradients, tensors[0])
 
 

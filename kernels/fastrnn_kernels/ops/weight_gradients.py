@@ -3,55 +3,60 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..compiler.backend import Product
+from ..compiler.backend import Cell, Product
 from ..device import param_grads
 from ..device.spec import Recurrence
 from ..engines.diagonal import DIAGONAL
 from ..engines.engine import Gradients
 from ..runtime import gemm
 from ..runtime.launch import launch
+from ..runtime.prepared import PassBuilder, Ref
 from ..sizes import cdiv
 
 
-def matrix_gradient(recurrence: Recurrence, product: Product, gradients: Gradients, operand: Tensor) -> Tensor:
+def matrix_gradient(
+    builder: PassBuilder, recurrence: Recurrence, product: Product, gradients: Gradients, operand: Ref, B: int
+) -> Ref:
     """d_gates.T @ operand. For block-diagonal weights it is one dense GEMM, of which the diagonal blocks are kept."""
-    sequence, start, stop = product.gradient
-    d_gates, rows = gradients.sequences[sequence], product.G * product.heads * product.N
-    if stop - start < d_gates.shape[-1]:
-        d_gates = d_gates.flatten(0, 1)[:, start:stop]
-    total = operand.new_empty(rows, product.K if product.heads == 1 else product.row_width)
-    if recurrence.precision != "fp32":
-        gemm.weight_gradient(d_gates, operand, total, recurrence.precision == "tf32")
-    else:  # one sum over all T * B rows would have 3 times a loop's error
-        d_gates, operand = d_gates.flatten(0, -2), operand.flatten(0, 1)
-        size = max(512, len(operand) // 32)
-        for index, pieces in enumerate(zip(d_gates.split(size), operand.split(size), strict=True)):
-            gemm.weight_gradient(*pieces, total, False, add=index > 0)
-    if product.heads == 1:
-        return total
-    blocks, diagonal = (
-        total.new_empty(rows, product.K),
-        gemm.diagonal_blocks(total, product.G, product.heads, product.K),
-    )
+    (sequence, start, stop), dtype, precision = product.gradient, recurrence.cell.signature.dtype, recurrence.precision
+    d_gates, stride = gradients.sequences[sequence], recurrence.cell.buffers[sequence].row_width
+    if start:
+        d_gates = builder.call(Tensor.narrow, d_gates, 2, start, stop - start)
+    N, K = product.G * product.heads * product.N, product.K if product.heads == 1 else product.row_width
+    total = builder.empty((N, K), dtype)
+    linear = gemm.Linear(builder, N, K, stop - start, dtype, precision, results_stride=stride)
+    # In strict fp32, one sum over all the rows would have 3 times a loop's error.
+    linear.weight_gradient(builder, d_gates, operand, total, builder.rows(B), in_pieces=precision == "fp32")
+    return total if product.heads == 1 else builder.call(_without_zeros, total, product)
+
+
+def _without_zeros(dense: Tensor, product: Product) -> Tensor:
+    blocks = dense.new_empty(len(dense), product.K)
+    diagonal = gemm.diagonal_blocks(dense, product.G, product.heads, product.K)
     blocks.view_as(diagonal).copy_(diagonal)
     return blocks
 
 
 def param_gradients(
-    recurrence: Recurrence, sums: Any, params: Sequence[Any], needed: Sequence[bool]
-) -> list[Tensor | None]:
+    builder: PassBuilder, recurrence: Recurrence, sums: Any, needed: Sequence[bool], B: int
+) -> list[Ref | None]:
     """The gradients that are needed, from their sums over time. The others are None."""
     cell = recurrence.cell
-    gradients = [torch.empty_like(param) if need else None for param, need in zip(params, needed, strict=True)]
+    gradients = [_new_gradient(builder, cell, param, B) if need else None for param, need in enumerate(needed)]
     for total in cell.totals:
         if cell.row_params[total.param] and (gradient := gradients[total.param]) is not None:
-            gradient.narrow(1, total.column, total.width).copy_(sums.narrow(1, total.source, total.width))
-    shared = tuple([None if own else gradient for gradient, own in zip(gradients, cell.row_params, strict=True)])
+            block = builder.call(Tensor.narrow, gradient, 1, total.column, total.width)
+            builder.call(Tensor.copy_, block, builder.call(Tensor.narrow, sums, 1, total.source, total.width))
+    shared = [None if own else gradient for gradient, own in zip(gradients, cell.row_params, strict=True)]
     if any(gradient is not None for gradient in shared):
         S = DIAGONAL.spec(recurrence, 128, 16, 4)  # any engine whose programs are independent would do
         grid = cdiv(cell.width, S.shape.BH), len(cell.totals), 1
-        launch(param_grads.sum_over_batch, grid, (((sums,), shared),), (sums.shape[0],), (), S)
+        launch(builder, param_grads.sum_over_batch, grid, (((sums,), shared),), (B,), (), S)
     return gradients
+
+
+def _new_gradient(builder: PassBuilder, cell: Cell, param: int, B: int) -> Ref:
+    width = sum([total.width for total in cell.totals if total.param == param])
+    return builder.empty((B, width) if cell.row_params[param] else (width,), cell.signature.params[param])

@@ -1,1 +1,1 @@
-"""Calls from the host into CUDA: cuBLAS and kernel launches."""
+"""Calls from the host into CUDA: prepared passes, and their cuBLAS calls and kernel launches."""

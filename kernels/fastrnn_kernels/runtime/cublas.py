@@ -7,13 +7,14 @@ thread and stream, and names the precision in the call.
 
 import ctypes
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _compat
 from ..sizes import MB
-from . import recorder
 
 # From cublas_api.h and library_types.h.
 _DATA_TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}
@@ -25,57 +26,55 @@ _MAX_SIZE = 2**31 - 1
 _Address = ctypes.c_void_p  # the other arguments are C ints. Declaring their types would double the cost of a call
 _ZERO, _ONE = ctypes.byref(ctypes.c_float(0)), ctypes.byref(ctypes.c_float(1))
 
-
-def gemm(
-    a: Tensor, a_transposed: bool, b: Tensor, b_transposed: bool, out: Tensor,
-    M: int, N: int, K: int, tf32: bool, add: bool,
-) -> None:  # fmt: skip
-    """Multiplies [M, K] by [K, N] into `out`, or adds the product to it. Each tensor's rows may be wider than that."""
-    if max(M, N, K) > _MAX_SIZE:
-        raise ValueError(
-            f"cuBLAS takes sizes below 2**31, but this call needs a {M} x {K} by {K} x {N} matmul. "
-            "Split the sequence or the batch, so that T * B is smaller."
-        )
-    workspace_bytes = 0 if _compat.BLAS_HANDLE_HAS_WORKSPACE else _workspace_bytes(M, N, K)
-    workspace = out.new_empty(workspace_bytes, dtype=torch.uint8) if workspace_bytes else None
-    # cuBLAS is column-major, so it computes b.T @ a.T.
-    recorder.call(
-        _gemm_ex, b_transposed, a_transposed, N, M, K, b.data_ptr(), b.shape[-1], a.data_ptr(), row_stride(a),
-        _DATA_TYPES[a.dtype], _ONE if add else _ZERO, out.data_ptr(), out.shape[-1], _DATA_TYPES[out.dtype],
-        _COMPUTE_TF32 if tf32 else _COMPUTE_FP32, 0 if workspace is None else workspace.data_ptr(), workspace_bytes,
-    )  # fmt: skip
+# gemm(handle, a, a_transposed, a_stride, b, b_transposed, b_stride, out, out_stride, M, N, K, add) multiplies [M, K] by
+# [K, N] into `out`, or adds the product to it. Each stride is the distance between the rows of its tensor.
+Gemm = Callable[[Any, Tensor, bool, int, Tensor, bool, int, Tensor, int, int, int, int, bool], None]
 
 
-def row_stride(rows: Tensor) -> int:
-    """A contiguous tensor may have any stride along an axis of size 1."""
-    return rows.shape[-1] if rows.is_contiguous() else rows.stride(-2)
+def take_handle() -> Any:
+    """torch's handle for this thread and stream. It serves until torch takes it back, which resets its math mode."""
+    handle = _Address(torch.cuda.current_blas_handle())
+    if status := _library().cublasSetMathMode(handle, _REDUCE_IN_FP32):
+        raise RuntimeError(f"cuBLAS failed with status {status} to set its math mode")
+    return handle
+
+
+def prepare_gemm(dtype: torch.dtype, out_dtype: torch.dtype, tf32: bool, device: int) -> Gemm:
+    """The GEMM for factors of `dtype`. The device must be the current one when it runs."""
+    kind, out_kind, compute = _DATA_TYPES[dtype], _DATA_TYPES[out_dtype], _COMPUTE_TF32 if tf32 else _COMPUTE_FP32
+    cublas, allocate = _library(), _compat.allocator(device, may_skip_dispatcher=True)
+
+    def gemm(
+        handle: Any, a: Tensor, a_transposed: bool, a_stride: int, b: Tensor, b_transposed: bool, b_stride: int,
+        out: Tensor, out_stride: int, M: int, N: int, K: int, add: bool,
+    ) -> None:  # fmt: skip
+        if M > _MAX_SIZE or N > _MAX_SIZE or K > _MAX_SIZE:
+            raise ValueError(
+                f"cuBLAS takes sizes below 2**31, but this call needs a {M} x {K} by {K} x {N} matmul. "
+                "Split the sequence or the batch, so that T * B is smaller."
+            )
+        status, size = 0, 0 if _compat.BLAS_HANDLE_HAS_WORKSPACE else _workspace_bytes(M, N, K)
+        if size:  # without a workspace, cuBLAS allocates memory of its own, which adds nodes to a captured graph
+            workspace = allocate((size,), (1,), torch.uint8)
+            status = cublas.cublasSetWorkspace_v2(handle, _Address(workspace.data_ptr()), ctypes.c_size_t(size))
+        # cuBLAS is column-major, so it computes b.T @ a.T.
+        status = status or cublas.cublasGemmEx(
+            handle, b_transposed, a_transposed, N, M, K, _ONE, _Address(b.data_ptr()), kind, b_stride,
+            _Address(a.data_ptr()), kind, a_stride, _ONE if add else _ZERO, _Address(out.data_ptr()), out_kind,
+            out_stride, compute, _DEFAULT_ALGORITHM,
+        )  # fmt: skip
+        if size:  # setting the stream, even to the same one, gives the handle its default workspace back
+            status = cublas.cublasSetStream_v2(handle, _Address(_compat.current_stream(device))) or status
+        if status:
+            raise RuntimeError(f"cuBLAS failed with status {status} on a {M} x {K} by {K} x {N} matmul in {dtype}")
+
+    return gemm
 
 
 def _workspace_bytes(M: int, N: int, K: int) -> int:
     """cuBLAS asks for at least 4 MiB, and for 32 on Hopper. It uses the rest for the partial results of split-K."""
-    return min(max(4 * MB, 8 * 4 * M * N), 32 * MB) if K > min(M, N) else 4 * MB
-
-
-def _gemm_ex(
-    a_transposed: bool, b_transposed: bool, M: int, N: int, K: int, a: int, a_stride: int, b: int, b_stride: int,
-    kind: int, beta: object, out: int, out_stride: int, out_kind: int, compute: int,
-    workspace: int, workspace_bytes: int,
-) -> None:  # fmt: skip
-    """out = a @ b + beta * out, column-major. torch sets the handle's math mode again whenever it takes the handle."""
-    cublas, handle = _library(), _Address(torch.cuda.current_blas_handle())
-    status = cublas.cublasSetMathMode(handle, _REDUCE_IN_FP32)
-    if workspace:  # without one, cuBLAS allocates memory of its own, which adds nodes to a captured graph
-        status = status or cublas.cublasSetWorkspace_v2(handle, _Address(workspace), ctypes.c_size_t(workspace_bytes))
-    status = status or cublas.cublasGemmEx(
-        handle, a_transposed, b_transposed, M, N, K, _ONE, _Address(a), kind, a_stride, _Address(b), kind, b_stride,
-        beta, _Address(out), out_kind, out_stride, compute, _DEFAULT_ALGORITHM,
-    )  # fmt: skip
-    if workspace:  # setting the stream, even to the same one, gives the handle its default workspace back
-        stream = _Address(_compat.current_stream(torch.cuda.current_device()))
-        status = cublas.cublasSetStream_v2(handle, stream) or status
-    if status:
-        dtype = next(dtype for dtype, code in _DATA_TYPES.items() if code == kind)
-        raise RuntimeError(f"cuBLAS failed with status {status} on a {N} x {K} by {K} x {M} matmul in {dtype}")
+    size = 8 * 4 * M * N if K > M or K > N else 0
+    return 4 * MB if size < 4 * MB else min(size, 32 * MB)
 
 
 @functools.cache

@@ -1,57 +1,114 @@
 """The three GEMMs of a linear map: its result and its two gradients. Unaligned sizes are padded where that pays.
 
-All tensors are on the current device. A weight is [N, K], `rows` are [..., K], and their results `d` or `out` are
-[..., N]. The last two may be wider than that, and the padding of an operand is zeros. All are contiguous, except that
-`d` may be a range of a matrix's columns. Sums are in fp32, and `out` may be fp32 too.
+A weight is [N, K], `rows` are [..., K], and their results `d` or `out` are [..., N]. The last two may be wider than
+that, and the padding of an operand is zeros. All are contiguous, except that the rows of `d` may lie further apart
+than their width. Sums are in fp32, and `out` may be fp32 too. M is the number of rows, which may depend on T.
 """
 
+import math
+from typing import Any
+
+import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..sizes import GEMM_ALIGN, round_up
+from ..sizes import GEMM_ALIGN, cdiv, round_up
 from . import cublas
+from .prepared import PassBuilder, Ref
 
 MIN_PADDED_WORK = 1 << 28  # multiplications. Below this, padding costs more (about 5 µs) than the faster GEMM saves
 MIN_PADDED_ROWS = 512  # with fewer rows, copying the weight takes about as long as multiplying by it
 MIN_PADDED_USES = 384  # likewise for copying the rows, if the weight has fewer rows than this
 
 
-def linear(rows: Tensor, weight: Tensor, out: Tensor, tf32: bool) -> Tensor:
-    """out = rows @ weight.T"""
-    (N, K), M = weight.shape, out.numel() // out.shape[-1]
-    if _is_worth_padding(M, N, K, out):
-        N, K = out.shape[-1], round_up(K, GEMM_ALIGN)
-        rows, weight = zero_padded(rows, K), zero_padded(weight, K, N)
-    return _gemm(rows, False, weight, True, out, M, N, K, tf32, False)
+class Linear:
+    """The sizes of a linear map. Each public method adds one of its GEMMs to a pass."""
+
+    def __init__(
+        self,
+        builder: PassBuilder,
+        N: int,
+        K: int,
+        results_width: int,
+        dtype: torch.dtype,
+        precision: str,
+        *,
+        results_stride: int = 0,
+        out_dtype: torch.dtype | None = None,
+    ) -> None:
+        self._N, self._K, self._K_aligned = N, K, round_up(K, GEMM_ALIGN)
+        self._width, self._stride = results_width, results_stride or results_width
+        self._padded_from = _rows_worth_padding(N, K, results_width)
+        self._handle, self._gemm = _gemm_for(builder, dtype, out_dtype or dtype, precision == "tf32")
+
+    def forward(self, builder: PassBuilder, rows: Ref, weight: Ref, out: Ref, M: Ref | int) -> None:
+        """out = rows @ weight.T"""
+        builder.call(self._forward, self._handle, self._padded(builder, rows, M), weight, out, M)
+
+    def input_gradient(self, builder: PassBuilder, d: Ref, weight: Ref, out: Ref, M: Ref | int, add: bool) -> None:
+        """out = d @ weight, or with `add`, out += d @ weight"""
+        builder.call(self._input_gradient, self._handle, d, weight, out, M, add)
+
+    def weight_gradient(self, builder: PassBuilder, d: Ref, rows: Ref, out: Ref, M: Ref, in_pieces: bool) -> None:
+        """out = d.T @ rows. With `in_pieces`, it is summed over up to 33 ranges of rows, for a smaller error."""
+        function = self._weight_gradient_in_pieces if in_pieces else self._weight_gradient
+        builder.call(function, self._handle, d, self._padded(builder, rows, M), out, M)
+
+    def _padded(self, builder: PassBuilder, rows: Ref, M: Ref | int) -> Ref:
+        """The copy is a call of its own, so that the pass can free the original before the GEMM."""
+        padded_from, K_aligned = self._padded_from, self._K_aligned
+        if padded_from == math.inf or K_aligned == self._K:
+            return rows
+        return builder.call(lambda rows, M: rows if M < padded_from else zero_padded(rows, K_aligned), rows, M)
+
+    def _forward(self, handle: Any, rows: Tensor, weight: Tensor, out: Tensor, M: int) -> None:
+        N, K = self._N, self._K
+        if M >= self._padded_from:
+            N, K = self._width, self._K_aligned
+            weight = zero_padded(weight, K, N)
+        self._gemm(handle, rows, False, rows.shape[-1], weight, True, K, out, self._stride, M, N, K, False)
+
+    def _input_gradient(self, handle: Any, d: Tensor, weight: Tensor, out: Tensor, M: int, add: bool) -> None:
+        N, K = self._N, self._K
+        if M >= self._padded_from:
+            N, K = self._width, self._K_aligned
+            weight = zero_padded(weight, K, N)
+        if K == self._K:
+            self._gemm(handle, d, False, self._stride, weight, False, K, out, K, M, K, N, add)
+        else:
+            wide = out.new_empty(M, K)
+            self._gemm(handle, d, False, self._stride, weight, False, K, wide, K, M, K, N, False)
+            _trim(wide, out.view(M, self._K), add)
+
+    def _weight_gradient(self, handle: Any, d: Tensor, rows: Tensor, out: Tensor, M: int, add: bool = False) -> None:
+        if M < self._padded_from:
+            N, K = self._N, self._K
+            self._gemm(handle, d, True, self._stride, rows, False, rows.shape[-1], out, K, N, K, M, add)
+        else:
+            N, K = self._width, self._K_aligned
+            wide = out.new_empty(N, K)
+            self._gemm(handle, d, True, self._stride, rows, False, rows.shape[-1], wide, K, N, K, M, False)
+            _trim(wide, out, add)
+
+    def _weight_gradient_in_pieces(self, handle: Any, d: Tensor, rows: Tensor, out: Tensor, M: int) -> None:
+        size = max(512, M // 32)
+        if M <= size:
+            self._weight_gradient(handle, d, rows, out, M)
+            return
+        pieces = zip(d.flatten(0, -2).split(size), rows.flatten(0, -2).split(size), strict=True)
+        for index, (d_piece, piece) in enumerate(pieces):
+            self._weight_gradient(handle, d_piece, piece, out, min(size, M - index * size), add=index > 0)
 
 
-def input_gradient(d: Tensor, weight: Tensor, out: Tensor, tf32: bool, add: bool = False) -> Tensor:
-    """out = d @ weight, or with `add`, out += d @ weight"""
-    (N, K), M = weight.shape, d.numel() // d.shape[-1]
-    if not _is_worth_padding(M, N, K, d):
-        return _gemm(d, False, weight, False, out, M, K, N, tf32, add)
-    weight = zero_padded(weight, round_up(K, GEMM_ALIGN), d.shape[-1])
-    if not K % GEMM_ALIGN:
-        return input_gradient(d, weight, out, tf32, add)
-    return _trimmed(input_gradient(d, weight, out.new_empty(M, round_up(K, GEMM_ALIGN)), tf32), out.view(M, K), add)
-
-
-def weight_gradient(d: Tensor, rows: Tensor, out: Tensor, tf32: bool, add: bool = False) -> Tensor:
-    """out = d.T @ rows, or with `add`, out += d.T @ rows"""
-    (N, K), M = out.shape, d.numel() // d.shape[-1]
-    if not _is_worth_padding(M, N, K, d):
-        return _gemm(d, True, rows, False, out, N, K, M, tf32, add)
-    wide = out.new_empty(d.shape[-1], round_up(K, GEMM_ALIGN))
-    return _trimmed(weight_gradient(d, zero_padded(rows, round_up(K, GEMM_ALIGN)), wide, tf32), out, add)
-
-
-def _is_worth_padding(M: int, N: int, K: int, results: Tensor) -> bool:
-    """Whether zero-padded copies will save more time than they take. The results must already have room.
+def _rows_worth_padding(N: int, K: int, results_width: int) -> float:
+    """The M from which zero-padded copies save more time than they take. The results must already have room.
 
     On an H100, 12801 x 651 by 651 x 1947 took 331 us in fp16, and 62 once padded. Aligned strides alone gain nothing.
     """
-    large = M >= MIN_PADDED_ROWS and M * N * K >= MIN_PADDED_WORK and (N >= MIN_PADDED_USES or not K % GEMM_ALIGN)
-    return bool(N % GEMM_ALIGN or K % GEMM_ALIGN) and large and not results.shape[-1] % GEMM_ALIGN
+    gains = (N % GEMM_ALIGN or K % GEMM_ALIGN) and (N >= MIN_PADDED_USES or not K % GEMM_ALIGN)
+    if not gains or not K or results_width % GEMM_ALIGN:
+        return math.inf
+    return max(MIN_PADDED_ROWS, cdiv(MIN_PADDED_WORK, N * K))
 
 
 def zero_padded(matrix: Tensor, columns: int, rows: int = 0) -> Tensor:
@@ -66,19 +123,26 @@ def diagonal_blocks(dense: Tensor, gates: int, heads: int, K: int) -> Tensor:
     return blocks.permute(0, 3, 1, 2)[..., :K]
 
 
-def _trimmed(wide: Tensor, out: Tensor, add: bool) -> Tensor:
+def _trim(wide: Tensor, out: Tensor, add: bool) -> None:
     corner = wide[: out.shape[0], : out.shape[1]]
-    return out.add_(corner) if add else out.copy_(corner)
+    if add:
+        out.add_(corner)
+    else:
+        out.copy_(corner)
 
 
-def _gemm(
-    a: Tensor, a_transposed: bool, b: Tensor, b_transposed: bool, out: Tensor,
-    M: int, N: int, K: int, tf32: bool, add: bool,
-) -> Tensor:  # fmt: skip
-    if a.is_cuda:
-        cublas.gemm(a, a_transposed, b, b_transposed, out, M, N, K, tf32, add)
-    else:  # under Triton's interpreter
-        a = a.as_strided((M, K), (1, cublas.row_stride(a)) if a_transposed else (cublas.row_stride(a), 1))
-        b = b.as_strided((K, N), (1, b.shape[-1]) if b_transposed else (b.shape[-1], 1))
-        _trimmed(a.float() @ b.float(), out.as_strided((M, N), (out.shape[-1], 1)), add)
-    return out
+def _gemm_for(builder: PassBuilder, dtype: torch.dtype, out_dtype: torch.dtype, tf32: bool) -> tuple[Any, cublas.Gemm]:
+    """A handle and a GEMM. A pass takes the handle only once, so it must not call any of torch's own matmuls."""
+    if builder.device < 0:
+        return None, _gemm_on_cpu
+    return builder.call_once(cublas.take_handle), cublas.prepare_gemm(dtype, out_dtype, tf32, builder.device)
+
+
+def _gemm_on_cpu(
+    handle: None, a: Tensor, a_transposed: bool, a_stride: int, b: Tensor, b_transposed: bool, b_stride: int,
+    out: Tensor, out_stride: int, M: int, N: int, K: int, add: bool,
+) -> None:  # fmt: skip
+    """Takes the place of cuBLAS under Triton's interpreter."""
+    a = a.as_strided((M, K), (1, a_stride) if a_transposed else (a_stride, 1))
+    b = b.as_strided((K, N), (1, b_stride) if b_transposed else (b_stride, 1))
+    _trim(a.float() @ b.float(), out.as_strided((M, N), (out_stride, 1)), add)

@@ -6,7 +6,6 @@ from torch import nn
 
 import fastrnn_kernels as fk
 from fastrnn_kernels import _compat
-from fastrnn_kernels.runtime.replay import RECORDED_RUN
 from tests.kernels.helpers import as_state, assert_close, build, error, flat, inputs_for, run, run_python, twin
 
 pytestmark = pytest.mark.gpu
@@ -32,7 +31,7 @@ def test_a_thousand_repeats_give_identical_bits(name, precision):
     assert differences.item() == 0
 
 
-@pytest.mark.parametrize("warm_up", [1, RECORDED_RUN - 1, RECORDED_RUN])
+@pytest.mark.parametrize("warm_up", [1, 2])
 @pytest.mark.parametrize("engine", ["gluon", "persistent", "stepwise"])
 def test_graph_replay_reads_new_inputs_and_draws_new_masks(engine, warm_up, force_engine):
     force_engine(engine)
@@ -155,9 +154,9 @@ import sys, torch, fastrnn_kernels as fk
 from fastrnn_kernels.planning import planner
 from fastrnn_kernels.runtime import launch
 whole = launch.launch
-def one_program_short(kernel, grid, *args):
+def one_program_short(builder, kernel, grid, *args):
     object.__setattr__(args[-1].config, "max_spins", 1 << 16)
-    whole(kernel, (grid[0] - 1, *grid[1:]), *args)
+    whole(builder, kernel, (grid[0] - 1, *grid[1:]), *args)
 launch.launch = one_program_short
 planner.ONE_LAUNCH_ENGINES = [engine for engine in planner.ONE_LAUNCH_ENGINES if engine.name in sys.argv[1:]]
 fk.LSTM(8, 200).cuda().half()(torch.ones(3, 2, 8).cuda().half())

@@ -5,13 +5,14 @@ import copy
 import gc
 import io
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from fastrnn_kernels.ops import buffers
+from fastrnn_kernels import _compat
 from fastrnn_kernels.runtime import gemm
 from fastrnn_kernels.sizes import GEMM_ALIGN
 from tests.kernels.helpers import (
@@ -33,6 +34,24 @@ T, B, I, H = 4, 3, 5, 80  # on a GPU, several programs share this H
 @pytest.fixture
 def lstm(device):
     return build("lstm", I, H, device)
+
+
+@pytest.fixture
+def gemms(one_launch, monkeypatch):
+    """The list gets the first factor, the result and the sizes of each GEMM that runs."""
+    calls, gemm_for = [], gemm._gemm_for
+
+    def watched_gemm_for(*args):
+        handle, multiply = gemm_for(*args)
+
+        def watched(*args):
+            calls.append(SimpleNamespace(a=args[1], out=args[7], sizes=args[9:12]))
+            multiply(*args)
+
+        return handle, watched
+
+    monkeypatch.setattr(gemm, "_gemm_for", watched_gemm_for)
+    return calls
 
 
 @pytest.fixture(params=["fp32", "tf32"])
@@ -83,19 +102,14 @@ def test_a_norm_over_three_units_is_as_accurate_in_tf32_as_a_loop_in_fp16():
 
 
 @pytest.mark.parametrize(("name", "I", "H"), [("lstm", 5, 8), ("gru", 8, 7), ("ln_lstm", 3, 19), ("ln_indrnn", 5, 11)])
-def test_odd_sizes_are_padded_for_cublas(name, I, H, device, one_launch, poisoned_memory, monkeypatch):
-    sizes, product = [], gemm._gemm
+def test_odd_sizes_are_padded_for_cublas(name, I, H, device, gemms, poisoned_memory, monkeypatch):
     for threshold in "ROWS", "WORK", "USES":
         monkeypatch.setattr(gemm, f"MIN_PADDED_{threshold}", 1)
-
-    def watched(a, a_transposed, b, b_transposed, out, M, N, K, *rest):
-        sizes.extend([M, N, K])
-        return product(a, a_transposed, b, b_transposed, out, M, N, K, *rest)
-
-    monkeypatch.setattr(gemm, "_gemm", watched)
     module = build(name, I, H, device, bidirectional=True)
     assert_right(module, *inputs_for(module, 3, 3))
-    assert {size for size in sizes if size % GEMM_ALIGN} == {3 * 3}  # only T * B may be unaligned
+    assert {size for call in gemms for size in call.sizes if size % GEMM_ALIGN} == {
+        3 * 3
+    }  # only T * B may be unaligned
 
 
 def test_strided_arguments_are_read_right_and_never_written(lstm):
@@ -120,29 +134,25 @@ def test_only_one_output_is_used(uses, lstm):
 
 
 @pytest.mark.parametrize(("frozen", "products"), [("", 4), ("weight_hh_l0", 3), ("_l0", 2), ("bias", 4)])
-def test_frozen_weights_cost_no_products(frozen, products, lstm, one_launch, monkeypatch):
+def test_frozen_weights_cost_no_products(frozen, products, lstm, gemms):
     for name, parameter in lstm.named_parameters():
         parameter.requires_grad_(not frozen or frozen not in name)
-    calls, product = [], gemm._gemm
-    monkeypatch.setattr(gemm, "_gemm", lambda *args: calls.append(1) or product(*args))
     assert_right(lstm, *inputs_for(lstm, T, B))
-    assert len(calls) == products
+    assert len(gemms) == products
 
 
 @pytest.mark.parametrize(
     ("trained", "products"), [("weight_hh_l2", 4), ("weight_hh_l1", 5), ("weight_hh_l0", 6), ("h0", 5), ("x", 6)]
 )
-def test_the_backward_pass_goes_down_as_far_as_a_gradient_is_needed(trained, products, device, one_launch, monkeypatch):
+def test_the_backward_pass_goes_down_as_far_as_a_gradient_is_needed(trained, products, device, gemms):
     module = build("gru", I, 16, device, num_layers=3).requires_grad_(False)
     x, (h0,) = inputs_for(module, 2, 2)
-    calls, product = [], gemm._gemm
-    monkeypatch.setattr(gemm, "_gemm", lambda *args: calls.append(1) or product(*args))
     gradients = []
     for each in module, twin(module):
         leaf = {"x": x, "h0": h0, **dict(each.named_parameters())}[trained].requires_grad_()
         gradients.append(torch.autograd.grad(each(x, h0)[0].sum(), leaf))
     torch.testing.assert_close(*gradients)
-    assert len(calls) == products
+    assert len(gemms) == products
 
 
 @pytest.mark.parametrize(("way", "functions"), [("plain", 1), ("frozen", 2), ("hooked", 3), ("dropout", 3)])
@@ -354,41 +364,38 @@ def test_repeats_are_identical_whatever_scratch_memory_held(device, precision, r
     assert_close(run(module, *args), first, 0)
 
 
-def test_the_gradients_overwrite_the_saved_gates_unless_the_graph_is_retained(lstm, one_launch, monkeypatch):
-    linear, gradient, allocated, reused = gemm.linear, gemm.input_gradient, [], []
-
-    def watched_linear(rows, weight, out, tf32):
-        allocated.append(out)
-        return linear(rows, weight, out, tf32)
-
-    def watched_gradient(d, *args, **kwargs):
-        reused.append(d.data_ptr() == allocated[0].data_ptr())
-        return gradient(d, *args, **kwargs)
-
-    monkeypatch.setattr(gemm, "linear", watched_linear)
-    monkeypatch.setattr(gemm, "input_gradient", watched_gradient)
+def test_the_gradients_overwrite_the_saved_gates_unless_the_graph_is_retained(lstm, gemms):
     x = inputs_for(lstm, T, B)[0].requires_grad_()
     loss = lstm(x)[0].sum()
     assert torch.equal(*torch.autograd.grad(loss, x, retain_graph=True), *torch.autograd.grad(loss, x))
-    assert reused == [False, True]
+    wx, *d_wxs = gemms[0].out, *(call.a for call in gemms if call.sizes == (T * B, I, 4 * H))
+    assert [d_wx.data_ptr() == wx.data_ptr() for d_wx in d_wxs] == [False, True]
 
 
 def test_dropped_results_free_what_they_saved_and_inference_saves_nothing(lstm, monkeypatch):
-    allocated, allocate = [], buffers.new_sequences
+    allocated, allocator = [], _compat.allocator
 
-    def watched(*args):
-        saved = allocate(*args)
-        allocated.append([weakref.ref(tensor.untyped_storage()) for tensor in saved if tensor is not None])
-        return saved
+    def watched_allocator(*args, **kwargs):
+        def allocate(*layout):
+            tensor = allocator(*args, **kwargs)(*layout)
+            allocated.append(weakref.ref(tensor.untyped_storage()))
+            return tensor
 
-    monkeypatch.setattr(buffers, "new_sequences", watched)
+        return allocate
+
+    def alive():
+        if x.is_cpu:
+            gc.collect()  # the interpreter keeps a launch's arguments in a cycle
+        return sum(storage() is not None for storage in allocated)
+
+    monkeypatch.setattr(_compat, "allocator", watched_allocator)
     x, _ = inputs_for(lstm, 2, B)
     result = lstm(x)
-    assert all(storage() is not None for storage in allocated[0])
+    in_training = len(allocated)
+    assert alive() > len(flat(result))
     del result
+    assert alive() == 0
     with torch.inference_mode():
         result = lstm(x)
-    if x.is_cpu:
-        gc.collect()  # the interpreter keeps a launch's arguments in a cycle
-    assert len(allocated[1]) < len(allocated[0]) and all(storage() is None for saved in allocated for storage in saved)
+    assert len(allocated) - in_training < in_training and alive() == len(flat(result))
     assert result[0].grad_fn is None

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastrnn_kernels import _compat
-from fastrnn_kernels.runtime import cublas, launch, recorder, replay
+from fastrnn_kernels.runtime import cublas, gemm, launch, prepared
 from tests.kernels.helpers import as_state, assert_right, build, inputs_for, run
 from tests.kernels.stub_driver import GPUS, STREAM, StubCublas, pretend
 
@@ -14,7 +14,6 @@ pytestmark = pytest.mark.usefixtures("uninterpreted")
 
 def test_a_remembered_kernel_is_the_one_that_triton_would_pick(monkeypatch):
     driver = pretend(GPUS["A100"], "fp16", monkeypatch)
-    monkeypatch.setattr(replay, "_is_observed", lambda: True)
     module = build("indrnn", 16, 16, "cpu", "fp16")
 
     def kernels_launched():
@@ -30,29 +29,55 @@ def test_a_remembered_kernel_is_the_one_that_triton_would_pick(monkeypatch):
 
     remembered = kernels_launched()
     monkeypatch.setattr(_compat, "can_relaunch", lambda kernel: False)
+    prepared.prepare.cache_clear()
     assert remembered == kernels_launched()
     assert 4 < len(set(remembered)) < len(remembered) / 2
 
 
-def test_direct_and_replayed_launches_pass_the_arguments_that_triton_passes(monkeypatch):
-    driver = pretend(GPUS["H100"], "fp16", monkeypatch)
-    module, alive, launches = build("lstm", 16, 512, "cpu", "fp16"), [], []
+def addresses(value):
+    if isinstance(value, tuple):
+        return [addresses(each) for each in value]
+    return value.data_ptr() if isinstance(value, torch.Tensor) else value
 
-    def by_position(value, positions):
-        if isinstance(value, tuple):
-            return [by_position(each, positions) for each in value]
-        address = value.data_ptr() if isinstance(value, torch.Tensor) else value
-        return positions.get(address, address)
 
-    for _ in range(replay.RECORDED_RUN + 1):
-        x, states = inputs_for(module, 3, 64)
-        y, last = module(x, as_state(states))
-        alive.append([*module.parameters(), *states, y, *last, *y.grad_fn.saved_tensors])
-        positions = {tensor.data_ptr(): f"tensor {n}" for n, tensor in enumerate(alive[-1]) if tensor is not None}
-        newest = driver.launches[-1]
-        launches.append([newest.metadata.hash, newest.grid, newest.stream, by_position(newest.args, positions)])
-    assert len(driver.launches) == len(launches) and len(launch._kernels) == 1
-    assert all(each == launches[0] for each in launches)
+@pytest.mark.parametrize("knows_launcher", [True, False])
+@pytest.mark.parametrize(
+    ("name", "B", "H", "options"),
+    [("lstm", 64, 512, {}), ("indrnn", 3, 5, {"num_layers": 2, "bidirectional": True})],  # whose parts are misaligned
+)
+def test_direct_launches_pass_the_arguments_that_triton_passes(name, B, H, options, knows_launcher, monkeypatch):
+    driver, launcher_run, counts = pretend(GPUS["H100"], "fp16", monkeypatch), launch.Launcher.run, []
+
+    def both_ways(launcher, *args):
+        launcher._run_through_triton(args[: launcher._numbers], args[launcher._numbers :])
+        launcher_run(launcher, *args)
+
+    monkeypatch.setattr(launch.Launcher, "run", both_ways)
+    monkeypatch.setattr(_compat, "_KNOWS_LAUNCHER", knows_launcher and _compat._KNOWS_LAUNCHER)
+    module = build(name, 16, H, "cpu", "fp16", **options)
+    for T in 3, 2:
+        driver.launches.clear()
+        x, states = inputs_for(module, T, B)
+        module(x, as_state(states))
+        counts.append(len(launch._kernels))
+    assert counts[0] == counts[1] and len(driver.launches) == 2 * module.num_layers
+    for through_triton, direct in zip(driver.launches[::2], driver.launches[1::2], strict=True):
+        assert isinstance(through_triton.args[0][0][0][0], torch.Tensor) and isinstance(direct.args[0][0][0][0], int)
+        through_triton.args, direct.args = addresses(through_triton.args), addresses(direct.args)
+        assert direct == through_triton
+
+
+def test_a_profiler_s_hook_sees_a_direct_launch(monkeypatch):
+    import triton
+
+    pretend(GPUS["A100"], "fp16", monkeypatch)
+    module, seen = build("indrnn", 16, 16, "cpu", "fp16"), []
+    x, _ = inputs_for(module, 2, 3)
+    for _ in range(2):
+        module(x)
+    monkeypatch.setattr(triton.knobs.runtime.launch_enter_hook, "calls", [lambda launch: seen.append(launch.get())])
+    module(x)
+    assert [launch["name"] for launch in seen] == ["forward_loop"]
 
 
 @pytest.fixture
@@ -67,30 +92,47 @@ def stub_cublas(monkeypatch):
 
 @pytest.mark.parametrize("torch_binds_a_workspace", [False, True])
 @pytest.mark.parametrize(("a_transposed", "b_transposed"), [(False, False), (False, True), (True, False)])
-def test_direct_and_replayed_gemms(a_transposed, b_transposed, torch_binds_a_workspace, stub_cublas, monkeypatch):
+def test_gemms(a_transposed, b_transposed, torch_binds_a_workspace, stub_cublas, monkeypatch):
     monkeypatch.setattr(_compat, "BLAS_HANDLE_HAS_WORKSPACE", torch_binds_a_workspace)
-
-    def add_product(tensors):
-        cublas.gemm(tensors[0], a_transposed, tensors[1], b_transposed, tensors[2], 3, 4, 5, True, True)
-        return [tensors[2]]
-
-    def check(function):
-        a, b, out = torch.randn(7, 7), torch.randn(8, 8), torch.randn(3, 6)
-        expected = out.clone()
-        expected[:, :4] += (a.T if a_transposed else a)[:3, :5] @ (b.T if b_transposed else b)[:5, :4]
-        result = function([a, b, out])
-        torch.testing.assert_close(out, expected)
-        return result
-
-    check(check(lambda tensors: recorder.record(add_product, tensors))[1])
-    assert [call.workspace is None for call in stub_cublas.calls] == [torch_binds_a_workspace] * 2
+    a, b, out = torch.randn(7, 7), torch.randn(8, 8), torch.randn(3, 6)
+    expected = out.clone()
+    expected[:, :4] += (a.T if a_transposed else a)[:3, :5] @ (b.T if b_transposed else b)[:5, :4]
+    multiply = cublas.prepare_gemm(torch.float32, torch.float32, True, -1)
+    multiply(cublas.take_handle(), a, a_transposed, 7, b, b_transposed, 8, out, 6, 3, 4, 5, True)
+    torch.testing.assert_close(out, expected)
+    assert [call.workspace is None for call in stub_cublas.calls] == [torch_binds_a_workspace]
     assert stub_cublas.workspace is None  # the handle must not keep memory that has been freed
 
 
+@pytest.mark.parametrize("in_pieces", [False, True])
+def test_a_linear_map_s_gemms_at_each_length_in_a_gpu_s_pass(in_pieces, stub_cublas, monkeypatch):
+    """The last length is padded. In pieces, the last piece of its rows is not."""
+    for threshold, value in ("WORK", 1), ("ROWS", 100), ("USES", 1):
+        monkeypatch.setattr(gemm, f"MIN_PADDED_{threshold}", value)
+    allocator = _compat.allocator
+    monkeypatch.setattr(_compat, "allocator", lambda device, **options: allocator(-1, **options))
+    builder = prepared.PassBuilder([True] * 3, 0, False)
+    (x, weight, d), M = builder.inputs, builder.rows(2)
+    linear = gemm.Linear(builder, 5, 3, 8, torch.float32, "fp32")
+    results = [builder.sequence(2, 8, torch.float32), builder.sequence(2, 3, torch.float32)]
+    results.append(builder.empty((5, 3), torch.float32))
+    linear.forward(builder, x, weight, results[0], M)
+    linear.input_gradient(builder, d, weight, results[1], M, add=False)
+    linear.weight_gradient(builder, d, x, results[2], M, in_pieces)
+    three_gemms = builder.finish(results)
+    for T in 4, 270:
+        x, weight, d = (torch.randint(-3, 4, shape).float() for shape in ((T, 2, 3), (5, 3), (T, 2, 5)))
+        stub_cublas.math_mode = None  # as torch leaves it
+        y, dx, d_weight = three_gemms.run([x, weight, gemm.zero_padded(d, 8)], T)
+        expected = x @ weight.T, d @ weight, d.flatten(0, 1).T @ x.flatten(0, 1)
+        torch.testing.assert_close((y[..., :5], dx, d_weight), expected, rtol=0, atol=0)
+    assert [call.math_mode for call in stub_cublas.calls] == [cublas._REDUCE_IN_FP32] * (6 + in_pieces)
+
+
 def test_a_gemm_past_32_bit_sizes_is_refused(stub_cublas):
-    one = torch.ones(1, 1)
+    one, multiply = torch.ones(1, 1), cublas.prepare_gemm(torch.float32, torch.float32, False, -1)
     with pytest.raises(ValueError, match=r"below 2\*\*31.*T \* B"):
-        cublas.gemm(one, False, one, False, one, 2**31, 1, 1, False, False)
+        multiply(cublas.take_handle(), one, False, 1, one, False, 1, one, 1, 2**31, 1, 1, False)
     assert not stub_cublas.calls
 
 

@@ -16,6 +16,7 @@ from ...compiler.backend import Product
 from ...device.spec import Config, ProductSpec, Recurrence, Shape, Slices, Spec
 from ...device.sync import Workspace
 from ...planning.gpu import Gpu
+from ...runtime.prepared import PassBuilder
 from ...sizes import KB, MMA_ALIGN, cdiv, next_power_of_2, power_of_2_slices, round_up, slice_starts
 from ..cooperative import Candidates, CooperativeEngine, buffer_sizes, gate_rows, partials_size, stats_size
 from ..engine import DirectionArgs, Launch
@@ -139,12 +140,15 @@ class Gluon(CooperativeEngine):
         sizes = stats_size(planned), partials
         return Workspace(None, *(like.new_zeros(size, dtype=torch.float32) if size else None for size in sizes))
 
-    def run_forward(self, planned: Launch, T: int, B: int, directions: Sequence[DirectionArgs], save: bool) -> None:
+    def build_forward(
+        self, builder: PassBuilder, planned: Launch, B: int, directions: Sequence[DirectionArgs], save: bool
+    ) -> None:
         if planned.spec.shape.tiles > 1:
             for direction in directions:
                 for product in planned.spec.cell.products:
-                    direction.sequences[product.sequence].view(torch.int32).fill_(-1)  # the sentinel (see polling.py)
-        super().run_forward(planned, T, B, directions, save)
+                    words = builder.call(Tensor.view, direction.sequences[product.sequence], torch.int32)
+                    builder.call(Tensor.fill_, words, -1)  # the sentinel (see polling.py)
+        super().build_forward(builder, planned, B, directions, save)
 
 
 class Hopper(Gluon):
