@@ -90,16 +90,19 @@ GLUON_NAMES = (
 try:
     from triton.experimental import gluon
     from triton.experimental.gluon import language as gl
-    from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+    from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
     from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
     gluon_jit, constexpr_function = gluon.jit, gluon.constexpr_function
+    async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # its name in 3.6
+    commit_loads, wait_for_loads = async_copy.commit_group, async_copy.wait_group
     for _name in GLUON_NAMES.split():
         getattr(gl, _name)
 except (ImportError, AttributeError) as error:
     GLUON_MISSING = f"the fastest engine needs Gluon, which this Triton lacks ({error})"
     gluon_jit = constexpr_function = _undecorated
     gl = mma_v2 = fence_async_shared = warpgroup_mma = warpgroup_mma_wait = None
+    async_load = commit_loads = wait_for_loads = None
 else:
     GLUON_MISSING = ""
     # Triton 3.9 holds Gluon's layout classes from C++ for good, and through them its bindings, which nanobind then

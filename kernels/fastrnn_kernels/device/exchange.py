@@ -37,7 +37,7 @@ def publish(operand, is_awaited, tile, at, P: tl.constexpr):
     """Stores a tile of the operand for the other programs. Returns it as the matmul takes it."""
     operand = round_to_tf32(tl.where(at.active & (tile.units < P.product.K), operand, 0.0), P)
     pointers, mask = operand_at(at.sequences, at.operand_step, tile, P)
-    P.engine.publish(pointers, operand, tl.where(is_awaited, mask, False), at.workspace, is_awaited, P)
+    P.engine.publish(pointers, operand, tl.where(is_awaited, mask, False), at.workspace, at.sync_step, is_awaited, P)
     return operand
 
 

@@ -29,8 +29,8 @@ from typing import Any
 
 from .._compat import jit, tl
 from .exchange import StepContext, matmul, operand_at, publish
+from .sums import add_terms, load_sums, store_sums
 from .tile import (
-    added,
     load_column,
     load_slots,
     make_tile,
@@ -86,23 +86,28 @@ def forward_loop(
         states, operands = _begin_step(inputs, states, params, first_reset, masks, first < T, tile, at, S)
         for s in tl.range(first, last, num_stages=1):
             t, t_next = time_of(s, T, reverse), time_of(s + 1, T, reverse)
-            next_inputs, next_reset = _load_forward(sequences, masks, s + 1, T, reverse, tile, S)
+            if S.config.works_ahead:
+                next_inputs, next_reset = _load_forward(sequences, masks, s + 1, T, reverse, tile, S)
             operand_step, active = _operand_step(s, t, SAVE_FOR_BACKWARD, S), _is_active(masks, lengths, t, tile)
             at = StepContext(weights, sequences, workspace, sync_step, operand_step, active, active)
             products = ()
             for n in tl.static_range(len(S.cell.forward_stages[0])):
                 products += (matmul(operands[n], tile, at, S.products[S.cell.forward_stages[0][n]]),)
             new_states, ys, stored = S.cell.step(inputs, products, states, params, tile, at, S)
+            if not S.config.works_ahead:  # the compiler keeps only the loads that the next operands need
+                next_inputs, next_reset = _load_forward(sequences, masks, s + 1, T, reverse, tile, S)
             if not DRY_RUN:
                 operand_step = _operand_step(s + 1, t_next, SAVE_FOR_BACKWARD, S)
                 takes_next = _is_active(masks, lengths, t_next, tile)
-                at = StepContext(weights, sequences, workspace, sync_step, operand_step, takes_next, takes_next)
+                at = StepContext(weights, sequences, workspace, sync_step + 1, operand_step, takes_next, takes_next)
                 states = selected(active, new_states, states)
                 states, operands = _begin_step(next_inputs, states, params, reset, masks, s + 1 < T, tile, at, S)
                 store_slots(outputs, t, masked(active, ys), tile, S.cell.outputs, S)
                 if SAVE_FOR_BACKWARD:
                     store_slots(sequences, t, stored, tile, S.cell.stored, S)
                 _prefetch_forward(sequences, time_of(s + S.config.prefetch_steps, T, reverse), tile, S)
+            if not S.config.works_ahead:  # the stores have now freed their registers
+                next_inputs, next_reset = _load_forward(sequences, masks, s + 1, T, reverse, tile, S)
             inputs, reset = next_inputs, next_reset
             sync_step += 1
         if not DRY_RUN:
@@ -177,8 +182,8 @@ def backward_loop(
         lengths = load_column(masks.lengths, 0, tile)
         params = load_slots(param_tensors, 0, tile, S.cell.params, S) if S.cell.has_row_params else shared_params
         d_states = to_fp32(load_slots(states_in, 0, tile, S.cell.states, S))
-        early_sums = masked(first > 0, load_slots(sums, 0, tile, S.cell.early_sums, S))
-        late_sums = masked(first > 0, load_slots(sums, 0, tile, S.cell.late_sums, S))
+        early_sums = load_sums(sums, first > 0, tile, S.cell.early_sums, S)
+        late_sums = load_sums(sums, first > 0, tile, S.cell.late_sums, S)
         saved, d_outputs, reset = _load_backward(sequences, outputs, masks, T - 1 - first, T, reverse, tile, S)
         residuals = S.cell.recompute(saved, params, tile)
         ahead = _load_backward(sequences, outputs, masks, T - 2 - first, T, reverse, tile, S)
@@ -187,13 +192,18 @@ def backward_loop(
             t = time_of(T - 1 - s, T, reverse)
             active, flows = _is_active(masks, lengths, t, tile), reset == 0  # no gradient passes a reset
             at = StepContext(weights, sequences, workspace, sync_step, t, active, flows)
+            if not S.config.works_ahead:
+                residuals = S.cell.recompute(saved, params, tile)
             carried, early, terms = S.cell.gradient(residuals, d_outputs, d_states, params, tile, at, S)
             if not DRY_RUN:
                 store_slots(gradients, t, masked(active, early), tile, S.cell.early_gradients, S)
-            early_sums = added(early_sums, masked(active, terms))
-            saved, d_outputs, reset = ahead
-            residuals = S.cell.recompute(saved, params, tile)
-            ahead = _load_backward(sequences, outputs, masks, T - 3 - s, T, reverse, tile, S)
+            early_sums = add_terms(early_sums, masked(active, terms), tile, S.cell.early_sums, S)
+            if S.config.works_ahead:
+                saved, d_outputs, reset = ahead
+                residuals = S.cell.recompute(saved, params, tile)
+                ahead = _load_backward(sequences, outputs, masks, T - 3 - s, T, reverse, tile, S)
+            else:
+                saved, d_outputs, reset = _load_backward(sequences, outputs, masks, T - 2 - s, T, reverse, tile, S)
             t_ahead = time_of(T - 2 - s - S.config.prefetch_steps, T, reverse)
             prefetch_slots(sequences, t_ahead, tile, S.cell.saved, S)
             prefetch_slots(outputs, t_ahead, tile, S.cell.outputs, S)
@@ -201,12 +211,12 @@ def backward_loop(
             d_states = selected(active, masked(flows, d_old_states), d_states)
             if not DRY_RUN:
                 store_slots(gradients, t, masked(active, late), tile, S.cell.late_gradients, S)
-            late_sums = added(late_sums, masked(active, late_terms))
+            late_sums = add_terms(late_sums, masked(active, late_terms), tile, S.cell.late_sums, S)
             sync_step += 1
         if not DRY_RUN:
             store_slots(states_out, 0, d_states, tile, S.cell.states, S)
-            store_slots(sums, 0, early_sums, tile, S.cell.early_sums, S)
-            store_slots(sums, 0, late_sums, tile, S.cell.late_sums, S)
+            store_sums(sums, early_sums, tile, S.cell.early_sums, S)
+            store_sums(sums, late_sums, tile, S.cell.late_sums, S)
 
 
 @jit

@@ -6,7 +6,9 @@ Triton's interpreter cannot run.
 
 from __future__ import annotations
 
-from .._compat import jit, tl
+from .._compat import INTERPRETED, jit, tl
+
+_INTERPRETED = tl and tl.constexpr(INTERPRETED)
 
 
 @jit
@@ -17,7 +19,7 @@ def column(number: tl.constexpr, tile):
 
 @jit
 def sigmoid(x):
-    return 1 / (1 + tl.exp2(x * -1.4426950408889634))  # log2(e)
+    return _reciprocal(1 + tl.exp2(x * -1.4426950408889634))  # log2(e)
 
 
 @jit
@@ -29,7 +31,16 @@ def tanh(x):
     near_zero = size < 0.7  # where the approximant is off by less than 3e-9
     above = tl.where(near_zero, x * (945 + square * (105 + square)), tl.where(x < 0, e - 1, 1 - e))
     below = tl.where(near_zero, 945 + square * (420 + 15 * square), 1 + e)
-    return above / below
+    return above * _reciprocal(below)
+
+
+@jit
+def _reciprocal(x):
+    """For an x of at least 1. A division takes five more instructions, to keep results below 2^-126."""
+    if _INTERPRETED:
+        return 1 / x
+    else:
+        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
 
 
 @jit

@@ -43,6 +43,12 @@ def dot(a, b, total, P: tl.constexpr):
 def gather_weights(weight, n, k, P: tl.constexpr):
     """Loads columns k of this program's rows n."""
     gate, unit = n % P.slices.gates_padded, own_tile(P) * P.shape.BH + n // P.slices.gates_padded
+    return load_weights_at(weight, gate, unit, k, P)
+
+
+@jit
+def load_weights_at(weight, gate, unit, k, P: tl.constexpr):
+    """Loads the weights that take unit k of the operand to a gate's unit. Those that do not exist are zero."""
     mask = (gate < P.product.G) & (unit < P.product.N) & (k < P.product.K)
     row = (gate * P.shape.heads + own_head(P)) * P.product.N + unit
     return round_to_tf32(tl.load(weight + row * P.product.K + k, mask, 0.0), P)
@@ -76,7 +82,13 @@ def load_operand_slice(published, start, WIDTH: tl.constexpr, tile, P: tl.conste
 
 @jit
 def split_gates(product, P: tl.constexpr):
-    """Splits [BB, weight_rows] into one [BB, BH] tile for each gate. Each round takes one bit of the gate's index."""
+    """Splits [BB, weight_rows] into one [BB, BH] tile for each gate."""
+    return deinterleave(product, P)[: P.product.G]
+
+
+@jit
+def deinterleave(product, P: tl.constexpr):
+    """The same, with the gates that are only padding. Each round takes one bit of the gate's index."""
     parts = (product,)
     for _ in tl.static_range(P.slices.gate_bits):
         evens, odds = (), ()
@@ -85,7 +97,7 @@ def split_gates(product, P: tl.constexpr):
             evens += (even,)
             odds += (odd,)
         parts = evens + odds
-    return parts[: P.product.G]
+    return parts
 
 
 @jit

@@ -52,6 +52,7 @@ class Shape:
     heads: int
     head_span: int  # if one program spans all heads, the part of BH that each takes; otherwise 0
     tiles: int  # how many programs share a head of a batch row
+    team: int  # `tiles` is a multiple of this (see engines/tiled/matmul.py)
     programs: int  # how many share the whole row
     programs_padded: int
     products: int
@@ -59,8 +60,8 @@ class Shape:
     barriers: int
 
     @staticmethod
-    def of(recurrence: Recurrence, BB: int, BH: int, warps: int, head_span: int = 0) -> "Shape":
-        cell, tiles = recurrence.cell, cdiv(recurrence.head_width, BH)
+    def of(recurrence: Recurrence, BB: int, BH: int, warps: int, head_span: int = 0, team: int = 1) -> "Shape":
+        cell, tiles = recurrence.cell, round_up(cdiv(recurrence.head_width, BH), team)
         programs = 1 if head_span else cell.heads * tiles
         return Shape(
             precision=recurrence.precision,
@@ -70,6 +71,7 @@ class Shape:
             heads=cell.heads,
             head_span=head_span,
             tiles=tiles,
+            team=team,
             programs=programs,
             programs_padded=next_power_of_2(programs),
             products=len(cell.products),
@@ -95,6 +97,10 @@ class Config:
     packed_size: int = 0  # the room for one program's copy of one product's weights in `Workspace.weights`
     steps_per_launch: int = 0  # 0 means the whole sequence
     prefetch_steps: int = 0 if INTERPRETED else 4  # how far ahead the L2 cache is asked for a step's inputs
+    works_ahead: bool = True  # the loops load and prepare a step during the one before, which takes registers
+    folds_sums: bool = False  # see sums.py
+    run: int = 1  # how many neighbouring units a thread owns, where the engine decides that
+    programs_per_multiprocessor: int = 1  # how many are certain to fit at once
     max_spins: int = 1 << 25  # a wait traps after this many polls, which take about ten seconds
 
 

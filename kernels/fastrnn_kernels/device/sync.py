@@ -27,6 +27,8 @@ class Workspace(NamedTuple):
     partials: Any = None  # results of the matmuls on their way between programs, in the engine's own layout
     weights: Any = None  # a copy of the weights, in the order in which the programs multiply by them
     d_operands: Any = None  # in the stepwise engine, what cuBLAS gives in the backward pass
+    shared_rows: Any = None  # in the tiled engine, 16-bit operands on their way between programs
+    scales: Any = None  # and in TF32, the scales of those rows
 
 
 @jit
@@ -45,7 +47,7 @@ def wait(workspace, sync_step, P: tl.constexpr):
 
 
 @jit
-def publish(pointers, operand, mask, workspace, is_awaited, P: tl.constexpr):
+def publish(pointers, operand, mask, workspace, sync_step, is_awaited, P: tl.constexpr):
     """After the last step nobody waits for the next operand, so that arrival does not count."""
     tl.store(pointers, operand, mask)
     arrive(workspace, is_awaited, P)
@@ -62,8 +64,8 @@ def all_gather_stats(a, b, workspace, sync_step, GATHER: tl.constexpr, S: tl.con
     tl.debug_barrier()  # as in `arrive`
     tl.atomic_add(counter, 1, sem="release", scope="gpu")
     _wait_for(counter, (sync_step + 1) * S.shape.programs, S)
-    pairs = (rows + 2 * programs)[:, :, None] + tl.arange(0, 2)[None, None, :]
-    return tl.split(tl.load(pairs, programs[:, :, None] < S.shape.programs, 0.0, cache_modifier=".cg"))
+    pairs, exists = rows + 2 * programs, programs < S.shape.programs
+    return tl.load(pairs, exists, 0.0, cache_modifier=".cg"), tl.load(pairs + 1, exists, 0.0, cache_modifier=".cg")
 
 
 @jit
@@ -77,8 +79,13 @@ def stats_rows(workspace, sync_step, GATHER: tl.constexpr, S: tl.constexpr):
 @jit
 def partials_buffer(workspace, sync_step, P: tl.constexpr):
     """This step's buffer for the partial sums of a product's gradient, within this head."""
-    product = (tl.program_id(1) * P.shape.heads + own_head(P)) * P.shape.products + P.product.index
-    return workspace.partials + (product * 2 + (sync_step & 1)) * P.config.partials_size
+    return workspace.partials + buffer_index(sync_step, P) * P.config.partials_size
+
+
+@jit
+def buffer_index(sync_step, P: tl.constexpr):
+    """Each row of the grid has two buffers for each product in each head, and the steps alternate between them."""
+    return ((tl.program_id(1) * P.shape.heads + own_head(P)) * P.shape.products + P.product.index) * 2 + (sync_step & 1)
 
 
 @jit

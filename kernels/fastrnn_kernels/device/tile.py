@@ -144,7 +144,7 @@ def prefetch_slots(tensors, t, tile, SLOTS: tl.constexpr, S: tl.constexpr):
         if tensors[SLOTS.items[n].tensor] is not None and SLOTS.items[n].width > 0:
             first = tensors[SLOTS.items[n].tensor] + SLOTS.items[n].column
             pointers, mask = locate(first, t, tile, SLOTS.items[n].row_width, SLOTS.items[n].width, S)
-            prefetch_l2(pointers, mask, S)
+            prefetch_l2(pointers, mask & (tile.units % S.config.run == 0), S)
 
 
 @jit
@@ -172,11 +172,3 @@ def selected(mask, values, otherwise):
     for n in tl.static_range(len(values)):
         chosen += (tl.where(mask, values[n], otherwise[n]),)
     return chosen
-
-
-@jit
-def added(totals, terms):
-    sums = ()
-    for n in tl.static_range(len(totals)):
-        sums += (totals[n] + terms[n],)
-    return sums

@@ -50,16 +50,17 @@ class CooperativeEngine(Engine):
     def _fastest(self, recurrence: Recurrence, B: int, gpu: Gpu, backward: bool) -> tuple[Launch | None, float]:
         """The best launch for one pass, and its time. Groups of batch rows that do not fit at once run in waves.
 
-        It counts on one program for each multiprocessor, which every kernel that compiles can have.
+        Every kernel that compiles can have one program on each multiprocessor. An engine may vouch for more.
         """
         best, least = None, math.inf
         for S, step_time in self.candidates(recurrence, gpu, backward):
             if self.shared_bytes(S, backward) > gpu.shared_bytes:
                 continue
+            places = gpu.multiprocessors * S.config.programs_per_multiprocessor
             for directions in range(1, min(recurrence.directions, self.max_directions) + 1):
-                groups, room = cdiv(B, S.shape.BB), gpu.multiprocessors // (S.shape.programs * directions)
-                if room and (time := step_time * (cdiv(groups, room) / directions)) < least:
-                    best, least = Launch(S, min(groups, room), directions == 2), time
+                groups, room = cdiv(B, S.shape.BB), places // (S.shape.programs * directions)
+                if room and (time := step_time * (waves := cdiv(groups, room)) / directions) < least:
+                    best, least = Launch(S, cdiv(groups, waves), directions == 2), time
         return best, least
 
 

@@ -77,7 +77,7 @@ class Engine:
 
     Forward:
         weights = load_weights(matrix, workspace, P)                          once for each launch
-        publish(pointers, operand, mask, workspace, is_awaited, P)            stores this tile of the operand
+        publish(pointers, operand, mask, workspace, sync_step, is_awaited, P)   stores this tile of the operand
         gates = matmul(weights, operand, published, workspace, sync_step, tile, P)   `published` points to all of it
     Backward:
         weights = load_weights_bwd(matrix, workspace, P)                      once for each launch
@@ -123,7 +123,7 @@ class Engine:
     @functools.cache  # noqa: B019 (engines live as long as the process)
     def spec(self, recurrence: Recurrence, BB: int, BH: int, warps: int, head_span: int = 0, **choices: int) -> Spec:
         """Each spec is made once, because compiled kernels are looked up by its identity."""
-        shape, products = Shape.of(recurrence, BB, BH, warps, head_span), recurrence.cell.products
+        shape, products = Shape.of(recurrence, BB, BH, warps, head_span, choices.get("team", 1)), recurrence.cell.products
         config, slices = self.configure(shape, products, **choices)
         specs = tuple(ProductSpec(*each, shape, self, config) for each in zip(products, slices, strict=True))
         return Spec(recurrence.cell, specs, shape, self, config)

@@ -32,7 +32,7 @@ def load_weights(matrix, workspace, P: tl.constexpr):
 
 
 @jit
-def publish(pointers, operand, mask, workspace, is_awaited, P: tl.constexpr):
+def publish(pointers, operand, mask, workspace, sync_step, is_awaited, P: tl.constexpr):
     tl.store(pointers, operand, mask)
 
 

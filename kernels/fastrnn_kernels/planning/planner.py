@@ -1,7 +1,7 @@
 """Chooses the engine and the tiles for a recurrence, a batch size and a GPU. Nothing is timed at run time.
 
-Each engine offers its best plan, with an estimate of its time. The planner asks them from the fastest down, and takes
-the first plan that beats launching step by step.
+Each engine offers its best plan, with an estimate of its time, and the planner takes the fastest. The engines in plain
+Triton have rougher estimates, so they are asked only while no plan beats launching step by step.
 """
 
 import functools
@@ -17,10 +17,11 @@ from ..engines.gluon import GLUON, HOPPER
 from ..engines.persistent import PERSISTENT
 from ..engines.stepwise import STEPWISE
 from ..engines.streamed import STREAMED
+from ..engines.tiled import TILED
 from . import gpu as gpus
 from .gpu import Gpu
 
-ONE_LAUNCH_ENGINES: list[Engine] = [DIAGONAL, HOPPER, GLUON, PERSISTENT, STREAMED]
+ONE_LAUNCH_ENGINES: list[Engine] = [DIAGONAL, HOPPER, GLUON, TILED, PERSISTENT, STREAMED]
 
 # Where cuDNN cannot run a call, a single launch may take this much more GPU time than the stepwise engine, because that
 # engine's launches come from Python.
@@ -48,11 +49,11 @@ def plan_for(recurrence: Recurrence, B: int, gpu: Gpu | None) -> Plan:
     best = step_by_step = STEPWISE.plan(recurrence, B, gpu)
     limit, notes = ONE_LAUNCH_ALLOWANCE * step_by_step.microseconds, []
     for engine in ONE_LAUNCH_ENGINES:
+        if engine in (PERSISTENT, STREAMED) and not best.loses_to_cudnn:
+            break
         if missing := engine.missing(gpu):
             notes.append(missing)
         elif (offer := engine.plan(recurrence, B, gpu)) and offer.microseconds < limit:
             limit = offer.microseconds
             best = offer._replace(loses_to_cudnn=limit > step_by_step.microseconds)
-            if not best.loses_to_cudnn:
-                break
     return best._replace(reason="; ".join([best.reason, *notes]))

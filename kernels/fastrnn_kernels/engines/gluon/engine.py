@@ -51,6 +51,7 @@ class GluonConfig(Config):
     scales: bool  # fp32 operands are scaled into the range of fp16
     pieces: int  # how many 16-bit numbers stand for each (see mma.py)
     uses_wgmma: bool
+    hides_descriptors: bool  # see `opaque_zero` in mma.py; the backward pass has few descriptors, and is faster without
     warps_per_tile_row: int
     warps_per_polled_row: int
 
@@ -94,9 +95,9 @@ class Gluon(CooperativeEngine):
             tiles += [(128, 16), (128, 32)]
         for rows, BB in tiles + [(256, 8)] * (gates > 1):
             # A thread keeps its share of BB * H values in registers while it polls. At H 512, 32 batch rows take
-            # 2.8 + 6.6, where two waves of 16 take 3.7 + 5.3.
+            # 5.2 + 6.6, where two waves of 16 take 4.3 + 5.1.
             polled = BB * max(product.K for product in products)
-            if polled <= (8 if BB == 32 and backward else 20) * 1024 and MMA_ALIGN <= rows // gates < width:
+            if polled <= (8 if BB == 32 else 20) * 1024 and MMA_ALIGN <= rows // gates < width:
                 S = self.spec(recurrence, BB, rows // gates, min(8, rows // WARP_ROWS), backward=backward)
                 yield S, sum(_time_with_exchange(P, backward) for P in S.products) + 1.3 * S.shape.gathers
 
@@ -117,6 +118,7 @@ class Gluon(CooperativeEngine):
             scales=scales,
             pieces=_pieces(shape.precision),
             uses_wgmma=shape.BB > 8,
+            hides_descriptors=shape.BB > 8 and not choices["backward"],
             warps_per_tile_row=1 if (scales or shape.gathers) and shape.BH <= 64 else spare,
             warps_per_polled_row=warps_per_polled_row,
             **buffer_sizes(shape, slices),

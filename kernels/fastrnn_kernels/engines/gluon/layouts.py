@@ -21,6 +21,18 @@ def blocked(columns, warps, warps_across, run=1):
 
 
 @constexpr_function
+def across(start, end):
+    """The bases of a linear layout that step through the columns by start, 2 * start, and so on up to `end`."""
+    return [[0, 1 << bit] for bit in range(start.bit_length() - 1, end.bit_length() - 1)]
+
+
+@constexpr_function
+def down(start, end):
+    """The same for the rows."""
+    return [basis[::-1] for basis in across(start, end)]
+
+
+@constexpr_function
 def tile_layout(S, run=1):
     return blocked(int(S.shape.BH), int(S.shape.warps), int(S.config.warps_per_tile_row), run)
 
@@ -62,10 +74,6 @@ def partials_layout(units, S):
     """The layout of [BB, units] that keeps every value in the register where `product_layout` left it."""
     BB, run = int(S.shape.BB), store_width(units, S)
     warp, program = 8 * run, 8 * run * int(S.shape.warps)
-
-    def across(start, end):
-        return [[0, 1 << bit] for bit in range(start.bit_length() - 1, end.bit_length() - 1)]
-
     registers = across(1, run) + [[row, 0] for row in (1, 8, 16) if row < BB] + across(program, units)
     lanes = [[row if row < BB else 0, 0] for row in (2, 4)] + across(run, warp)
     return gl.DistributedLinearLayout(registers, lanes, across(warp, program), [], [BB, units])

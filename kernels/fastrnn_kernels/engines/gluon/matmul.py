@@ -38,7 +38,7 @@ def load_weights(matrix, workspace, P: gl.constexpr):
 
 
 @gluon_jit
-def publish(pointers, values, mask, workspace, is_awaited, P: gl.constexpr):
+def publish(pointers, values, mask, workspace, sync_step, is_awaited, P: gl.constexpr):
     if P.shape.tiles > 1:
         values = avoid_sentinel(values.to(pointers.dtype.element_ty))
         store_relaxed(pointers, values, mask, 1, tile_duplicates(P.shape.BH, P))
@@ -109,7 +109,7 @@ def finish_matmul_bwd(pending, workspace, sync_step, tile, P: gl.constexpr):
         # A program that owns none of the operand's units still waits, or it could get two steps ahead of the others.
         units = gl.minimum(tile.units, P.slices.K_padded - 1)
         first = partials_buffer(workspace, sync_step, P) + (tile.rows * P.slices.K_padded + units)
-        return await_sum(first, P.shape.tiles, P.shape.BB * P.slices.K_padded, sync_step, P)
+        return await_sum(first, P.shape.tiles, P.shape.BB * P.slices.K_padded, 1, sync_step, P)
     else:
         return gl.convert_layout(gl.permute(pending, (1, 0)), tile_layout(P))
 

@@ -25,6 +25,7 @@ from ..._compat import (
 )
 from ...device.matmul import gather_weights
 from .layouts import arange_2d, operand_layout, product_layout, shared_layout, weight_load_layout
+from .scaling import exponent, scales
 
 
 @gluon_jit
@@ -36,8 +37,8 @@ def weight_scales(matrix, P: gl.constexpr):
         rows, columns = arange_2d(P.slices.weight_rows, 0, LAYOUT), arange_2d(WIDTH, 1, LAYOUT)
         exponents = 0 * rows + 0 * columns
         for start in range(0, P.product.K, WIDTH):
-            exponents = gl.maximum(exponents, _exponent(gather_weights(matrix, rows, start + columns, P)))
-        return _scales(gl.max(gl.max(exponents, 1), 0))
+            exponents = gl.maximum(exponents, exponent(gather_weights(matrix, rows, start + columns, P)))
+        return scales(gl.max(gl.max(exponents, 1), 0))
     else:
         return 1.0, 1.0
 
@@ -73,7 +74,10 @@ def new_operand(WIDTH: gl.constexpr, weights, weight_scale, P: gl.constexpr):
     It is a plain tuple, because Triton 3.6 forgets the field names of a tuple that is nested in another.
     """
     row_scales = gl.allocate_shared_memory(gl.float32, [P.shape.BB], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return [_shared(P.shape.BB, WIDTH, piece.dtype, P) for piece in weights[0]], row_scales, weight_scale
+    dtype: gl.constexpr = weights[0][0].dtype
+    LAYOUT: gl.constexpr = shared_layout([P.shape.BB, WIDTH], dtype, P)
+    buffers = [gl.allocate_shared_memory(dtype, [1, P.shape.BB, WIDTH], LAYOUT) for _ in weights[0]]  # see `opaque_zero`
+    return buffers, row_scales, weight_scale
 
 
 @gluon_jit
@@ -81,13 +85,13 @@ def store_operand(operand, rows, P: gl.constexpr):
     """Fills the operand's first columns."""
     buffers, row_scales, _ = operand
     if P.config.scales:
-        scale, inverse = _scales(gl.max(_exponent(rows), 1))
+        scale, inverse = scales(gl.max(exponent(rows), 1))
         row_scales.store(inverse)
         pieces = to_pieces(rows, gl.expand_dims(scale, 1), P)
     else:
         pieces = (rows.to(buffers[0].dtype),)
     for n in gl.static_range(P.config.pieces):
-        buffers[n].slice(0, rows.shape[1], 1).store(pieces[n])
+        buffers[n].index(0).slice(0, rows.shape[1], 1).store(pieces[n])
     if P.config.uses_wgmma:
         fence_async_shared()  # the threads' stores come before the tensor cores' reads
 
@@ -98,9 +102,10 @@ def mma(weights, operand, FIRST: gl.constexpr, LAST: gl.constexpr, P: gl.constex
     buffers, row_scales, weight_scale = operand
     zero = gl.zeros((gl.constexpr(weights[FIRST][0].shape[0]), P.shape.BB), gl.float32, product_layout(P))
     if P.config.pieces == 2:
-        product = _mma_two_pieces(weights, buffers, zero, FIRST, LAST, P)
+        product = _mma_two_pieces(weights, [buffer.index(0) for buffer in buffers], zero, FIRST, LAST, P)
     else:
-        product = _mma_one_piece(weights, buffers[0], zero, FIRST, LAST, P)
+        buffer = buffers[0].index(opaque_zero() if P.config.hides_descriptors else 0)
+        product = _mma_one_piece(weights, buffer, zero, FIRST, LAST, P)
     if P.config.scales:
         product = product * weight_scale * gl.expand_dims(row_scales.load(gl.SliceLayout(0, product_layout(P))), 0)
     return product
@@ -145,7 +150,18 @@ def _mma_two_pieces(weights, buffers, zero, FIRST: gl.constexpr, LAST: gl.conste
         small = mma_v2(high_weights, low, small)
         other_small = mma_v2(_in_registers(weights[i][1], i, P), high, other_small)
     # The low piece of an infinity is NaN.
-    return gl.where(_exponent(large) == 0x7F800000, large, large + (small + other_small) * (1 / 2048))
+    return gl.where(exponent(large) == 0x7F800000, large, large + (small + other_small) * (1 / 2048))
+
+
+@gluon_jit
+def opaque_zero():
+    """A zero that the compiler must take to change at every step.
+
+    As the index of a buffer, it keeps ptxas 13 from computing wgmma's descriptors for all slices before the loop over
+    time, and spilling registers to hold them. At H 1024 and 16 batch rows, that made a forward step 5.7 µs, not 3.5.
+    """
+    PTX: gl.constexpr = "{ .reg .b32 t; mov.u32 t, %tid.z; shfl.sync.idx.b32 $0, t, 0, 31, -1; }"
+    return gl.inline_asm_elementwise(PTX, "=r", [], gl.int32, False, 1)
 
 
 @gluon_jit
@@ -164,16 +180,3 @@ def _columns_before(slices_type, first, index):
 @gluon_jit
 def _shared(ROWS: gl.constexpr, COLUMNS: gl.constexpr, dtype: gl.constexpr, P: gl.constexpr):
     return gl.allocate_shared_memory(dtype, [ROWS, COLUMNS], shared_layout([ROWS, COLUMNS], dtype, P))
-
-
-@gluon_jit
-def _exponent(x):
-    """An fp32 number's exponent bits, left in their place."""
-    return x.to(gl.int32, bitcast=True) & 0x7F800000
-
-
-@gluon_jit
-def _scales(exponent):
-    """The power of two that brings a number with these exponent bits to between 2^14 and 2^15, and its inverse."""
-    inverse = gl.maximum(exponent - (14 << 23), 1 << 23)
-    return ((254 << 23) - inverse).to(gl.float32, bitcast=True), inverse.to(gl.float32, bitcast=True)

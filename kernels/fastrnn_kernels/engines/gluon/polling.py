@@ -44,7 +44,7 @@ def store_relaxed(pointers, values, mask, RUN: gl.constexpr, DUPLICATES: gl.cons
 def await_written(pointers, S: gl.constexpr):
     """Takes [R, C] pointers to 16 bytes each, and returns the elements there once none is the sentinel."""
     dtype: gl.constexpr = pointers.dtype.element_ty
-    a, b, c, d = _poll(pointers, 0, 4, 0, dtype.primitive_bitwidth, S)
+    a, b, c, d = _poll(pointers, 0, 4, 0, 1, dtype.primitive_bitwidth, S)
     words = gl.reshape(gl.join(gl.join(a, c), gl.join(b, d)), (a.shape[0], 4 * a.shape[1]))
     if dtype.primitive_bitwidth == 16:
         halves = gl.join(words.to(gl.int16), (words >> 16).to(gl.int16))
@@ -56,14 +56,17 @@ def await_written(pointers, S: gl.constexpr):
 @gluon_jit
 def await_pairs(pointers, sync_step, S: gl.constexpr):
     """Takes [R, C] pointers to 8 bytes each, and returns two fp32 [R, C] once all have this step's phase."""
-    a, b = _poll(pointers, _phase(sync_step), 2, 0, 0, S)
+    a, b = _poll(pointers, _phase(sync_step), 2, 0, 1, 0, S)
     return a.to(gl.float32, bitcast=True), b.to(gl.float32, bitcast=True)
 
 
 @gluon_jit
-def await_sum(pointers, TERMS: gl.constexpr, STRIDE: gl.constexpr, sync_step, S: gl.constexpr):
-    """For each pointer, the sum of TERMS fp32 words that lie STRIDE apart, once all have this step's phase."""
-    terms = [word.to(gl.float32, bitcast=True) for word in _poll(pointers, _phase(sync_step), TERMS, STRIDE, 0, S)]
+def await_sum(pointers, TERMS: gl.constexpr, STRIDE: gl.constexpr, RUN: gl.constexpr, sync_step, S: gl.constexpr):
+    """For each pointer, the sum of TERMS fp32 words that lie STRIDE apart, once all have this step's phase.
+
+    Each thread loads from RUN neighbouring pointers at once.
+    """
+    terms = [word.to(gl.float32, bitcast=True) for word in _poll(pointers, _phase(sync_step), TERMS, STRIDE, RUN, 0, S)]
     for _ in gl.static_range(TERMS - 1):  # in pairs, so that few additions wait for each other
         pair = [terms[0] + terms[1]]
         terms = terms[2:] + pair
@@ -76,14 +79,15 @@ def _phase(sync_step):
 
 
 @gluon_jit
-def _poll(pointers, phase, WORDS: gl.constexpr, STRIDE: gl.constexpr, SENTINEL_BITS: gl.constexpr, S: gl.constexpr):
+def _poll(pointers, phase, WORDS: gl.constexpr, STRIDE: gl.constexpr, RUN: gl.constexpr, SENTINEL_BITS: gl.constexpr, S: gl.constexpr):
     """Polls WORDS words at each pointer. They lie STRIDE apart, or side by side if that is 0.
 
     They have a phase bit if SENTINEL_BITS is 0. It is one loop over all of a thread's pointers, so that their
     loads are in flight together.
     """
     COUNT: gl.constexpr = _per_thread(pointers.type)
-    PTX: gl.constexpr = _poll_ptx(COUNT, WORDS, STRIDE, SENTINEL_BITS, S.config.max_spins, S.engine.is_for_hopper)
+    HAS_PACKED_MAX: gl.constexpr = S.engine.name == "hopper"
+    PTX: gl.constexpr = _poll_ptx(COUNT, WORDS, STRIDE, RUN, SENTINEL_BITS, S.config.max_spins, HAS_PACKED_MAX)
     phases = gl.full(pointers.shape, 0, gl.int32, pointers.type.layout) + phase
     return gl.inline_asm_elementwise(
         PTX, _poll_constraints(COUNT, WORDS), [pointers, phases], _ints(WORDS), False, COUNT
@@ -93,6 +97,8 @@ def _poll(pointers, phase, WORDS: gl.constexpr, STRIDE: gl.constexpr, SENTINEL_B
 @constexpr_function
 def _per_thread(tensor_type):
     layout, count = tensor_type.layout, 1
+    if isinstance(layout, gl.DistributedLinearLayout):
+        return 1 << len(layout.reg_bases)
     for size, threads, warps in zip(tensor_type.shape, layout.threads_per_warp, layout.warps_per_cta, strict=True):
         count *= max(1, int(size) // (threads * warps))
     return count
@@ -114,10 +120,16 @@ def _store_constraints(run):
 
 
 @constexpr_function
+def _vector(operands, bits):
+    """The type and the registers of one access to these operands."""
+    registers = ", ".join(f"${index}" for index in operands)
+    return (f"v{len(operands)}.b{bits}", f"{{{registers}}}") if len(operands) > 1 else (f"b{bits}", registers)
+
+
+@constexpr_function
 def _store_ptx(run, bits, duplicates):
     """The operands are `run` each of unused results, pointers, values and masks."""
-    values = ", ".join(f"${2 * run + index}" for index in range(run))
-    kind, values = (f"v{run}.b{bits}", f"{{{values}}}") if run > 1 else (f"b{bits}", values)
+    kind, values = _vector(range(2 * run, 3 * run), bits)
     return (
         f"{{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; and.b32 t, t, {duplicates}; setp.eq.u32 p, t, 0;\n"
         f"setp.ne.and.u32 p, ${3 * run}, 0, p; @p st.relaxed.gpu.global.{kind} [${run}], {values}; }}"
@@ -125,17 +137,19 @@ def _store_ptx(run, bits, duplicates):
 
 
 @constexpr_function
-def _poll_ptx(pointers, words, stride, sentinel_bits, max_spins, has_packed_max):
+def _poll_ptx(pointers, words, stride, run, sentinel_bits, max_spins, has_packed_max):
     """The operands are word 0 of every pointer, then word 1, and so on; then the pointers; then the phases."""
     results = words * pointers
     lines = ["{ .reg .pred p; .reg .b32 m, n, t; .reg .b16 low, high; mov.b32 n, 0;"]
     lines += [f"AGAIN: mov.b32 m, 0; add.u32 n, n, 1; setp.gt.u32 p, n, {max_spins}; @p trap;"]
-    for index in range(pointers):
-        targets, address = [f"${word * pointers + index}" for word in range(words)], f"${results + index}"
+    for index in range(0, pointers, run):
         if stride:
-            lines += [f"ld.relaxed.gpu.global.b32 {to}, [{address}+{4 * stride * n}];" for n, to in enumerate(targets)]
+            loads = [(range(n * pointers + index, n * pointers + index + run), 4 * stride * n) for n in range(words)]
         else:
-            lines += [f"ld.relaxed.gpu.global.v{words}.b32 {{{', '.join(targets)}}}, [{address}];"]
+            loads = [(range(index, results, pointers), 0)]
+        for targets, offset in loads:
+            kind, registers = _vector(targets, 32)
+            lines += [f"ld.relaxed.gpu.global.{kind} {registers}, [${results + index}+{offset}];"]
     if sentinel_bits == 16 and has_packed_max:
         lines += [f"max.u16x2 m, m, ${word};" for word in range(results)]
         lines += ["mov.b32 {low, high}, m; max.u16 low, low, high; setp.eq.u16 p, low, 0xFFFF;"]

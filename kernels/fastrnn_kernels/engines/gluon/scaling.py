@@ -1,0 +1,18 @@
+"""The powers of two that bring fp32 numbers into the range of fp16. mma.py says what they are for."""
+
+from __future__ import annotations
+
+from ..._compat import gl, gluon_jit
+
+
+@gluon_jit
+def exponent(x):
+    """An fp32 number's exponent bits, left in their place."""
+    return x.to(gl.int32, bitcast=True) & 0x7F800000
+
+
+@gluon_jit
+def scales(largest):
+    """The power of two that brings a number with these exponent bits to between 2^14 and 2^15, and its inverse."""
+    inverse = gl.maximum(largest - (14 << 23), 1 << 23)
+    return ((254 << 23) - inverse).to(gl.float32, bitcast=True), inverse.to(gl.float32, bitcast=True)
