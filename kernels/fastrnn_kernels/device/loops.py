@@ -10,7 +10,9 @@ takes several, one after another.
 A launch runs the steps in range(first, last), which is all of them except in the stepwise engine. The forward loop
 takes time upwards, or downwards if `reverse` is set, and the backward loop goes the opposite way. In a BIDIRECTIONAL
 launch, `directions` holds the tensors of both directions, the grid's third axis selects one, and the second runs in
-reverse. A DRY_RUN stores only the products' inputs, so that cuBLAS can multiply them before the step runs for real.
+reverse. In a wavefront, `directions` holds the tensors of each layer instead (see engines/gluon/feeding.py).
+
+A DRY_RUN stores only the products' inputs, so that cuBLAS can multiply them before the step runs for real.
 
 A step is bound by the latency of the exchanges between programs. So a program first stores what the others wait for.
 While that is on its way, it stores everything else, and loads and prepares the steps to come.
@@ -63,10 +65,11 @@ def forward_loop(
     S: tl.constexpr,
 ):
     args = directions[0]
+    for n in tl.static_range(1, 2 if BIDIRECTIONAL else S.config.layers):
+        if tl.program_id(2) == n:
+            args = directions[n]
     if BIDIRECTIONAL:
         reverse = tl.program_id(2)
-        if reverse == 1:
-            args = directions[1]
     sequences, outputs, param_tensors, matrices, masks, states_in, states_out, workspace = args
     weights = ()
     for n in tl.static_range(S.shape.products):
@@ -78,6 +81,7 @@ def forward_loop(
         params = load_slots(param_tensors, 0, tile, S.cell.params, S) if S.cell.has_row_params else shared_params
         states = to_fp32(load_slots(states_in, 0, tile, S.cell.states, S))
         t = time_of(first, T, reverse)
+        _feed(0, T, sequences[0], tile, workspace, S)
         inputs, reset = _load_forward(sequences, masks, first, T, reverse, tile, S)
         operand_step, active = _operand_step(first, t, SAVE_FOR_BACKWARD, S), _is_active(masks, lengths, t, tile)
         # Only the backward pass reads the last field, `flows`.
@@ -86,6 +90,7 @@ def forward_loop(
         states, operands = _begin_step(inputs, states, params, first_reset, masks, first < T, tile, at, S)
         for s in tl.range(first, last, num_stages=1):
             t, t_next = time_of(s, T, reverse), time_of(s + 1, T, reverse)
+            _feed(s + 1, T, sequences[0], tile, workspace, S)
             if S.config.works_ahead:
                 next_inputs, next_reset = _load_forward(sequences, masks, s + 1, T, reverse, tile, S)
             operand_step, active = _operand_step(s, t, SAVE_FOR_BACKWARD, S), _is_active(masks, lengths, t, tile)
@@ -108,10 +113,23 @@ def forward_loop(
                 _prefetch_forward(sequences, time_of(s + S.config.prefetch_steps, T, reverse), tile, S)
             if not S.config.works_ahead:  # the stores have now freed their registers
                 next_inputs, next_reset = _load_forward(sequences, masks, s + 1, T, reverse, tile, S)
+            _report(s + 1, T, workspace, S)
             inputs, reset = next_inputs, next_reset
             sync_step += 1
         if not DRY_RUN:
             store_slots(states_out, 0, states, tile, S.cell.states, S)
+
+
+@jit
+def _feed(step, T, target, tile, workspace, S: tl.constexpr):
+    if S.config.layers > 1:
+        S.engine.feed(step, T, target, tile, workspace, S)
+
+
+@jit
+def _report(steps_done, T, workspace, S: tl.constexpr):
+    if S.config.layers > 1:
+        S.engine.report(steps_done, T, workspace, S)
 
 
 @jit
@@ -168,10 +186,11 @@ def backward_loop(
     `ahead` is what has been loaded for the next step.
     """
     args = directions[0]
+    for n in tl.static_range(1, 2 if BIDIRECTIONAL else S.config.layers):
+        if tl.program_id(2) == n:
+            args = directions[n]
     if BIDIRECTIONAL:
         reverse = tl.program_id(2)
-        if reverse == 1:
-            args = directions[1]
     sequences, outputs, param_tensors, matrices, masks, states_in, states_out, gradients, sums, workspace = args
     weights = ()
     for n in tl.static_range(S.shape.products):
@@ -184,6 +203,7 @@ def backward_loop(
         d_states = to_fp32(load_slots(states_in, 0, tile, S.cell.states, S))
         early_sums = load_sums(sums, first > 0, tile, S.cell.early_sums, S)
         late_sums = load_sums(sums, first > 0, tile, S.cell.late_sums, S)
+        _feed(0, T, outputs[0], tile, workspace, S)
         saved, d_outputs, reset = _load_backward(sequences, outputs, masks, T - 1 - first, T, reverse, tile, S)
         residuals = S.cell.recompute(saved, params, tile)
         ahead = _load_backward(sequences, outputs, masks, T - 2 - first, T, reverse, tile, S)
@@ -198,6 +218,7 @@ def backward_loop(
             if not DRY_RUN:
                 store_slots(gradients, t, masked(active, early), tile, S.cell.early_gradients, S)
             early_sums = add_terms(early_sums, masked(active, terms), tile, S.cell.early_sums, S)
+            _feed(s + 2, T, outputs[0], tile, workspace, S)
             if S.config.works_ahead:
                 saved, d_outputs, reset = ahead
                 residuals = S.cell.recompute(saved, params, tile)
@@ -212,6 +233,7 @@ def backward_loop(
             if not DRY_RUN:
                 store_slots(gradients, t, masked(active, late), tile, S.cell.late_gradients, S)
             late_sums = add_terms(late_sums, masked(active, late_terms), tile, S.cell.late_sums, S)
+            _report(s + 1, T, workspace, S)
             sync_step += 1
         if not DRY_RUN:
             store_slots(states_out, 0, d_states, tile, S.cell.states, S)

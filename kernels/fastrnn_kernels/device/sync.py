@@ -29,6 +29,9 @@ class Workspace(NamedTuple):
     d_operands: Any = None  # in the stepwise engine, what cuBLAS gives in the backward pass
     shared_rows: Any = None  # in the tiled engine, 16-bit operands on their way between programs
     scales: Any = None  # and in TF32, the scales of those rows
+    reports: Any = None  # in a wavefront, [layers, rows, programs] int32: the steps that each program has finished
+    feed_rows: Any = None  # and the sequence that feeds this layer
+    feed_weights: Any = None  # and the weights that multiply it
 
 
 @jit

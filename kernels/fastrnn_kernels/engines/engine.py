@@ -21,6 +21,9 @@ from ..sizes import cdiv, next_power_of_2
 
 MAX_GRID_ROWS = 65535
 
+# For each layer of a wavefront but the first: the sequence that feeds it, and the weights that multiply that.
+Feeds = Sequence[tuple[Ref, Ref]]
+
 
 class Launch(NamedTuple):
     """The plan of one pass."""
@@ -37,6 +40,7 @@ class Plan(NamedTuple):
     microseconds: float  # the estimated time of both passes, for one step of one direction
     reason: str
     loses_to_cudnn: bool = False
+    gpu: Gpu | None = None  # what it was planned for
 
     @property
     def engine(self) -> "Engine":
@@ -85,6 +89,7 @@ class Engine:
         d_operand = finish_matmul_bwd(pending, workspace, sync_step, tile, P)   other work is done in between
     Both:
         arange(N, DIM, S)                                                     an index along one dimension of a tile
+        feed(step, T, target, tile, workspace, S), report(steps_done, T, workspace, S)   only in a wavefront
         all_gather_stats(a, b, workspace, sync_step, GATHER, S)               two numbers per row from every program
 
     `sync_step` counts the steps that the program has made in this launch.
@@ -123,16 +128,24 @@ class Engine:
     @functools.cache  # noqa: B019 (engines live as long as the process)
     def spec(self, recurrence: Recurrence, BB: int, BH: int, warps: int, head_span: int = 0, **choices: int) -> Spec:
         """Each spec is made once, because compiled kernels are looked up by its identity."""
-        shape, products = Shape.of(recurrence, BB, BH, warps, head_span, choices.get("team", 1)), recurrence.cell.products
+        shape = Shape.of(recurrence, BB, BH, warps, head_span, choices.get("team", 1))
+        products = recurrence.cell.products
         config, slices = self.configure(shape, products, **choices)
         specs = tuple(ProductSpec(*each, shape, self, config) for each in zip(products, slices, strict=True))
         return Spec(recurrence.cell, specs, shape, self, config)
 
     def build_forward(
-        self, builder: PassBuilder, planned: Launch, B: int, directions: Sequence[DirectionArgs], save: bool
+        self,
+        builder: PassBuilder,
+        planned: Launch,
+        B: int,
+        directions: Sequence[DirectionArgs],
+        save: bool,
+        feeds: Feeds = (),
     ) -> None:
         """Adds the calls that fill the outputs, the last states and, with `save`, what the backward pass reads."""
-        args = [(*each[1:], self._workspace_of(builder, planned, False)) for each in directions]
+        workspaces = self._workspaces(builder, planned, False, feeds)
+        args = [(*each[1:], workspace) for each, workspace in zip(directions, workspaces, strict=True)]
         numbers = builder.T, B, 0, builder.T, directions[0].reverse
         self.launch_loop(builder, loops.forward_loop, planned, args, numbers, False, save)
 
@@ -143,11 +156,13 @@ class Engine:
         B: int,
         directions: Sequence[DirectionArgs],
         gradients: Sequence[Gradients],
+        feeds: Feeds = (),
     ) -> None:
         """Adds the calls that fill `gradients`, and the gradients of the first states."""
+        workspaces = self._workspaces(builder, planned, True, feeds)
         args = [
-            (*each[1:], own.sequences, (own.sums,), self._workspace_of(builder, planned, True))
-            for each, own in zip(directions, gradients, strict=True)
+            (*each[1:], own.sequences, (own.sums,), workspace)
+            for each, own, workspace in zip(directions, gradients, workspaces, strict=True)
         ]
         numbers = builder.T, B, 0, builder.T, directions[0].reverse
         self.launch_loop(builder, loops.backward_loop, planned, args, numbers, False)
@@ -177,10 +192,17 @@ class Engine:
         planned = Launch(S, min(cdiv(B, S.shape.BB), MAX_GRID_ROWS), recurrence.directions == 2 and self.one_launch)
         return Plan(planned, planned, recurrence, microseconds, reason)
 
-    def _workspace_of(self, builder: PassBuilder, planned: Launch, backward: bool) -> Workspace:
-        cell = planned.spec.cell
+    def _workspaces(self, builder: PassBuilder, planned: Launch, backward: bool, feeds: Feeds) -> list[Workspace]:
+        """One for each direction, or for each layer of a wavefront."""
+        cell, count = planned.spec.cell, planned.spec.config.layers + planned.bidirectional
         like: Any = _LikeWeights(builder, cell.signature.dtype)
-        return self.workspace(planned, like, backward) if cell.products else Workspace()
+        own = [self.workspace(planned, like, backward) if cell.products else Workspace() for _ in range(count)]
+        if not feeds:
+            return own
+        reports = builder.zeros((count, planned.grid_rows, planned.spec.shape.programs), torch.int32)
+        # The first layer never reads its feed, but all layers must have the same tensors.
+        pairs = zip(own, [feeds[0], *feeds], strict=True)
+        return [each._replace(reports=reports, feed_rows=rows, feed_weights=w) for each, (rows, w) in pairs]
 
 
 class _LikeWeights(NamedTuple):

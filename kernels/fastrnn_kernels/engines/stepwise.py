@@ -23,7 +23,7 @@ from ..planning.gpu import Gpu
 from ..runtime import gemm
 from ..runtime.prepared import PassBuilder, Ref, Refs
 from ..sizes import GEMM_ALIGN, MB, round_up
-from .engine import DirectionArgs, Engine, Gradients, Launch, Plan
+from .engine import DirectionArgs, Engine, Feeds, Gradients, Launch, Plan
 
 
 @jit
@@ -91,18 +91,22 @@ class Stepwise(Engine):
     def microseconds(self, recurrence: Recurrence, B: int, gpu: Gpu) -> float:
         """The time of both passes for one step of one direction, here or in cuDNN, which also calls cuBLAS each step.
 
-        At B x H of 64 x 512, 64 x 1024, 256 x 1024 and 128 x 2048, cuDNN took 15, 18, 26 and 39 in bf16, and 29, 43, 62
-        and 106 in tf32. Unaligned sizes are as slow as tf32. cuDNN partly overlaps the launches of two directions.
+        These are cuDNN's times for an LSTM. Unaligned sizes are as slow as tf32. cuDNN partly overlaps the launches of
+        two directions.
+
+        | B x H   | 64 x 512 | 64 x 1024 | 256 x 1024 | 128 x 2048 | 1024 x 1024 | 2048 x 640 |
+        | 16 bits | 15       | 18        | 26         | 39         | 79          | 86         |
+        | tf32    | 29       | 43        | 62         | 106        | 149         | 133        |
         """
         time = 0.0
         for product in recurrence.cell.products:
             gates = product.G * product.heads * product.N
             work = B * gates * product.heads * product.K / gpu.multiprocessors / 1e6
             is_fast = recurrence.element_size == 2 and not (product.K % GEMM_ALIGN or product.N % GEMM_ALIGN)
-            launches, time_per_work = (15, 1.4) if is_fast else (28, 4.6)
-            # Many rows of few units are memory-bound: the gates cross DRAM about ten times, at an H100's 3 TB/s.
-            traffic = 10 * B * round_up(gates, GEMM_ALIGN) * recurrence.element_size / 3e6
-            time += launches * (1 if recurrence.directions == 1 else 0.75) + max(time_per_work * work, traffic)
+            launches, time_per_work = (12, 1.0) if is_fast else (26, 2.2)
+            reading_weights = gates * product.heads * product.K * (1.1e-6 if is_fast else 3.8e-6)
+            time += launches * (1 if recurrence.directions == 1 else 0.75) + max(time_per_work * work, reading_weights)
+            time += B * gates / 1e5  # the pointwise part
         return time or math.inf  # a cell without products has its own engine
 
     def configure(self, shape: Shape, products: Sequence[Product], **choices: int) -> tuple[Config, list[None]]:
@@ -112,7 +116,13 @@ class Stepwise(Engine):
         return Config(steps_per_launch=1, prefetch_steps=0, partials_size=size), [None] * len(products)
 
     def build_forward(
-        self, builder: PassBuilder, planned: Launch, B: int, directions: Sequence[DirectionArgs], save: bool
+        self,
+        builder: PassBuilder,
+        planned: Launch,
+        B: int,
+        directions: Sequence[DirectionArgs],
+        save: bool,
+        feeds: Feeds = (),
     ) -> None:
         (direction,), S, T = directions, planned.spec, builder.T
         running, matrices = _running_states(builder, direction, B, S), _dense_matrices(builder, direction, S)
@@ -145,6 +155,7 @@ class Stepwise(Engine):
         B: int,
         directions: Sequence[DirectionArgs],
         gradients: Sequence[Gradients],
+        feeds: Feeds = (),
     ) -> None:
         (direction,), S = directions, planned.spec
         running, matrices = _running_states(builder, direction, B, S), _dense_matrices(builder, direction, S)

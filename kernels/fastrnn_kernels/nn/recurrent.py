@@ -14,7 +14,7 @@ from ..ops import autograd, reference
 from .base import RecurrentBase
 from .call import Call, format_results, read_call, unpack
 from .fallback import run_builtin
-from .route import BUILTIN, CUDNN, LOOP, Choice, Route, route, runs_as_one_stack
+from .route import BUILTIN, CUDNN, LOOP, Choice, Route, route
 from .scan import Scan, explain_scan
 
 
@@ -64,7 +64,7 @@ class Recurrent(RecurrentBase):
     ) -> tuple[Tensor, list[Tensor]]:
         """Every random mask is drawn here, so the kernels and the reference loop get the same ones from one seed."""
         run = reference.run_layers if choice.backend == LOOP else partial(autograd.run_layers, choice.plan)
-        parts = 1 if runs_as_one_stack(self, choice, x, layers[0]) else self.num_layers
+        parts = 1 if choice.is_one_stack else self.num_layers
         first: list[Any] = [(state,) if parts == 1 else state.chunk(parts) for state in states]
         h0s, c0s = first + [[None] * parts] * (2 - len(states))
         hs, cs, size = [], [], len(layers) // parts

@@ -35,6 +35,7 @@ class Choice(NamedTuple):
     reason: str
     plan: Plan | None = None  # a traced graph makes its own
     single_step: Spec | None = None
+    is_one_stack: bool = False  # the kernels take all layers in one call, and `plan` may need them to
 
 
 def route(module: RecurrentBase, call: Call, config: LayerConfig, weights: Weights) -> Choice:
@@ -48,7 +49,8 @@ def route(module: RecurrentBase, call: Call, config: LayerConfig, weights: Weigh
             raise RuntimeError(f'engine="triton" cannot serve this call: {cause}. engine="auto" would use torch.')
         return Choice(_fallback(module, call), cause)
     if is_traced(call.x):
-        return Choice("triton", "a traced or compiled graph plans each launch when it runs")
+        reason = "a traced or compiled graph plans each launch when it runs"
+        return Choice("triton", reason, is_one_stack=_runs_as_one_stack(module, call.x, weights))
     recurrence = layer.describe(config, weights, call.dtype, call.x.is_cuda)
     one_step = call.packed is None and call.x.shape[0] == 1
     plain_step = one_step and _is_plain_inference(module, call)
@@ -61,16 +63,19 @@ def route(module: RecurrentBase, call: Call, config: LayerConfig, weights: Weigh
     if loses and module.engine == "auto" and same_dtype and _fallback(module, call) == CUDNN:
         size = f"{recurrence.weight_bytes / 2**20:.3g} MiB of recurrent weights at batch {call.batch}"
         return Choice(CUDNN, f"cuDNN is faster than the kernels for {'a single step of ' * one_step}{size}")
-    return Choice(plan.backend, plan.reason, plan)
+    if is_one_stack := _runs_as_one_stack(module, call.x, weights):
+        T = call.x.shape[0] if call.packed is None else len(call.packed.batch_sizes)
+        plan = layer.plan_stack(plan, config, weights, T, call.batch, module.num_layers)
+    return Choice(plan.backend, plan.reason, plan, None, is_one_stack)
 
 
-def runs_as_one_stack(module: RecurrentBase, choice: Choice, x: Tensor, first: Weights) -> bool:
-    """Whether the kernels take all layers at once, which is less work for the host.
+def _runs_as_one_stack(module: RecurrentBase, x: Tensor, first: Weights) -> bool:
+    """Whether the kernels take all layers at once, which is less work for the host, and allows a wavefront.
 
     Layer by layer, a frozen first layer saves nothing, and a hook can offload each layer's saved tensors in turn.
     """
     drops_out = module.training and module.dropout > 0
-    if module.num_layers == 1 or choice.backend == LOOP or drops_out or module.return_state_sequence:
+    if module.num_layers == 1 or drops_out or module.return_state_sequence:
         return False
     hooked = not torch.compiler.is_compiling() and _compat.may_hook_saved_tensors()
     return not torch.is_grad_enabled() or (_is_trained(x, first) and not hooked)

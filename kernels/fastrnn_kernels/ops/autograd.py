@@ -68,7 +68,8 @@ class FusedLayers(torch.autograd.Function):
         _compat.release_saved_tensors(ctx)  # unless the graph is retained, only `saved` holds them now
         saved = contiguous(saved)  # a hook may give back a saved tensor with other strides
         in_place = not _compat.graph_is_retained()
-        return None, None, *_run(_build_backward, ctx.plan, ctx.config, saved, needed, in_place)
+        plan = ctx.plan or _planned(ctx.config, saved[: len(needed)])
+        return None, None, *_run(_build_backward, plan, ctx.config, saved, needed, in_place)
 
 
 def _unchanged(first_states: Sequence[tuple[Tensor | None, int]]) -> list[Tensor | None]:
@@ -90,9 +91,14 @@ def _forward(plan: Plan | None, config: LayerConfig, inputs: Tensors, save: bool
     return _run(_build_forward, plan, config, list(inputs), save)
 
 
-def _run(build: Build, plan: Plan | None, config: LayerConfig, tensors: list[Any], *settings: Hashable) -> list[Any]:
+def _planned(config: LayerConfig, inputs: Sequence[Any]) -> Plan:
+    directions = _directions(inputs)
+    x, weights, layers = inputs[0], directions[0].weights, len(directions) // config.directions
+    return layer.plan_stack(layer.plan_layer(config, x, weights), config, weights, *x.shape[:2], layers)
+
+
+def _run(build: Build, plan: Plan, config: LayerConfig, tensors: list[Any], *settings: Hashable) -> list[Any]:
     """`tensors` starts with the inputs. It is emptied, so that the backward pass can free what was saved."""
-    plan = plan or layer.plan_layer(config, tensors[0], Weights(*tensors[3 : 3 + _WEIGHTS]))
     T, B, I = tensors[0].shape
     return prepared.run(build, (plan, config, B, I, *settings), tensors, T)
 
@@ -147,7 +153,7 @@ _CONFIG = (
 )
 def _forward_op(inputs: Sequence[Any], *settings: Any) -> list[Tensor]:
     config, save = LayerConfig(*settings[:-1]), settings[-1]
-    return with_placeholders(_run(_build_forward, None, config, list(inputs), save), inputs[0])
+    return with_placeholders(_run(_build_forward, _planned(config, inputs), config, list(inputs), save), inputs[0])
 
 
 @_forward_op.register_fake
@@ -162,7 +168,8 @@ def _(inputs: Sequence[Any], *settings: Any) -> list[Tensor]:
 )
 def _backward_op(saved: Sequence[Any], *settings: Any) -> list[Tensor]:
     config, needed = LayerConfig(*settings[:-1]), tuple(settings[-1])
-    return with_placeholders(_run(_build_backward, None, config, contiguous(saved), needed, False), saved[0])
+    plan = _planned(config, saved[: len(needed)])
+    return with_placeholders(_run(_build_backward, plan, config, contiguous(saved), needed, False), saved[0])
 
 
 @_backward_op.register_fake

@@ -18,6 +18,7 @@ from ..cells.compiled import LayerCell, layer_cell, with_names
 from ..compiler.backend import Cell
 from ..device.spec import Recurrence
 from ..engines.engine import DirectionArgs, Gradients, Launch, Plan
+from ..engines.gluon import plan_wavefront
 from ..planning import planner
 from ..runtime import gemm
 from ..runtime.prepared import Part, PassBuilder, Ref, Refs
@@ -61,6 +62,14 @@ def plan_layer(config: LayerConfig, x: Tensor, weights: Weights) -> Plan:
     return planner.plan(describe(config, weights, x.dtype, x.is_cuda), x.shape[1], x.device)
 
 
+def plan_stack(plan: Plan, config: LayerConfig, weights: Weights, T: int, B: int, layers: int) -> Plan:
+    """The plan of a wavefront, if that is faster than running `plan` for each layer in turn."""
+    if layers == 1 or weights.gain_ih is not None or config.outputs_every_state:
+        return plan
+    wavefront = plan_wavefront(plan, B, layers)
+    return wavefront.plan if wavefront and T >= wavefront.min_steps else plan
+
+
 def forward(
     builder: PassBuilder, layer: Layer, x: Ref, states: Sequence[States], directions: Sequence[Direction], save: bool
 ) -> tuple[list[Ref], list[Kept]]:
@@ -71,9 +80,9 @@ def forward(
     halves = _halved(cell, outputs, config)
     for sharing in _by_launch(plan.forward, config):
         for n in sharing:
-            wx, norm = _project_input(builder, layer, x, directions[n].weights, save)
+            wx, norm = project_input(builder, layer, x, directions[n].weights, save)
             kept.append(([wx, *buffers.new_sequences(builder, plan.forward, B, save)], norm))
-        args = [_direction_args(own, n, directions[n], kept[n][0], halves[n], states[n]) for n in sharing]
+        args = [direction_args(own, n, directions[n], kept[n][0], halves[n], states[n]) for n in sharing]
         plan.engine.build_forward(builder, plan.forward, B, args, save)
     return outputs, kept if save else []
 
@@ -95,15 +104,15 @@ def backward(
     own, halves = with_names(cell, config, directions[0].weights), _halved(cell, d_outputs, config)
     dx, d_weights = None, []
     for sharing in _by_launch(plan.backward, config):
-        args = [_direction_args(own, n, directions[n], kept[n][0], halves[n], states[n]) for n in sharing]
+        args = [direction_args(own, n, directions[n], kept[n][0], halves[n], states[n]) for n in sharing]
         gradients = [buffers.new_gradients(builder, cell, each.sequences, B, in_place) for each in args]
         plan.engine.build_backward(builder, plan.backward, B, args, gradients)
         if needs_x and dx is None:
             dx = builder.sequence(B, I, cell.signature.dtype)
         for n, each, filled in zip(sharing, args, gradients, strict=True):
-            found = _recurrent_gradients(builder, layer, own, each, filled, needed[n])
+            found = recurrent_gradients(builder, layer, own, each, filled, needed[n])
             d_wx, norm = filled.sequences[0], kept[n][1]
-            found |= _input_gradients(builder, layer, d_wx, norm, x, directions[n].weights, needed[n], dx, add=n > 0)
+            found |= input_gradients(builder, layer, d_wx, norm, x, directions[n].weights, needed[n], dx, add=n > 0)
             d_weights.append(Weights._make([found.get(name) for name in Weights._fields]))
     return dx, d_weights
 
@@ -130,7 +139,7 @@ def _halved(cell: Cell, outputs: Sequence[Any], config: LayerConfig) -> Sequence
     return [[y and Part(y, 2, n * slot.width, slot.width, n * slot.width * size) for y, slot in pairs] for n in (0, 1)]
 
 
-def _direction_args(
+def direction_args(
     own: LayerCell, index: int, direction: Direction, kept: Sequence[Any], outputs: Refs, states: States
 ) -> DirectionArgs:
     weights, (lengths, resets, zoneout_mask) = direction
@@ -144,7 +153,7 @@ def _input_map(builder: PassBuilder, layer: Layer) -> gemm.Linear:
     return gemm.Linear(builder, used, layer.I, row_width, dtype, layer.plan.recurrence.precision)
 
 
-def _project_input(builder: PassBuilder, layer: Layer, x: Ref, weights: Any, save: bool) -> tuple[Ref, InputNorm]:
+def project_input(builder: PassBuilder, layer: Layer, x: Ref, weights: Any, save: bool) -> tuple[Ref, InputNorm]:
     """Computes wx without its bias, which the cell adds."""
     buffer = layer.plan.recurrence.cell.buffers[0]
     wx = builder.sequence(layer.B, buffer.row_width, buffer.dtype)
@@ -158,7 +167,7 @@ def _project_input(builder: PassBuilder, layer: Layer, x: Ref, weights: Any, sav
     return buffers.with_padding(builder, normal, buffer), InputNorm(wx, mean, rstd)
 
 
-def _recurrent_gradients(
+def recurrent_gradients(
     builder: PassBuilder, layer: Layer, own: LayerCell, args: DirectionArgs, gradients: Gradients, needed: Weights
 ) -> dict[str, Ref | None]:
     """The gradients of the weights that the cell takes."""
@@ -172,7 +181,7 @@ def _recurrent_gradients(
     return found
 
 
-def _input_gradients(
+def input_gradients(
     builder: PassBuilder,
     layer: Layer,
     d_wx: Ref,

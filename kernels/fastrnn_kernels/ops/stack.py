@@ -13,7 +13,7 @@ from ..arguments import Direction, LayerConfig, Outputs, Weights
 from ..cells.compiled import layer_cell
 from ..compiler.backend import Cell
 from ..runtime.prepared import Part, PassBuilder, Ref, Refs
-from . import layer
+from . import layer, wavefront
 from .layer import Kept, Layer, States
 
 
@@ -38,6 +38,9 @@ def forward(
 ) -> tuple[Outputs, SavedStack]:
     last = _new_states(builder, first, len(directions), (True, True))
     states, saved = _by_direction(first, first_states, last, len(directions)), SavedStack([], [])
+    if first.plan.forward.spec.config.layers > 1:
+        ys, kept = wavefront.forward(builder, first, x, states, directions, save)
+        return Outputs.of(ys[-1:], last), SavedStack(ys[:-1] if save else [], kept)
     outputs: list[Any] = [x]
     for each, own in _layers(first, directions):
         if save and own.start:
@@ -64,13 +67,17 @@ def backward(
     dy, d_cs, *d_last = d_outputs
     d_first = _new_states(builder, first, len(directions), (needed.h0, needed.c0))
     states, d_weights = _by_direction(first, d_last, d_first, len(directions)), list[Weights]()
-    for (each, own), below in reversed(list(zip(_layers(first, directions), [x, *saved.between], strict=True))):
+    layers, xs, (dh0, dc0) = _layers(first, directions), [x, *saved.between], [*d_first, None][:2]
+    if first.plan.backward.spec.config.layers > 1:
+        stacked = [each for each, _ in layers], dy, xs, states, directions, saved.kept
+        dx, d_weights = wavefront.backward(builder, *stacked, needed.x, needed.weights, in_place)
+        return Inputs(dx, dh0, dc0, d_weights)
+    for (each, own), below in reversed(list(zip(layers, xs, strict=True))):
         arriving, needs_dx = (dy, d_cs)[: len(first.plan.recurrence.cell.outputs.items)], own.start > 0 or needed.x
         given = arriving, below, states[own], directions[own], saved.kept[own]
         # The gradient of this layer's input is the next one's dy, and in the end x's.
         dy, d_weights[:0] = layer.backward(builder, each, *given, needs_dx, needed.weights[own], in_place)
         d_cs = None
-    dh0, dc0 = [*d_first, None][:2]
     return Inputs(dy, dh0, dc0, d_weights)
 
 

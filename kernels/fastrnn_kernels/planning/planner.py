@@ -56,4 +56,4 @@ def plan_for(recurrence: Recurrence, B: int, gpu: Gpu | None) -> Plan:
         elif (offer := engine.plan(recurrence, B, gpu)) and offer.microseconds < limit:
             limit = offer.microseconds
             best = offer._replace(loses_to_cudnn=limit > step_by_step.microseconds)
-    return best._replace(reason="; ".join([best.reason, *notes]))
+    return best._replace(reason="; ".join([best.reason, *notes]), gpu=gpu)

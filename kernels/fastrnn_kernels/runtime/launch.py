@@ -55,7 +55,9 @@ class Launcher:
     ) -> None:
         self._function, self._grid, self._numbers, self._spec = function, grid, numbers, S
         self._constants = *constants, S.constants
-        self._is_bidirectional = len(directions) == 2
+        size, count = len(directions[0]), len(directions)
+        by_direction = [slice(n * size, (n + 1) * size) for n in range(count)]
+        self._split: Any = itemgetter(*by_direction) if count > 1 else lambda groups: (groups,)
         groups = [group for each in directions for group in each]
         self._types = [getattr(group, "_make", tuple) for group in groups]  # a kernel reads a NamedTuple by name
         # Each place is an index into the tensors that are present, or -1 for one that is absent.
@@ -83,7 +85,7 @@ class Launcher:
         misaligned = () if math.gcd(16, *addresses) == 16 else tuple([address % 16 > 0 for address in addresses])
         if handle := self._handles.get(misaligned) or self._find_handle(misaligned):
             groups = self._cut(self._spread((*addresses, None)))
-            handle(_halves(groups) if self._is_bidirectional else (groups,), *numbers, *self._constants)
+            handle(self._split(groups), *numbers, *self._constants)
         else:  # the interpreter compiles nothing, so it always comes here
             _kernels[self._key, misaligned] = self._run_through_triton(numbers, tensors)
 
@@ -98,11 +100,5 @@ class Launcher:
         views = [self._parts[n].view(tensor) if n in self._parts else tensor for n, tensor in enumerate(tensors)]
         pairs = zip(self._types, self._cut(self._spread((*views, None))), strict=True)
         S, groups = self._spec, tuple([make(group) for make, group in pairs])
-        directions = _halves(groups) if self._is_bidirectional else (groups,)
         options = {"num_warps": S.shape.warps, "launch_cooperative_grid": S.config.needs_sync, "enable_fp_fusion": True}
-        return self._function[self._grid](directions, *numbers, *self._constants, **options)
-
-
-def _halves(groups: tuple[Any, ...]) -> tuple[Any, ...]:
-    middle = len(groups) // 2
-    return groups[:middle], groups[middle:]
+        return self._function[self._grid](self._split(groups), *numbers, *self._constants, **options)

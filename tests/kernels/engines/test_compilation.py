@@ -42,6 +42,7 @@ def assert_fits(plan, kernels, gpu):
             assert kernel.metadata.shared <= plan.engine.shared_bytes(planned.spec, bool(backward))
             # A program that waited for its neighbour's tensor memory would never reach the barrier.
             programs_per_sm = (gpu.shared_bytes + KB) // (kernel.metadata.shared + KB)
+            assert programs_per_sm >= planned.spec.config.programs_per_multiprocessor
             assert programs_per_sm * (kernel.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS
 
 
@@ -61,6 +62,14 @@ def assert_fits(plan, kernels, gpu):
         ("H100", "ln_gru", "tf32", 3, 37, "hopper"),
         pytest.param("H100", "lstm", "tf32", 48, 1200, "hopper", marks=slow),
         pytest.param("H100", "lstm", "fp32", 64, 512, "hopper", marks=slow),
+        ("H100", "lstm", "tf32", 256, 1024, "tiled"),
+        pytest.param("H100", "gru", "fp16", 4096, 256, "tiled", marks=slow),
+        pytest.param("H100", "ln_lstm", "tf32", 500, 650, "tiled", marks=slow),
+        pytest.param("A100", "lstm", "bf16", 1024, 512, "tiled", marks=slow),
+        pytest.param("RTX 3090", "gru", "tf32", 2000, 200, "tiled", marks=slow),
+        pytest.param("RTX 4090", "lstm", "fp16", 128, 1024, "tiled", marks=slow),
+        pytest.param("B200", "lstm", "tf32", 512, 1024, "tiled", marks=slow),
+        pytest.param("RTX 5090", "tanh", "bf16", 512, 2000, "tiled", marks=slow),
         ("A100", "lstm", "tf32", 32, 512, "persistent"),
         pytest.param("A100", "ln_gru", "bf16", 64, 200, "persistent", marks=slow),
         pytest.param("RTX 4090", "lstm", "fp16", 64, 512, "persistent", marks=slow),
@@ -99,6 +108,7 @@ def test_the_kernels_for_two_directions_at_once_compile_and_fit(gpu, name, preci
         pytest.param("H100", "heads_with_norms", "fp32", 37, 100, "persistent", marks=slow),
         pytest.param("H100", "projected_lstm", "bf16", 40, 1024, "hopper", marks=slow),
         pytest.param("H100", "bottleneck", "fp16", 300, 200, "hopper", marks=slow),
+        pytest.param("H100", "projected_lstm", "tf32", 300, 200, "tiled", marks=slow),
         pytest.param("H100", "cornn", "fp32", 32, 100, "persistent", marks=slow),
         pytest.param("A100", "reset_first_gru", "tf32", 32, 256, "persistent", marks=slow),
         pytest.param("RTX 4090", "reset_first_gru", "tf32", 32, 650, "streamed", marks=slow),

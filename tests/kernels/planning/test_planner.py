@@ -24,16 +24,24 @@ def test_programs_that_wait_are_all_resident_and_few_kernels_cover_every_batch(g
         plans = [planner.plan_for(recurrence, B, gpu) for B in [*range(1, 300), 1000, 10**6]]
         for spec, rows, bidirectional in (launch for plan in plans for launch in (plan.forward, plan.backward)):
             assert 1 <= rows <= 65535
-            assert not spec.config.needs_sync or spec.shape.programs * rows * (1 + bidirectional) <= gpu.multiprocessors
+            places = gpu.multiprocessors * spec.config.programs_per_multiprocessor
+            assert not spec.config.needs_sync or spec.shape.programs * rows * (1 + bidirectional) <= places
         assert len({plan.forward.spec for plan in plans}) <= 12
 
 
 @pytest.mark.parametrize("name", GPUS)
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16"])
 def test_every_gpu_gets_the_gluon_engine_and_only_hopper_gets_wgmma(name, precision):
-    plan = planner.plan_for(recurrence_of("lstm", 256, precision), 512, GPUS[name])
+    plan = planner.plan_for(recurrence_of("lstm", 256, precision), 256, GPUS[name])
     assert plan.backend == ("triton-hopper" if name == "H100" else "triton-gluon")
     assert plan.forward.spec.config.uses_wgmma == (name == "H100" and precision != "fp32")
+
+
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+@pytest.mark.parametrize(("B", "H"), [(128, 1024), (256, 1024), (128, 2048), (1604, 392), (2048, 640)])
+def test_large_batches_and_wide_layers_get_the_tiled_engine(B, H, precision):
+    plan = planner.plan_for(recurrence_of("lstm", H, precision), B, GPUS["H100"])
+    assert plan.backend == "triton-tiled" and not plan.loses_to_cudnn
 
 
 def test_without_gluon_the_portable_engine_runs_and_says_why(monkeypatch):

@@ -19,7 +19,8 @@ from ...planning.gpu import Gpu
 from ...runtime.prepared import PassBuilder
 from ...sizes import KB, MMA_ALIGN, cdiv, next_power_of_2, power_of_2_slices, round_up, slice_starts
 from ..cooperative import Candidates, CooperativeEngine, buffer_sizes, gate_rows, partials_size, stats_size
-from ..engine import DirectionArgs, Launch
+from ..engine import DirectionArgs, Feeds, Launch
+from . import feeding
 from . import matmul as device
 
 WARP_WEIGHTS = 8192  # this many 16-bit weights fill half of a warp's registers
@@ -47,6 +48,20 @@ class GluonSlices(Slices):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Feed:
+    """In a wavefront, the matmul by which K columns of one layer give the next layer G blocks of N (see feeding.py)."""
+
+    is_backward: bool
+    K: int
+    G: int
+    N: int
+    rows: int = 64  # of a chunk, at most
+    columns: int  # that one program computes
+    BK: int
+    slices: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class GluonConfig(Config):
     scales: bool  # fp32 operands are scaled into the range of fp16
     pieces: int  # how many 16-bit numbers stand for each (see mma.py)
@@ -54,6 +69,7 @@ class GluonConfig(Config):
     hides_descriptors: bool  # see `opaque_zero` in mma.py; the backward pass has few descriptors, and is faster without
     warps_per_tile_row: int
     warps_per_polled_row: int
+    feed: Feed | None
 
 
 class Gluon(CooperativeEngine):
@@ -71,6 +87,8 @@ class Gluon(CooperativeEngine):
     finish_matmul_bwd = device.finish_matmul_bwd
     arange = device.arange
     all_gather_stats = device.all_gather_stats
+    feed = feeding.feed
+    report = feeding.report
 
     def missing(self, gpu: Gpu | None) -> str:
         return _compat.GLUON_MISSING if gpu is not None and self._suits(gpu) else ""
@@ -111,6 +129,7 @@ class Gluon(CooperativeEngine):
         rows = _pieces(shape.precision) * sum(gate_rows(shape, product, granule)["weight_rows"] for product in products)
         room = min(512, WARP_WEIGHTS * shape.warps // rows // granule * granule) if shape.tiles > 1 else shape.BH
         slices = [_slices(shape, each, room, warps_per_polled_row, bool(choices["backward"])) for each in products]
+        layers = choices.get("layers", 1)
         config = GluonConfig(
             needs_sync=shape.needs_sync,
             keeps_every_operand=shape.tiles > 1,
@@ -121,6 +140,8 @@ class Gluon(CooperativeEngine):
             hides_descriptors=shape.BB > 8 and not choices["backward"],
             warps_per_tile_row=1 if (scales or shape.gathers) and shape.BH <= 64 else spare,
             warps_per_polled_row=warps_per_polled_row,
+            layers=layers,
+            feed=_feed(shape, products[0], bool(choices["backward"])) if layers > 1 else None,
             **buffer_sizes(shape, slices),
         )
         return config, slices
@@ -130,6 +151,8 @@ class Gluon(CooperativeEngine):
         weights = sum(each.weight_rows * (each.K_padded - each.in_registers) * size for each in all_slices)
         operands = sum(BB * (each.weight_rows if backward else each.chunks[0].width) * size for each in all_slices)
         result = max(BB * each.weight_rows * 4 for each in all_slices)  # on its way between layouts
+        if feed := S.config.feed:  # three slices of each factor
+            result = max(result, 3 * (feed.rows + feed.columns) * feed.BK * S.cell.signature.dtype.itemsize)
         # A slice for the registers passes through shared memory first, beside the weights of the products before it.
         passing = max(each.weight_rows * each.BK * 2 for each in all_slices)
         if len(all_slices) > 1:
@@ -143,14 +166,20 @@ class Gluon(CooperativeEngine):
         return Workspace(None, *(like.new_zeros(size, dtype=torch.float32) if size else None for size in sizes))
 
     def build_forward(
-        self, builder: PassBuilder, planned: Launch, B: int, directions: Sequence[DirectionArgs], save: bool
+        self,
+        builder: PassBuilder,
+        planned: Launch,
+        B: int,
+        directions: Sequence[DirectionArgs],
+        save: bool,
+        feeds: Feeds = (),
     ) -> None:
         if planned.spec.shape.tiles > 1:
             for direction in directions:
                 for product in planned.spec.cell.products:
                     words = builder.call(Tensor.view, direction.sequences[product.sequence], torch.int32)
                     builder.call(Tensor.fill_, words, -1)  # the sentinel (see polling.py)
-        super().build_forward(builder, planned, B, directions, save)
+        super().build_forward(builder, planned, B, directions, save, feeds)
 
 
 class Hopper(Gluon):
@@ -160,6 +189,13 @@ class Hopper(Gluon):
 
 def _pieces(precision: str) -> int:
     return 2 if precision == "fp32" else 1
+
+
+def _feed(shape: Shape, recurrent: Product, backward: bool) -> Feed:
+    """Above the first layer, the input's weights have the shape of the recurrent ones."""
+    G, N, K = (1, recurrent.K, recurrent.G * recurrent.N) if backward else (recurrent.G, recurrent.N, recurrent.K)
+    BK = (256 if backward else 128) // (4 if shape.precision in FP32_PRECISIONS else 2)
+    return Feed(is_backward=backward, K=K, G=G, N=N, columns=next_power_of_2(G) * shape.BH, BK=BK, slices=cdiv(K, BK))
 
 
 def _slices(shape: Shape, product: Product, room: int, warps_per_polled_row: int, backward: bool) -> Slices:

@@ -76,7 +76,9 @@ def new_operand(WIDTH: gl.constexpr, weights, weight_scale, P: gl.constexpr):
     row_scales = gl.allocate_shared_memory(gl.float32, [P.shape.BB], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     dtype: gl.constexpr = weights[0][0].dtype
     LAYOUT: gl.constexpr = shared_layout([P.shape.BB, WIDTH], dtype, P)
-    buffers = [gl.allocate_shared_memory(dtype, [1, P.shape.BB, WIDTH], LAYOUT) for _ in weights[0]]  # see `opaque_zero`
+    buffers = [
+        gl.allocate_shared_memory(dtype, [1, P.shape.BB, WIDTH], LAYOUT) for _ in weights[0]
+    ]  # see `opaque_zero`
     return buffers, row_scales, weight_scale
 
 

@@ -79,7 +79,15 @@ def _phase(sync_step):
 
 
 @gluon_jit
-def _poll(pointers, phase, WORDS: gl.constexpr, STRIDE: gl.constexpr, RUN: gl.constexpr, SENTINEL_BITS: gl.constexpr, S: gl.constexpr):
+def _poll(
+    pointers,
+    phase,
+    WORDS: gl.constexpr,
+    STRIDE: gl.constexpr,
+    RUN: gl.constexpr,
+    SENTINEL_BITS: gl.constexpr,
+    S: gl.constexpr,
+):
     """Polls WORDS words at each pointer. They lie STRIDE apart, or side by side if that is 0.
 
     They have a phase bit if SENTINEL_BITS is 0. It is one loop over all of a thread's pointers, so that their

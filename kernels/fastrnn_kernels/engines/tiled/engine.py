@@ -199,7 +199,9 @@ def _time(S: Spec, backward: bool) -> float:
     shape, config = S.shape, S.config
     latency, per_megabyte, per_million_products, agreeing = (1.1, 12.4, 0.29, 2.4) if backward else (1.5, 6, 0.36, 1.35)
     elements, waiting = shape.BB * shape.BH, 2.0 * shape.gathers
-    working = elements * (_values_moved(S.cell, backward) * (4 if config.scales else 2) / 18700 + (shape.team - 1) / 4800)
+    working = elements * (
+        _values_moved(S.cell, backward) * (4 if config.scales else 2) / 18700 + (shape.team - 1) / 4800
+    )
     for each in _all_slices(S):
         waiting += latency + agreeing * config.scales
         working += per_megabyte * 2 * (each.K_padded * shape.BB + _streamed_weights(each)) / 2**20

@@ -84,7 +84,7 @@ def thread_order(rows, units, WIDTH: gl.constexpr, P: gl.constexpr):
 def add_folded(total, term, S: gl.constexpr):
     """Adds both of a thread's rows of a tile to one total, which halves the registers that a sum over time takes.
 
-    Without the impure move, LLVM delays the addition to the end of the step, and keeps the term in registers until then.
+    Without the impure move, LLVM delays the addition to the end of the step, and holds the term until then.
     """
     total += gl.sum(gl.reshape(term, (S.shape.BB // 16, 2, 8, S.shape.BH)), 1)
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], gl.float32, False, 1)

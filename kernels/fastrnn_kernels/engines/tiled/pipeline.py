@@ -83,7 +83,10 @@ def _multiply_slice(n, zero, product, ring, source, weights, workspace, P: gl.co
     AHEAD: gl.constexpr = P.slices.ahead
     wait_for_loads(AHEAD - 1)
     tl.debug_barrier()  # every thread's copies have arrived
-    left, right = ring.index(n % P.slices.operand_buffers + zero), weights.index(_weight_buffer(n, P) + zero).permute((1, 0))
+    left, right = (
+        ring.index(n % P.slices.operand_buffers + zero),
+        weights.index(_weight_buffer(n, P) + zero).permute((1, 0)),
+    )
     if P.config.uses_wgmma:
         fence_async_shared()  # the threads' copies come before the tensor cores' reads
         product = warpgroup_mma_wait(1, deps=[warpgroup_mma(left, right, product, is_async=True)])

@@ -1,0 +1,76 @@
+"""Plans a stack of built-in layers as one launch, where a single layer would leave most of the GPU idle.
+
+All layers are resident at once, and each runs a few steps behind the one that feeds it. feeding.py has the device's
+side. Times are microseconds on an H100.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+from ...device.spec import Spec
+from ...planning.gpu import Gpu
+from ...sizes import GEMM_ALIGN, KB, cdiv
+from ..engine import Launch, Plan
+from .engine import Gluon
+
+MAX_LAYERS = 8  # a kernel takes the tensors of all layers as arguments, and is compiled for their number
+LENGTHS = 32, 64, 128, 256, 512  # at which the two ways are compared
+MIN_GAIN = 1.15
+
+
+class Wavefront(NamedTuple):
+    plan: Plan
+    min_steps: int  # a shorter sequence is faster layer by layer
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_wavefront(plan: Plan, B: int, layers: int) -> Wavefront | None:
+    """`plan` is that of a single layer, whose input has no norm."""
+    engine, recurrence, gpu = plan.engine, plan.recurrence, plan.gpu
+    if not isinstance(engine, Gluon) or gpu is None or layers > MAX_LAYERS or not _can_feed(plan):
+        return None
+    passes = [_fastest(engine, plan, B, layers, gpu, backward) for backward in (False, True)]
+    if not passes[0] or not passes[1]:
+        return None
+    (forward, forward_time), (backward, backward_time) = passes[0], passes[1]
+    for T in LENGTHS:
+        together = _pass_time(forward.spec, forward_time, T, layers) + _pass_time(
+            backward.spec, backward_time, T, layers
+        )
+        if MIN_GAIN * together <= layers * (T * plan.microseconds + 30):  # each layer also has its launches and GEMMs
+            shape = forward.spec.shape
+            reason = (
+                f"{layers} layers run at once, each forward in {shape.programs} x {forward.grid_rows} programs of "
+                f"{shape.BH} units and {shape.BB} batch rows, whose recurrent weights {engine.weights_location}"
+            )
+            return Wavefront(Plan(forward, backward, recurrence, together / (T * layers), reason), T)
+    return None
+
+
+def _can_feed(plan: Plan) -> bool:
+    """The copies take 16 bytes at a time, and the matmul has no strict fp32."""
+    recurrence, product = plan.recurrence, plan.recurrence.cell.products[0]
+    is_aligned = not (product.N % GEMM_ALIGN or product.K % GEMM_ALIGN)
+    is_dense = recurrence.cell.buffers[0].row_width == product.G * product.N
+    return is_aligned and is_dense and recurrence.directions == 1 and recurrence.precision != "fp32"
+
+
+def _fastest(engine: Gluon, plan: Plan, B: int, layers: int, gpu: Gpu, backward: bool) -> tuple[Launch, float] | None:
+    """The best launch for one pass, and the time of its step without the feeding."""
+    offers = []
+    for alone, step_time in engine.candidates(plan.recurrence, gpu, backward):
+        shape, groups = alone.shape, cdiv(B, alone.shape.BB)
+        if shape.BB > 8 or shape.tiles == 1 or layers * groups * shape.programs > gpu.multiprocessors:
+            continue
+        S = engine.spec(plan.recurrence, shape.BB, shape.BH, shape.warps, backward=backward, layers=layers)
+        if S.config.feed.columns <= 128 and engine.shared_bytes(S, backward) <= gpu.shared_bytes:
+            offers.append((Launch(S, groups), step_time))
+    return min(offers, key=lambda offer: _pass_time(offer[0].spec, offer[1], LENGTHS[2], layers), default=None)
+
+
+def _pass_time(S: Spec, step_time: float, T: int, layers: int) -> float:
+    feed, size = S.config.feed, S.cell.signature.dtype.itemsize
+    steps = min(math.sqrt(5 * T / (layers - 1)), feed.rows // S.shape.BB)  # of a chunk, as in feeding.py
+    chunk_time = steps * step_time + 2 + (feed.rows + feed.columns) * feed.K * size / (45 * KB)
+    return float((T / steps + layers - 1) * chunk_time)

@@ -1,0 +1,79 @@
+"""Each of the tiled engine's tilings against fp64, and the scaling of its TF32 operands."""
+
+import pytest
+import torch
+
+from fastrnn_kernels.engines.tiled.engine import Tiled, Tiling
+from tests.kernels.helpers import assert_as_accurate_as_torch, build, error, inputs_for, run, twin
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def force_tiling(force_engine, unless_it_fits, monkeypatch):
+    def force(tiling, team):
+        def chosen(engine, recurrence, gpu, backward, candidates=Tiled.candidates):
+            for S, time in candidates(engine, recurrence, gpu, backward):
+                own = Tiling(S.shape.BB, S.shape.BH, S.shape.warps, S.config.BK, S.config.programs_per_multiprocessor)
+                if own == tiling and (S.shape.team == team or not backward):
+                    yield S, time
+
+        monkeypatch.setattr(Tiled, "candidates", chosen)
+        force_engine("tiled", otherwise=unless_it_fits)
+
+    return force
+
+
+@pytest.mark.parametrize(
+    ("tiling", "team", "name", "precision", "B", "H"),
+    [
+        (Tiling(64, 16, 4, 128), 4, "lstm", "bf16", 131, 1100),  # in waves, and a team has spare members
+        (Tiling(64, 16, 4, 128), 2, "ln_gru", "tf32", 65, 77),
+        (Tiling(64, 32, 4, 128), 2, "gru", "fp16", 65, 650),
+        (Tiling(128, 16, 8, 64), 4, "lstm", "tf32", 129, 2040),  # half of the weights are streamed
+        (Tiling(128, 32, 8, 64), 2, "lstm", "fp16", 600, 1001),
+        (Tiling(128, 32, 8, 64), 1, "tanh", "tf32", 3, 19),  # one program for all of H
+        (Tiling(64, 64, 8, 128), 1, "gru", "tf32", 200, 330),
+        (Tiling(64, 16, 4, 64, 2), 4, "ln_lstm", "bf16", 1500, 200),
+        (Tiling(64, 32, 4, 64, 2), 1, "lstm", "tf32", 3000, 392),
+    ],
+)
+def test_each_tiling(tiling, team, name, precision, B, H, force_tiling, poisoned_memory):
+    force_tiling(tiling, team)
+    module = build(name, 24, H, "cuda", precision)
+    loop_dtype = torch.float16 if precision == "tf32" else None
+    assert_as_accurate_as_torch(module, precision, *inputs_for(module, 7, B), loop_dtype=loop_dtype)
+
+
+def test_each_batch_row_keeps_the_range_of_tf32(force_engine):
+    """A ReLU cell without biases scales with its input, so each row's operands are as large as that row's input."""
+    force_engine("tiled")
+    module = build("relu", 24, 200, "cuda", "tf32", bias=False)
+    sizes = torch.logspace(-25, 25, 70, device="cuda")[:, None]
+    x, dy = (torch.randn(5, 70, width, device="cuda") * sizes for width in (24, 200))
+    x[:, 30, 0] = torch.nan
+
+    def results(module, dtype):
+        given = x.to(dtype).requires_grad_()
+        y = module(given)[0]
+        return y.detach(), torch.autograd.grad(y, given, dy.to(dtype))[0]
+
+    (y, dx), (exact_y, exact_dx) = (
+        results(module, torch.float32),
+        results(twin(module, dtype=torch.float64), torch.float64),
+    )
+    assert y[:, 30].isnan().all()
+    for row in set(range(70)) - {30}:
+        assert error(y[:, row], exact_y[:, row]) < 2**-9
+        assert error(dx[:, row], exact_dx[:, row]) < 0.2  # a pre-activation that rounds across zero gives a twentieth
+    assert sorted(error(dx[:, row], exact_dx[:, row]) for row in range(30))[15] < 2**-9
+
+
+def test_a_thousand_repeats_give_identical_bits(force_tiling):
+    force_tiling(Tiling(64, 16, 4, 128), 2)
+    module = build("ln_gru", 24, 77, "cuda", "tf32")
+    args = inputs_for(module, 7, 2000)
+    first, differences = run(module, *args), torch.zeros((), dtype=torch.int64, device="cuda")
+    for _ in range(1000):
+        differences += sum((tensor != first[name]).sum() for name, tensor in run(module, *args).items())
+    assert differences.item() == 0
