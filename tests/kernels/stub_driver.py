@@ -73,6 +73,7 @@ class StubCublas:
 
     def __init__(self):
         self.workspace, self.math_mode, self.calls = None, None, []
+        self.transposed = []  # the shapes
 
     def cublasSetMathMode(self, handle, mode):
         self.math_mode = mode
@@ -85,6 +86,12 @@ class StubCublas:
     def cublasSetStream_v2(self, handle, stream):
         assert stream.value == STREAM
         self.workspace = None
+        return 0
+
+    def cublasSgeam(self, handle, a_transposed, b_transposed, m, n, alpha, a, lda, beta, b, ldb, c, ldc):
+        assert a_transposed and not beta._obj.value
+        _column_major(c, m, n, ldc)[:] = alpha._obj.value * _column_major(a, n, m, lda).T
+        self.transposed.append((m, n))
         return 0
 
     def cublasGemmEx(self, handle, a_transposed, b_transposed, m, n, k, alpha, *rest):

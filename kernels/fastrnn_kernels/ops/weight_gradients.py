@@ -51,7 +51,8 @@ def param_gradients(
             builder.call(Tensor.copy_, block, builder.call(Tensor.narrow, sums, 1, total.source, total.width))
     shared = [None if own else gradient for gradient, own in zip(gradients, cell.row_params, strict=True)]
     if any(gradient is not None for gradient in shared):
-        S = DIAGONAL.spec(recurrence, 128, 16, 4)  # any engine whose programs are independent would do
+        rows, warps = (128, 4) if B <= 512 else (1024, 16)
+        S = DIAGONAL.spec(recurrence, rows, 16, warps)  # any engine whose programs are independent would do
         grid = cdiv(cell.width, S.shape.BH), len(cell.totals), 1
         launch(builder, param_grads.sum_over_batch, grid, (((sums,), shared),), (B,), (), S)
     return gradients

@@ -18,6 +18,7 @@ class Gpu(NamedTuple):
     multiprocessors: int  # those that a launch may occupy
     shared_bytes: int  # the most that one program can have
     l2_bytes: int
+    has_reserved: bool = False  # a launch could spread to other multiprocessors, and must leave them free
 
 
 class _DeviceResource(ctypes.Structure):
@@ -33,7 +34,7 @@ def available(device: torch.device) -> Gpu:
     if reserved := os.environ.get(RESERVED_SMS):
         if not reserved.strip().isdecimal() or int(reserved) >= count:
             raise ValueError(f"{RESERVED_SMS} must be a whole number from 0 to {count - 1}, got {reserved!r}")
-        count -= int(reserved)
+        return whole._replace(multiprocessors=count - int(reserved), has_reserved=int(reserved) > 0)
     return whole if count == whole.multiprocessors else whole._replace(multiprocessors=count)
 
 

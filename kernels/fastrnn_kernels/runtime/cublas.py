@@ -21,7 +21,7 @@ _DATA_TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}
 _COMPUTE_FP32, _COMPUTE_TF32 = 68, 77
 _REDUCE_IN_FP32 = 16
 _DEFAULT_ALGORITHM = -1
-_MAX_SIZE = 2**31 - 1
+MAX_SIZE = 2**31 - 1
 
 _Address = ctypes.c_void_p  # the other arguments are C ints. Declaring their types would double the cost of a call
 _ZERO, _ONE = ctypes.byref(ctypes.c_float(0)), ctypes.byref(ctypes.c_float(1))
@@ -48,7 +48,7 @@ def prepare_gemm(dtype: torch.dtype, out_dtype: torch.dtype, tf32: bool, device:
         handle: Any, a: Tensor, a_transposed: bool, a_stride: int, b: Tensor, b_transposed: bool, b_stride: int,
         out: Tensor, out_stride: int, M: int, N: int, K: int, add: bool,
     ) -> None:  # fmt: skip
-        if M > _MAX_SIZE or N > _MAX_SIZE or K > _MAX_SIZE:
+        if M > MAX_SIZE or N > MAX_SIZE or K > MAX_SIZE:
             raise ValueError(
                 f"cuBLAS takes sizes below 2**31, but this call needs a {M} x {K} by {K} x {N} matmul. "
                 "Split the sequence or the batch, so that T * B is smaller."
@@ -69,6 +69,23 @@ def prepare_gemm(dtype: torch.dtype, out_dtype: torch.dtype, tf32: bool, device:
             raise RuntimeError(f"cuBLAS failed with status {status} on a {M} x {K} by {K} x {N} matmul in {dtype}")
 
     return gemm
+
+
+def prefers_transposed(device: int) -> bool:
+    """Whether the GPU's TF32 GEMMs are faster with factors that are contiguous along the sum."""
+    return torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def transposed(handle: Any, matrix: Tensor, rows: int, columns: int, stride: int) -> Tensor:
+    """A contiguous copy of the transpose of an fp32 [rows, columns]. torch's own copy takes three times as long."""
+    out = matrix.new_empty(columns, rows)
+    source, target = _Address(matrix.data_ptr()), _Address(out.data_ptr())
+    status = _library().cublasSgeam(
+        handle, True, False, rows, columns, _ONE, source, stride, _ZERO, target, rows, target, rows
+    )
+    if status:
+        raise RuntimeError(f"cuBLAS failed with status {status} to transpose a {rows} x {columns} matrix")
+    return out
 
 
 def _workspace_bytes(M: int, N: int, K: int) -> int:

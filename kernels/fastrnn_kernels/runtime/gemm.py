@@ -20,6 +20,13 @@ MIN_PADDED_WORK = 1 << 28  # multiplications. Below this, padding costs more (ab
 MIN_PADDED_ROWS = 512  # with fewer rows, copying the weight takes about as long as multiplying by it
 MIN_PADDED_USES = 384  # likewise for copying the rows, if the weight has fewer rows than this
 
+# Hopper's fastest TF32 instruction needs both factors to be contiguous along the sum. In each gradient, a transposed
+# copy of the smaller factor provides that for one more of them. With 6400 rows and a weight of 4096 x 1024, it brings
+# the weight's gradient from 208 us to 134.
+MIN_TRANSPOSED_WORK = 1 << 32
+MIN_TRANSPOSED_ROWS = 4096  # that the copy of a weight is multiplied by
+MIN_TRANSPOSED_USES = 2048  # likewise, rows of the weight, for a copy of the rows
+
 
 class Linear:
     """The sizes of a linear map. Each public method adds one of its GEMMs to a pass."""
@@ -36,9 +43,11 @@ class Linear:
         results_stride: int = 0,
         out_dtype: torch.dtype | None = None,
     ) -> None:
-        self._N, self._K, self._K_aligned = N, K, round_up(K, GEMM_ALIGN)
+        self._N, self._K, self._K_aligned = N, K, round_up(K, 16 // dtype.itemsize)
         self._width, self._stride = results_width, results_stride or results_width
-        self._padded_from = _rows_worth_padding(N, K, results_width)
+        self._padded_from = _rows_worth_padding(N, K, self._K_aligned, results_width)
+        is_fast_tf32 = precision == "tf32" and builder.device >= 0 and cublas.prefers_transposed(builder.device)
+        self._transposed_from = cdiv(MIN_TRANSPOSED_WORK, N * K) if is_fast_tf32 and K else math.inf
         self._handle, self._gemm = _gemm_for(builder, dtype, out_dtype or dtype, precision == "tf32")
 
     def forward(self, builder: PassBuilder, rows: Ref, weight: Ref, out: Ref, M: Ref | int) -> None:
@@ -55,11 +64,10 @@ class Linear:
         builder.call(function, self._handle, d, self._padded(builder, rows, M), out, M)
 
     def _padded(self, builder: PassBuilder, rows: Ref, M: Ref | int) -> Ref:
-        """The copy is a call of its own, so that the pass can free the original before the GEMM."""
-        padded_from, K_aligned = self._padded_from, self._K_aligned
-        if padded_from == math.inf or K_aligned == self._K:
+        """The copy is a call of its own, so that two directions share it, and the original can be freed early."""
+        if self._padded_from == math.inf or self._K_aligned == self._K:
             return rows
-        return builder.call(lambda rows, M: rows if M < padded_from else zero_padded(rows, K_aligned), rows, M)
+        return builder.call_once(_padded_if_long, rows, M, self._padded_from, self._K_aligned)
 
     def _forward(self, handle: Any, rows: Tensor, weight: Tensor, out: Tensor, M: int) -> None:
         N, K = self._N, self._K
@@ -73,21 +81,26 @@ class Linear:
         if M >= self._padded_from:
             N, K = self._width, self._K_aligned
             weight = zero_padded(weight, K, N)
+        factor = weight, False, K
+        if M >= max(self._transposed_from, MIN_TRANSPOSED_ROWS):
+            factor = cublas.transposed(handle, weight, N, K, K), True, N
         if K == self._K:
-            self._gemm(handle, d, False, self._stride, weight, False, K, out, K, M, K, N, add)
+            self._gemm(handle, d, False, self._stride, *factor, out, K, M, K, N, add)
         else:
             wide = out.new_empty(M, K)
-            self._gemm(handle, d, False, self._stride, weight, False, K, wide, K, M, K, N, False)
+            self._gemm(handle, d, False, self._stride, *factor, wide, K, M, K, N, False)
             _trim(wide, out.view(M, self._K), add)
 
     def _weight_gradient(self, handle: Any, d: Tensor, rows: Tensor, out: Tensor, M: int, add: bool = False) -> None:
+        N, K = (self._N, self._K) if M < self._padded_from else (self._width, self._K_aligned)
+        factor = rows, False, rows.shape[-1]
+        if self._transposed_from <= M <= cublas.MAX_SIZE and N >= MIN_TRANSPOSED_USES and not M % 4:
+            factor = cublas.transposed(handle, rows, M, K, rows.shape[-1]), True, M
         if M < self._padded_from:
-            N, K = self._N, self._K
-            self._gemm(handle, d, True, self._stride, rows, False, rows.shape[-1], out, K, N, K, M, add)
+            self._gemm(handle, d, True, self._stride, *factor, out, K, N, K, M, add)
         else:
-            N, K = self._width, self._K_aligned
             wide = out.new_empty(N, K)
-            self._gemm(handle, d, True, self._stride, rows, False, rows.shape[-1], wide, K, N, K, M, False)
+            self._gemm(handle, d, True, self._stride, *factor, wide, K, N, K, M, False)
             _trim(wide, out, add)
 
     def _weight_gradient_in_pieces(self, handle: Any, d: Tensor, rows: Tensor, out: Tensor, M: int) -> None:
@@ -100,15 +113,19 @@ class Linear:
             self._weight_gradient(handle, d_piece, piece, out, min(size, M - index * size), add=index > 0)
 
 
-def _rows_worth_padding(N: int, K: int, results_width: int) -> float:
+def _rows_worth_padding(N: int, K: int, K_aligned: int, results_width: int) -> float:
     """The M from which zero-padded copies save more time than they take. The results must already have room.
 
     On an H100, 12801 x 651 by 651 x 1947 took 331 us in fp16, and 62 once padded. Aligned strides alone gain nothing.
     """
-    gains = (N % GEMM_ALIGN or K % GEMM_ALIGN) and (N >= MIN_PADDED_USES or not K % GEMM_ALIGN)
+    gains = (N % GEMM_ALIGN or K_aligned > K) and (N >= MIN_PADDED_USES or K_aligned == K)
     if not gains or not K or results_width % GEMM_ALIGN:
         return math.inf
     return max(MIN_PADDED_ROWS, cdiv(MIN_PADDED_WORK, N * K))
+
+
+def _padded_if_long(rows: Tensor, M: int, padded_from: int, K_aligned: int) -> Tensor:
+    return rows if M < padded_from else zero_padded(rows, K_aligned)
 
 
 def zero_padded(matrix: Tensor, columns: int, rows: int = 0) -> Tensor:

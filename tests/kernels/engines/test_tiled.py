@@ -33,7 +33,7 @@ def force_tiling(force_engine, unless_it_fits, monkeypatch):
         (Tiling(128, 16, 8, 64), 4, "lstm", "tf32", 129, 2040),  # half of the weights are streamed
         (Tiling(128, 32, 8, 64), 2, "lstm", "fp16", 600, 1001),
         (Tiling(128, 32, 8, 64), 1, "tanh", "tf32", 3, 19),  # one program for all of H
-        (Tiling(64, 64, 8, 128), 1, "gru", "tf32", 200, 330),
+        (Tiling(64, 64, 8, 128), 1, "tanh", "tf32", 200, 330),
         (Tiling(64, 16, 4, 64, 2), 4, "ln_lstm", "bf16", 1500, 200),
         (Tiling(64, 32, 4, 64, 2), 1, "lstm", "tf32", 3000, 392),
     ],

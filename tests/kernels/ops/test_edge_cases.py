@@ -14,7 +14,6 @@ from torch.nn.utils import parametrize
 
 from fastrnn_kernels import _compat
 from fastrnn_kernels.runtime import gemm
-from fastrnn_kernels.sizes import GEMM_ALIGN
 from tests.kernels.helpers import (
     as_state,
     assert_as_accurate_as_torch,
@@ -107,9 +106,8 @@ def test_odd_sizes_are_padded_for_cublas(name, I, H, device, gemms, poisoned_mem
         monkeypatch.setattr(gemm, f"MIN_PADDED_{threshold}", 1)
     module = build(name, I, H, device, bidirectional=True)
     assert_right(module, *inputs_for(module, 3, 3))
-    assert {size for call in gemms for size in call.sizes if size % GEMM_ALIGN} == {
-        3 * 3
-    }  # only T * B may be unaligned
+    unaligned = {size for call in gemms for size in call.sizes if size * torch.float32.itemsize % 16}
+    assert unaligned == {3 * 3}  # which is T * B
 
 
 def test_strided_arguments_are_read_right_and_never_written(lstm):

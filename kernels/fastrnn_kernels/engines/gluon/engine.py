@@ -55,10 +55,11 @@ class Feed:
     K: int
     G: int
     N: int
-    rows: int = 64  # of a chunk, at most
+    rows: int  # of a chunk, at most
     columns: int  # that one program computes
     BK: int
     slices: int
+    buffers: int  # how many slices of each factor fit in shared memory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,6 +129,8 @@ class Gluon(CooperativeEngine):
         granule = WARP_ROWS * shape.warps
         rows = _pieces(shape.precision) * sum(gate_rows(shape, product, granule)["weight_rows"] for product in products)
         room = min(512, WARP_WEIGHTS * shape.warps // rows // granule * granule) if shape.tiles > 1 else shape.BH
+        if shape.BB > 8 and room * rows == WARP_WEIGHTS * shape.warps:  # more batch rows need registers of their own
+            room -= granule
         slices = [_slices(shape, each, room, warps_per_polled_row, bool(choices["backward"])) for each in products]
         layers = choices.get("layers", 1)
         config = GluonConfig(
@@ -141,7 +144,7 @@ class Gluon(CooperativeEngine):
             warps_per_tile_row=1 if (scales or shape.gathers) and shape.BH <= 64 else spare,
             warps_per_polled_row=warps_per_polled_row,
             layers=layers,
-            feed=_feed(shape, products[0], bool(choices["backward"])) if layers > 1 else None,
+            feed=_feed(shape, products[0], bool(choices["backward"]), choices["feed_buffers"]) if layers > 1 else None,
             **buffer_sizes(shape, slices),
         )
         return config, slices
@@ -151,8 +154,8 @@ class Gluon(CooperativeEngine):
         weights = sum(each.weight_rows * (each.K_padded - each.in_registers) * size for each in all_slices)
         operands = sum(BB * (each.weight_rows if backward else each.chunks[0].width) * size for each in all_slices)
         result = max(BB * each.weight_rows * 4 for each in all_slices)  # on its way between layouts
-        if feed := S.config.feed:  # three slices of each factor
-            result = max(result, 3 * (feed.rows + feed.columns) * feed.BK * S.cell.signature.dtype.itemsize)
+        if feed := S.config.feed:
+            result = max(result, feed.buffers * (feed.rows + feed.columns) * feed.BK * S.cell.signature.dtype.itemsize)
         # A slice for the registers passes through shared memory first, beside the weights of the products before it.
         passing = max(each.weight_rows * each.BK * 2 for each in all_slices)
         if len(all_slices) > 1:
@@ -191,11 +194,14 @@ def _pieces(precision: str) -> int:
     return 2 if precision == "fp32" else 1
 
 
-def _feed(shape: Shape, recurrent: Product, backward: bool) -> Feed:
+def _feed(shape: Shape, recurrent: Product, backward: bool, buffers: int) -> Feed:
     """Above the first layer, the input's weights have the shape of the recurrent ones."""
     G, N, K = (1, recurrent.K, recurrent.G * recurrent.N) if backward else (recurrent.G, recurrent.N, recurrent.K)
     BK = (256 if backward else 128) // (4 if shape.precision in FP32_PRECISIONS else 2)
-    return Feed(is_backward=backward, K=K, G=G, N=N, columns=next_power_of_2(G) * shape.BH, BK=BK, slices=cdiv(K, BK))
+    rows, columns = 32 if shape.BB == 1 else 64, next_power_of_2(G) * shape.BH
+    return Feed(
+        is_backward=backward, K=K, G=G, N=N, rows=rows, columns=columns, BK=BK, slices=cdiv(K, BK), buffers=buffers
+    )
 
 
 def _slices(shape: Shape, product: Product, room: int, warps_per_polled_row: int, backward: bool) -> Slices:

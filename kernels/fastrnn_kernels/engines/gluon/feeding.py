@@ -7,16 +7,28 @@ wait for those reports, and do cuBLAS's work for their own tiles: forward `wx = 
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 from ..._compat import async_load, commit_loads, constexpr_function, gl, gluon_jit, mma_v2, tl, wait_for_loads
 from ...device.matmul import round_to_tf32
 from .layouts import arange_2d, blocked
+from .mma import opaque_zero
+from .scaling import exponent
+
+
+class Chunk(NamedTuple):
+    first_row: Any  # among a sequence's T * B rows
+    steps: Any
+    B: Any
+    rows_left: Any  # how many batch rows there are from this group's first on
+    zero: Any  # each index adds it, or the compiler would keep the indices in registers during the steps
 
 
 @gluon_jit
 def report(steps_done, T, workspace, S: gl.constexpr):
     """Called after each step's stores."""
     is_last_layer = gl.program_id(2) == S.config.layers - 1
-    if ((steps_done % _chunk_steps(T, S) == 0) | (steps_done == T)) & ~is_last_layer:
+    if ((steps_done & (_chunk_steps(T, S) - 1) == 0) | (steps_done == T)) & ~is_last_layer:
         tl.debug_barrier()  # orders every thread's stores before the one thread's release
         own = _reports(gl.program_id(2), workspace, S) + gl.program_id(0)
         tl.atomic_xchg(own, steps_done, sem="release", scope="gpu")
@@ -25,24 +37,20 @@ def report(steps_done, T, workspace, S: gl.constexpr):
 @gluon_jit
 def feed(step, T, target, tile, workspace, S: gl.constexpr):
     """Called before a step's values are loaded from `target`. At the start of a chunk, it fills that chunk."""
-    if (step % _chunk_steps(T, S) == 0) & (step < T) & (gl.program_id(2) > 0):
+    if (step & (_chunk_steps(T, S) - 1) == 0) & (step < T) & (gl.program_id(2) > 0):
         steps = gl.minimum(_chunk_steps(T, S), T - step)
         _await_reports(step + steps, workspace, S)
         first = T - step - steps if S.config.feed.is_backward else step
-        chunk = (
-            tl.cast(first, gl.int64) * tile.B + tile.first_row,
-            steps,
-            tile.B,
-            (tile.B - tile.first_row).to(gl.int32),
-        )
+        first_row, rows_left = tl.cast(first, gl.int64) * tile.B + tile.first_row, tile.B - tile.first_row
+        chunk = Chunk(first_row, steps, tile.B, rows_left.to(gl.int32), opaque_zero() * 64)
         _store(_multiply(chunk, workspace, S), target, chunk, S)
         tl.debug_barrier()  # each thread loads what other threads stored
 
 
 @gluon_jit
 def _chunk_steps(T, S: gl.constexpr):
-    """Each chunk costs about five steps' time, and each layer starts one chunk after the layer before it."""
-    best = tl.sqrt(5.0 * T / (S.config.layers - 1)).to(gl.int32)
+    """A power of two near the best length, given that a chunk costs four steps' time and each layer lags by a chunk."""
+    best = exponent(tl.sqrt(8.0 * T / (S.config.layers - 1))).to(gl.float32, bitcast=True).to(gl.int32)
     return gl.minimum(gl.maximum(best, 4), S.config.feed.rows // S.shape.BB)
 
 
@@ -65,25 +73,26 @@ def _await_reports(steps, workspace, S: gl.constexpr):
 
 @gluon_jit
 def _multiply(chunk, workspace, S: gl.constexpr):
-    """Multiplies the chunk's rows by this tile's weights. Both come slice by slice, two ahead of the tensor cores."""
+    """Multiplies the chunk's rows by this tile's weights. Both come slice by slice, through rings of buffers."""
     dtype: gl.constexpr = workspace.feed_rows.dtype.element_ty
     ROWS: gl.constexpr = S.config.feed.rows
     COLUMNS: gl.constexpr = S.config.feed.columns
     BK: gl.constexpr = S.config.feed.BK
-    rows = gl.allocate_shared_memory(dtype, [3, ROWS, BK], _shared_layout(BK, dtype))
+    RING: gl.constexpr = S.config.feed.buffers
+    rows = gl.allocate_shared_memory(dtype, [RING, ROWS, BK], _shared_layout(BK, dtype))
     if S.config.feed.is_backward:
-        weights = gl.allocate_shared_memory(dtype, [3, BK, COLUMNS], _shared_layout(COLUMNS, dtype))
+        weights = gl.allocate_shared_memory(dtype, [RING, BK, COLUMNS], _shared_layout(COLUMNS, dtype))
     else:
-        weights = gl.allocate_shared_memory(dtype, [3, COLUMNS, BK], _shared_layout(BK, dtype))
-    for n in gl.static_range(2):
+        weights = gl.allocate_shared_memory(dtype, [RING, COLUMNS, BK], _shared_layout(BK, dtype))
+    for n in gl.static_range(RING - 1):
         _load_slice(n, rows, weights, chunk, workspace, S)
     product = gl.zeros((ROWS, COLUMNS), gl.float32, _product_layout(S))
     for n in range(S.config.feed.slices):
-        wait_for_loads(1)
+        wait_for_loads(RING - 2)
         tl.debug_barrier()  # every thread's copies have arrived, and every warp has finished the slice before
-        _load_slice(n + 2, rows, weights, chunk, workspace, S)
-        right = weights.index(n % 3) if S.config.feed.is_backward else weights.index(n % 3).permute((1, 0))
-        left, right = rows.index(n % 3).load(_factor_layout(0, dtype, S)), right.load(_factor_layout(1, dtype, S))
+        _load_slice(n + RING - 1, rows, weights, chunk, workspace, S)
+        right = weights.index(n % RING) if S.config.feed.is_backward else weights.index(n % RING).permute((1, 0))
+        left, right = rows.index(n % RING).load(_factor_layout(0, dtype, S)), right.load(_factor_layout(1, dtype, S))
         product = mma_v2(round_to_tf32(left, S), round_to_tf32(right, S), product)
     wait_for_loads(0)
     return product
@@ -96,24 +105,24 @@ def _load_slice(n, rows, weights, chunk, workspace, S: gl.constexpr):
     BK: gl.constexpr = S.config.feed.BK
     LAYOUT: gl.constexpr = _copy_layout(BK, rows.dtype, S)
     offsets, exists = _rows_of(chunk, LAYOUT, S)
-    k = n * BK + arange_2d(BK, 1, LAYOUT)
-    async_load(rows.index(n % 3), workspace.feed_rows + offsets * K + k, exists & (k < K), cache_modifier=".cg")
+    buffer, k = n % S.config.feed.buffers + chunk.zero, n * BK + chunk.zero + arange_2d(BK, 1, LAYOUT)
+    async_load(rows.index(buffer), workspace.feed_rows + offsets * K + k, exists & (k < K), cache_modifier=".cg")
     if S.config.feed.is_backward:
         ACROSS: gl.constexpr = _copy_layout(S.config.feed.columns, rows.dtype, S)
-        k = n * BK + arange_2d(BK, 0, ACROSS)
-        columns, exists = _columns_of(arange_2d(S.config.feed.columns, 1, ACROSS), S)
+        k = n * BK + chunk.zero + arange_2d(BK, 0, ACROSS)
+        columns, exists = _columns_of(chunk, 1, ACROSS, S)
         pointers = workspace.feed_weights + (k * S.config.feed.N + columns)
     else:
-        columns, exists = _columns_of(arange_2d(S.config.feed.columns, 0, LAYOUT), S)
+        columns, exists = _columns_of(chunk, 0, LAYOUT, S)
         pointers = workspace.feed_weights + (columns * K + k)
-    async_load(weights.index(n % 3), pointers, exists & (k < K), cache_modifier=".cg")
+    async_load(weights.index(buffer), pointers, exists & (k < K), cache_modifier=".cg")
     commit_loads()
 
 
 @gluon_jit
 def _store(product, target, chunk, S: gl.constexpr):
     rows, row_exists = _rows_of(chunk, _product_layout(S), S)
-    columns, exists = _columns_of(arange_2d(S.config.feed.columns, 1, _product_layout(S)), S)
+    columns, exists = _columns_of(chunk, 1, _product_layout(S), S)
     pointers = target + rows * (S.config.feed.G * S.config.feed.N) + columns
     gl.store(pointers, product.to(target.dtype.element_ty), row_exists & exists)
 
@@ -121,22 +130,23 @@ def _store(product, target, chunk, S: gl.constexpr):
 @gluon_jit
 def _rows_of(chunk, LAYOUT: gl.constexpr, S: gl.constexpr):
     """Where the chunk's rows lie among a sequence's T * B rows, and which of them exist."""
-    first, steps, B, rows_left = chunk
-    rows = arange_2d(S.config.feed.rows, 0, LAYOUT)
+    rows = chunk.zero + arange_2d(S.config.feed.rows, 0, LAYOUT)
     step, row = rows // S.shape.BB, rows % S.shape.BB
-    return first + (step * B + row), (step < steps) & (row < rows_left)
+    return chunk.first_row + (step * chunk.B + row), (step < chunk.steps) & (row < chunk.rows_left)
 
 
 @gluon_jit
-def _columns_of(n, S: gl.constexpr):
+def _columns_of(chunk, DIM: gl.constexpr, LAYOUT: gl.constexpr, S: gl.constexpr):
     """Where the product's columns lie in a row of the target, and which of them exist."""
+    n = chunk.zero + arange_2d(S.config.feed.columns, DIM, LAYOUT)
     gate, unit = n // S.shape.BH, gl.program_id(0) * S.shape.BH + n % S.shape.BH
     return gate * S.config.feed.N + unit, (gate < S.config.feed.G) & (unit < S.config.feed.N)
 
 
 @constexpr_function
 def _product_layout(S):
-    return gl.NVMMADistributedLayout([2, 0], [4, int(S.shape.warps) // 4], [16, 8])
+    tall = int(S.config.feed.rows) // 16
+    return gl.NVMMADistributedLayout([2, 0], [tall, int(S.shape.warps) // tall], [16, 8])
 
 
 @constexpr_function

@@ -63,14 +63,17 @@ def _fastest(engine: Gluon, plan: Plan, B: int, layers: int, gpu: Gpu, backward:
         shape, groups = alone.shape, cdiv(B, alone.shape.BB)
         if shape.BB > 8 or shape.tiles == 1 or layers * groups * shape.programs > gpu.multiprocessors:
             continue
-        S = engine.spec(plan.recurrence, shape.BB, shape.BH, shape.warps, backward=backward, layers=layers)
-        if S.config.feed.columns <= 128 and engine.shared_bytes(S, backward) <= gpu.shared_bytes:
-            offers.append((Launch(S, groups), step_time))
+        for buffers in 6, 3:
+            choices = {"backward": backward, "layers": layers, "feed_buffers": buffers}
+            S = engine.spec(plan.recurrence, shape.BB, shape.BH, shape.warps, **choices)
+            if S.config.feed.columns <= 128 and engine.shared_bytes(S, backward) <= gpu.shared_bytes:
+                offers.append((Launch(S, groups), step_time))
+                break
     return min(offers, key=lambda offer: _pass_time(offer[0].spec, offer[1], LENGTHS[2], layers), default=None)
 
 
 def _pass_time(S: Spec, step_time: float, T: int, layers: int) -> float:
     feed, size = S.config.feed, S.cell.signature.dtype.itemsize
-    steps = min(math.sqrt(5 * T / (layers - 1)), feed.rows // S.shape.BB)  # of a chunk, as in feeding.py
+    steps = min(math.sqrt(4 * T / (layers - 1)), feed.rows // S.shape.BB)  # of a chunk, as in feeding.py
     chunk_time = steps * step_time + 2 + (feed.rows + feed.columns) * feed.K * size / (45 * KB)
     return float((T / steps + layers - 1) * chunk_time)

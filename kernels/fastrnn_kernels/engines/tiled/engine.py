@@ -159,8 +159,10 @@ class Tiled(CooperativeEngine):
 
 
 def _suits(tiling: Tiling, team: int, recurrence: Recurrence, gpu: Gpu, backward: bool) -> bool:
-    """Whether the GPU has the instructions for a tiling, and a thread has the registers."""
+    """Whether the GPU has the instructions and the room for a tiling, and a thread has the registers."""
     if 16 * tiling.warps > tiling.BB and gpu.capability != 90:
+        return False
+    if tiling.programs_per_multiprocessor > 1 and gpu.has_reserved:
         return False
     units = tiling.BB * tiling.BH // (32 * tiling.warps)
     accumulators, limit = (units * team, 32) if backward else (units * recurrence.gates_padded, 64)
