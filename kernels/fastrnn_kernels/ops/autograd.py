@@ -94,7 +94,7 @@ def _forward(plan: Plan | None, config: LayerConfig, inputs: Tensors, save: bool
 def _planned(config: LayerConfig, inputs: Sequence[Any]) -> Plan:
     directions = _directions(inputs)
     x, weights, layers = inputs[0], directions[0].weights, len(directions) // config.directions
-    return layer.plan_stack(layer.plan_layer(config, x, weights), config, weights, *x.shape[:2], layers)
+    return layer.plan_stack(layer.plan_layer(config, x, weights), config, weights, x.shape[0], x.shape[1], layers)
 
 
 def _run(build: Build, plan: Plan, config: LayerConfig, tensors: list[Any], *settings: Hashable) -> list[Any]:

@@ -4,19 +4,20 @@ The kernels compute the input's matmul, and its gradient, for every layer but th
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
 from ..arguments import Direction, Weights
 from ..cells.compiled import with_names
-from ..runtime.prepared import PassBuilder, Ref, Refs
+from ..runtime.prepared import Part, PassBuilder, Ref, Refs
 from . import buffers, layer
 from .layer import NO_NORM, Kept, Layer, States
 
 
 def forward(
     builder: PassBuilder, first: Layer, x: Ref, states: Sequence[States], directions: Sequence[Direction], save: bool
-) -> tuple[list[Ref], list[Kept]]:
+) -> tuple[list[Any], list[Kept]]:
     """Returns each layer's y, and what the backward pass needs if `save` is set."""
     (plan, config, B, _), cell = first, first.plan.recurrence.cell
     own, ys = with_names(cell, config, directions[0].weights), [_new_y(builder, first) for _ in directions]
@@ -36,7 +37,7 @@ def forward(
 def backward(
     builder: PassBuilder,
     layers: Sequence[Layer],
-    dy: Ref | None,
+    dy: Ref | Part | None,
     xs: Sequence[Ref],
     states: Sequence[States],
     directions: Sequence[Direction],

@@ -71,7 +71,16 @@ def test_a_plan_uses_only_the_multiprocessors_that_it_may(in_context, reserved, 
     monkeypatch.setenv("FASTRNN_RESERVED_SMS", reserved)
     forward = planner.plan(recurrence_of("lstm", 256, "fp16"), 128, CUDA).forward
     assert gpus.available(CUDA).multiprocessors == left
-    assert left / 2 < forward.spec.shape.programs * forward.grid_rows <= left
+    programs = forward.spec.shape.programs * forward.grid_rows
+    assert left / 2 < programs <= left * forward.spec.config.programs_per_multiprocessor
+
+
+def test_programs_do_not_share_multiprocessors_while_some_are_reserved(h100, monkeypatch):
+    """The GPU would spread them over the reserved ones first."""
+    recurrence = recurrence_of("gru", 256, "fp16")
+    assert planner.plan(recurrence, 4096, CUDA).forward.spec.config.programs_per_multiprocessor == 2
+    monkeypatch.setenv("FASTRNN_RESERVED_SMS", "4")
+    assert planner.plan(recurrence, 4096, CUDA).forward.spec.config.programs_per_multiprocessor == 1
 
 
 @pytest.mark.parametrize("reserved", ["-1", "many", "1.5", "132"])

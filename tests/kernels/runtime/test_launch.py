@@ -5,7 +5,7 @@ import torch
 
 from fastrnn_kernels import _compat
 from fastrnn_kernels.runtime import cublas, gemm, launch, prepared
-from tests.kernels.helpers import as_state, assert_right, build, inputs_for, run
+from tests.kernels.helpers import as_state, assert_as_accurate_as_torch, assert_right, build, inputs_for, run
 from tests.kernels.stub_driver import GPUS, STREAM, StubCublas, pretend
 
 pytest.importorskip("triton")
@@ -104,16 +104,18 @@ def test_gemms(a_transposed, b_transposed, torch_binds_a_workspace, stub_cublas,
     assert stub_cublas.workspace is None  # the handle must not keep memory that has been freed
 
 
-@pytest.mark.parametrize("in_pieces", [False, True])
-def test_a_linear_map_s_gemms_at_each_length_in_a_gpu_s_pass(in_pieces, stub_cublas, monkeypatch):
-    """The last length is padded. In pieces, the last piece of its rows is not."""
+@pytest.mark.parametrize(("precision", "in_pieces"), [("fp32", False), ("fp32", True), ("tf32", False)])
+def test_a_linear_map_s_gemms_at_each_length_in_a_gpu_s_pass(precision, in_pieces, stub_cublas, monkeypatch):
+    """The last length is padded, and in TF32 transposed. In pieces, the last piece of its rows is not padded."""
+    monkeypatch.setattr(cublas, "prefers_transposed", lambda device: True)
     for threshold, value in ("WORK", 1), ("ROWS", 100), ("USES", 1):
         monkeypatch.setattr(gemm, f"MIN_PADDED_{threshold}", value)
+        monkeypatch.setattr(gemm, f"MIN_TRANSPOSED_{threshold}", 1000 if threshold == "WORK" else value)
     allocator = _compat.allocator
     monkeypatch.setattr(_compat, "allocator", lambda device, **options: allocator(-1, **options))
     builder = prepared.PassBuilder([True] * 3, 0, False)
     (x, weight, d), M = builder.inputs, builder.rows(2)
-    linear = gemm.Linear(builder, 5, 3, 8, torch.float32, "fp32")
+    linear = gemm.Linear(builder, 5, 3, 8, torch.float32, precision)
     results = [builder.sequence(2, 8, torch.float32), builder.sequence(2, 3, torch.float32)]
     results.append(builder.empty((5, 3), torch.float32))
     linear.forward(builder, x, weight, results[0], M)
@@ -127,6 +129,7 @@ def test_a_linear_map_s_gemms_at_each_length_in_a_gpu_s_pass(in_pieces, stub_cub
         expected = x @ weight.T, d @ weight, d.flatten(0, 1).T @ x.flatten(0, 1)
         torch.testing.assert_close((y[..., :5], dx, d_weight), expected, rtol=0, atol=0)
     assert [call.math_mode for call in stub_cublas.calls] == [cublas._REDUCE_IN_FP32] * (6 + in_pieces)
+    assert stub_cublas.transposed == [(8, 4), (540, 4)] * (precision == "tf32")
 
 
 def test_a_gemm_past_32_bit_sizes_is_refused(stub_cublas):
@@ -134,6 +137,12 @@ def test_a_gemm_past_32_bit_sizes_is_refused(stub_cublas):
     with pytest.raises(ValueError, match=r"below 2\*\*31.*T \* B"):
         multiply(cublas.take_handle(), one, False, 1, one, False, 1, one, 1, 2**31, 1, 1, False)
     assert not stub_cublas.calls
+
+
+@pytest.mark.gpu
+def test_tf32_gradients_from_transposed_factors_are_as_accurate_as_the_loop_s():
+    module = build("lstm", 516, 512, "cuda", "tf32")
+    assert_as_accurate_as_torch(module, "tf32", *inputs_for(module, 66, 64))
 
 
 @pytest.mark.gpu
