@@ -159,5 +159,23 @@ def test_the_gluon_tilings_in_strict_fp32(rows, BB, H, force_gluon_tiling):
     assert_as_accurate_as_torch(module, "fp32", *inputs_for(module, 12, BB + 1))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rows", "BB", "H", "proj_size", "precision"),
+    [
+        (128, 16, 1024, 512, "tf32"),
+        (128, 32, 250, 77, "fp16"),
+        (256, 8, 300, 130, "bf16"),
+        (128, 4, 1000, 500, "fp16"),
+        (64, 8, 300, 100, "fp32"),
+    ],
+)
+def test_a_projection_with_too_few_rows_for_all_warps(rows, BB, H, proj_size, precision, force_gluon_tiling):
+    force_gluon_tiling(partial(has_tiling, rows, BB))
+    module = build("lstm", 24, H, "cuda", precision, proj_size=proj_size)
+    x, states = inputs_for(module, 12, BB + 1)
+    assert_as_accurate_as_torch(module, precision, x, states, loop_dtype=torch.float16 if precision == "tf32" else None)
+
+
 def has_tiling(rows, BB, S):
     return S.shape.BB == BB and (S.products[0].slices.weight_rows == rows if rows else S.shape.tiles == 1)

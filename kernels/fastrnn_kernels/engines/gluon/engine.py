@@ -27,6 +27,7 @@ WARP_WEIGHTS = 8192  # this many 16-bit weights fill half of a warp's registers
 REGISTER_WEIGHTS = 8 * WARP_WEIGHTS  # and this many half of a multiprocessor's
 FP32_PRECISIONS = ("tf32", "fp32")
 WARP_ROWS = 16  # each warp multiplies at least this many rows of the weights
+WGMMA_ROWS = 4 * WARP_ROWS
 
 
 class Chunk(NamedTuple):
@@ -42,6 +43,7 @@ class Chunk(NamedTuple):
 class GluonSlices(Slices):
     BK: int  # the greatest width of a slice
     in_registers: int  # how many of the weights' columns stay in registers
+    warps_per_row: int  # how many multiply the same weights, where a product has too few rows to give each warp its own
     widths: tuple[int, ...]  # the columns are cut into slices whose widths are powers of two
     starts: tuple[int, ...]
     chunks: tuple[Chunk, ...]
@@ -125,13 +127,13 @@ class Gluon(CooperativeEngine):
         # which a single warp does without a barrier.
         scales, spare = shape.precision in FP32_PRECISIONS, max(1, shape.warps // shape.BB)
         warps_per_polled_row = 1 if scales else spare
-        # The products share the registers, in whole slices of the backward pass.
-        granule = WARP_ROWS * shape.warps
-        rows = _pieces(shape.precision) * sum(gate_rows(shape, product, granule)["weight_rows"] for product in products)
-        room = min(512, WARP_WEIGHTS * shape.warps // rows // granule * granule) if shape.tiles > 1 else shape.BH
-        if shape.BB > 8 and room * rows == WARP_WEIGHTS * shape.warps:  # more batch rows need registers of their own
-            room -= granule
-        slices = [_slices(shape, each, room, warps_per_polled_row, bool(choices["backward"])) for each in products]
+        # More batch rows need registers of their own. A product with more gates makes better use of the others.
+        room = WARP_WEIGHTS * shape.warps * (3 if shape.BB > 8 else 4) // 4
+        by_index: dict[int, GluonSlices] = {}
+        for product in sorted(products, key=lambda product: -product.G):
+            own = by_index[product.index] = _slices(shape, product, room, warps_per_polled_row, choices["backward"])
+            room -= own.in_registers * _column_size(shape, own.weight_rows, own.warps_per_row)
+        slices: list[Slices] = [by_index[product.index] for product in products]
         layers = choices.get("layers", 1)
         config = GluonConfig(
             needs_sync=shape.needs_sync,
@@ -157,10 +159,8 @@ class Gluon(CooperativeEngine):
         if feed := S.config.feed:
             result = max(result, feed.buffers * (feed.rows + feed.columns) * feed.BK * S.cell.signature.dtype.itemsize)
         # A slice for the registers passes through shared memory first, beside the weights of the products before it.
-        passing = max(each.weight_rows * each.BK * 2 for each in all_slices)
-        if len(all_slices) > 1:
-            return int(weights + operands + max(result, passing) + 2 * KB)
-        return int(max(weights + operands + result + 2 * KB, passing))
+        first, *later = [each.weight_rows * min(each.BK, each.in_registers) * 2 for each in all_slices]
+        return int(max(weights + operands + max([result, *later]) + 2 * KB, first))
 
     def workspace(self, planned: Launch, like: Tensor, backward: bool) -> Workspace:
         """The buffers start as zeros, which no step's phase bit matches (see polling.py)."""
@@ -204,22 +204,37 @@ def _feed(shape: Shape, recurrent: Product, backward: bool, buffers: int) -> Fee
     )
 
 
-def _slices(shape: Shape, product: Product, room: int, warps_per_polled_row: int, backward: bool) -> Slices:
-    """`room` is the number of columns that may stay in registers."""
-    rows, columns = gate_rows(shape, product, WARP_ROWS * shape.warps), product.K
+def _column_size(shape: Shape, weight_rows: int, warps_per_row: int) -> int:
+    """How many 16-bit numbers the warps hold, or load, for one column of the weights."""
+    return _pieces(shape.precision) * weight_rows * warps_per_row
+
+
+def _slices(shape: Shape, product: Product, room: int, warps_per_polled_row: int, backward: int) -> GluonSlices:
+    """`room` is the number of 16-bit weights that may stay in registers."""
+    granule, columns = WARP_ROWS * shape.warps, product.K  # a slice of the gradient needs 16 units a warp
+    # Backward, the weights' rows are summed over, so any number will do.
+    rows = gate_rows(shape, product, WGMMA_ROWS if shape.BB > 8 and not backward else 1)
+    warps_per_row = 1 if backward else max(1, granule // rows["weight_rows"])
     if shape.tiles > 1:
         BK = 32 * shape.warps if backward or shape.BB > 8 else 64  # backward, 32 units a warp give 16-byte stores
     elif backward:  # the slices cut the sum, which runs over the gates' units
         BK, columns = 64 // rows["gates_padded"], product.N
     else:
         BK = 64
-    K_padded = round_up(columns, min(BK, WARP_ROWS * shape.warps))  # a slice of the gradient needs 16 units a warp
-    in_registers = min(room, K_padded)
+    K_padded = round_up(columns, min(BK, granule))
+    fitting = room // _column_size(shape, rows["weight_rows"], warps_per_row) // granule * granule
+    in_registers = min(fitting if shape.tiles > 1 else shape.BH, K_padded)
     widths = power_of_2_slices(0, in_registers, BK) + power_of_2_slices(in_registers, K_padded, BK)
     chunks = _chunks(shape, widths, warps_per_polled_row) if shape.tiles > 1 else (Chunk(0, shape.BH, 0, len(widths)),)
-    starts = slice_starts(widths)
     return GluonSlices(
-        **rows, K_padded=K_padded, BK=BK, in_registers=in_registers, widths=widths, starts=starts, chunks=chunks
+        **rows,
+        K_padded=K_padded,
+        BK=BK,
+        in_registers=in_registers,
+        warps_per_row=warps_per_row,
+        widths=widths,
+        starts=slice_starts(widths),
+        chunks=chunks,
     )
 
 
@@ -255,9 +270,8 @@ def _time_with_exchange(P: ProductSpec, backward: bool) -> float:
     """
     shape, K, scales = P.shape, P.product.K, bool(P.config.scales)
     in_shared = max(0, K - P.slices.in_registers)
-    weights, shared = (
-        float(P.config.pieces * P.slices.weight_rows) * columns / REGISTER_WEIGHTS for columns in (K, in_shared)
-    )
+    column_size = _column_size(shape, P.slices.weight_rows, P.slices.warps_per_row)
+    weights, shared = (column_size * int(columns) / REGISTER_WEIGHTS for columns in (K, in_shared))
     exchanged, units = shape.BB * K / 4096, _units_per_thread(P)
     if backward:
         time = 0.15 + 0.41 * weights + 0.31 * shared + 0.62 * exchanged + 0.43 * units + shape.tiles / 70

@@ -45,22 +45,25 @@ def weight_load_layout(columns, dtype, P):
 
 
 @constexpr_function
-def product_layout(S):
+def product_layout(P):
     """The accumulator: each warp has 16 weight rows, and each thread has 2 batch columns of rows g and g + 8."""
-    version, shape = (3, [16, int(S.shape.BB), 16]) if S.config.uses_wgmma else (2, [16, 8])
-    return gl.NVMMADistributedLayout(version=[version, 0], warps_per_cta=[int(S.shape.warps), 1], instr_shape=shape)
+    sharing = int(P.slices.warps_per_row)
+    version, shape = (3, [16, int(P.shape.BB) // sharing, 16]) if P.config.uses_wgmma else (2, [16, 8])
+    warps = [int(P.shape.warps) // sharing, sharing]
+    return gl.NVMMADistributedLayout(version=[version, 0], warps_per_cta=warps, instr_shape=shape)
 
 
 @constexpr_function
-def operand_layout(side, S):
-    return gl.DotOperandLayout(side, product_layout(S), 2)
+def operand_layout(side, P):
+    return gl.DotOperandLayout(side, product_layout(P), 2)
 
 
 @constexpr_function
 def shared_layout(shape, dtype, S):
     if S.config.uses_wgmma:
         return gl.NVMMASharedLayout.get_default_for(shape, dtype)
-    return gl.SwizzledSharedLayout(8, 1, 8, [1, 0])
+    rows_per_line = max(1, 64 // int(shape[1]))  # shared memory's banks span 128 bytes
+    return gl.SwizzledSharedLayout(8, rows_per_line, 8 // rows_per_line, [1, 0])
 
 
 @constexpr_function
