@@ -1,5 +1,7 @@
 """What the planner picks for real GPUs compiles for them, and fits their shared and tensor memory. No GPU is needed."""
 
+import re
+
 import pytest
 import torch
 
@@ -126,6 +128,13 @@ def test_polled_words_are_written_by_relaxed_stores(monkeypatch):
     for kernel in compile_for(GPUS["H100"], "lstm", "fp16", 64, 512, monkeypatch)[1]:
         ptx = kernel.asm["ptx"]
         assert "ld.relaxed.gpu" in ptx and "st.relaxed.gpu" in ptx and "st.global.cg" not in ptx
+
+
+def test_the_tiled_engine_s_warps_all_finish_a_product_before_any_goes_on(monkeypatch, force_engine):
+    force_engine("tiled")
+    for kernel in compile_for(GPUS["H100"], "tanh", "tf32", 64, 128, monkeypatch)[1]:
+        after_last_product = kernel.asm["ptx"].rpartition("wgmma.wait_group")[2]
+        assert re.search(r"^\s*([a-z]+)\.", after_last_product, re.MULTILINE)[1] in ("bar", "barrier")
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,8 @@ def multiply(weights, operand, ROW_WIDTH: gl.constexpr, height, width, workspace
             product = _multiply_slice(n, 0, product, ring, source, weights, workspace, P)
     if P.config.uses_wgmma:
         product = warpgroup_mma_wait(0, deps=[product])
+        # The compiler reuses the ring's memory from here on, and a slower warp's wgmma may still be reading it.
+        tl.debug_barrier()
     return product
 
 
