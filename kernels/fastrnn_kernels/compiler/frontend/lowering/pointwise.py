@@ -132,7 +132,8 @@ def _elu(x: Term, alpha: float = 1, scale: float = 1, input_scale: float = 1) ->
 
 def _gelu(x: Term, approximate: str = "none") -> Term:
     if approximate == "tanh":
-        return x * 0.5 * (apply("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+        # (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel for a negative u.
+        return x * apply("sigmoid", (x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
     return x * 0.5 * (apply("erf", x * math.sqrt(0.5)) + 1)
 
 
