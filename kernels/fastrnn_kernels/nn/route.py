@@ -65,7 +65,7 @@ def route(module: RecurrentBase, call: Call, config: LayerConfig, weights: Weigh
         return Choice(CUDNN, f"cuDNN is faster than the kernels for {'a single step of ' * one_step}{size}")
     if is_one_stack := _runs_as_one_stack(module, call.x, weights):
         T = call.x.shape[0] if call.packed is None else len(call.packed.batch_sizes)
-        plan = layer.plan_stack(plan, config, weights, T, call.batch, module.num_layers)
+        plan = layer.plan_stack(plan, config, weights, T, call.batch, module.num_layers, _is_trained(call.x, weights))
     return Choice(plan.backend, plan.reason, plan, None, is_one_stack)
 
 

@@ -68,7 +68,7 @@ class FusedLayers(torch.autograd.Function):
         _compat.release_saved_tensors(ctx)  # unless the graph is retained, only `saved` holds them now
         saved = contiguous(saved)  # a hook may give back a saved tensor with other strides
         in_place = not _compat.graph_is_retained()
-        plan = ctx.plan or _planned(ctx.config, saved[: len(needed)])
+        plan = ctx.plan or _planned(ctx.config, saved[: len(needed)], True)
         return None, None, *_run(_build_backward, plan, ctx.config, saved, needed, in_place)
 
 
@@ -91,10 +91,10 @@ def _forward(plan: Plan | None, config: LayerConfig, inputs: Tensors, save: bool
     return _run(_build_forward, plan, config, list(inputs), save)
 
 
-def _planned(config: LayerConfig, inputs: Sequence[Any]) -> Plan:
+def _planned(config: LayerConfig, inputs: Sequence[Any], save: bool) -> Plan:
     directions = _directions(inputs)
     x, weights, layers = inputs[0], directions[0].weights, len(directions) // config.directions
-    return layer.plan_stack(layer.plan_layer(config, x, weights), config, weights, x.shape[0], x.shape[1], layers)
+    return layer.plan_stack(layer.plan_layer(config, x, weights), config, weights, x.shape[0], x.shape[1], layers, save)
 
 
 def _run(build: Build, plan: Plan, config: LayerConfig, tensors: list[Any], *settings: Hashable) -> list[Any]:
@@ -153,7 +153,8 @@ _CONFIG = (
 )
 def _forward_op(inputs: Sequence[Any], *settings: Any) -> list[Tensor]:
     config, save = LayerConfig(*settings[:-1]), settings[-1]
-    return with_placeholders(_run(_build_forward, _planned(config, inputs), config, list(inputs), save), inputs[0])
+    plan = _planned(config, inputs, save)
+    return with_placeholders(_run(_build_forward, plan, config, list(inputs), save), inputs[0])
 
 
 @_forward_op.register_fake
@@ -168,7 +169,7 @@ def _(inputs: Sequence[Any], *settings: Any) -> list[Tensor]:
 )
 def _backward_op(saved: Sequence[Any], *settings: Any) -> list[Tensor]:
     config, needed = LayerConfig(*settings[:-1]), tuple(settings[-1])
-    plan = _planned(config, saved[: len(needed)])
+    plan = _planned(config, saved[: len(needed)], True)
     return with_placeholders(_run(_build_backward, plan, config, contiguous(saved), needed, False), saved[0])
 
 

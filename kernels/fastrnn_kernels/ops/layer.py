@@ -62,12 +62,12 @@ def plan_layer(config: LayerConfig, x: Tensor, weights: Weights) -> Plan:
     return planner.plan(describe(config, weights, x.dtype, x.is_cuda), x.shape[1], x.device)
 
 
-def plan_stack(plan: Plan, config: LayerConfig, weights: Weights, T: int, B: int, layers: int) -> Plan:
+def plan_stack(plan: Plan, config: LayerConfig, weights: Weights, T: int, B: int, layers: int, save: bool) -> Plan:
     """The plan of a wavefront, if that is faster than running `plan` for each layer in turn."""
     if layers == 1 or weights.gain_ih is not None or config.outputs_every_state:
         return plan
     wavefront = plan_wavefront(plan, B, layers)
-    return wavefront.plan if wavefront and T >= wavefront.min_steps else plan
+    return wavefront.plan if wavefront and wavefront.suits(T, save) else plan
 
 
 def forward(

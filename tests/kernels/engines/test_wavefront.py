@@ -45,6 +45,22 @@ def test_what_runs_layer_by_layer(precision, B, H, layers, directions):
     assert wavefront_of(precision, B, H, layers, directions=directions) is None
 
 
+def test_a_wavefront_that_only_saves_launches_is_left_out_of_long_sequences():
+    saves_launches, overlaps_steps = wavefront_of("fp16", 128, 64, 2), wavefront_of("fp16", 1, 512, 2)
+    assert saves_launches.suits(32, True) and not saves_launches.suits(4096, True)
+    assert overlaps_steps.suits(10**6, True)
+
+
+def test_long_inference_goes_layer_by_layer_to_save_memory(monkeypatch):
+    pretend(GPUS["H100"], "fp16", monkeypatch)
+    module = build("lstm", 8, 256, "cpu", "fp16", num_layers=8)
+    x = inputs_for(module, 10_000, 8)[0]
+    assert "8 layers run at once" in fk.explain(module, x).reason
+    with torch.no_grad():
+        assert "at once" not in fk.explain(module, x).reason
+        assert "8 layers run at once" in fk.explain(module, x[:1000]).reason
+
+
 @pytest.mark.parametrize(
     ("gpu", "name", "precision"),
     [("H100", "lstm", "fp16"), pytest.param("RTX 4090", "gru", "tf32", marks=pytest.mark.slow)],

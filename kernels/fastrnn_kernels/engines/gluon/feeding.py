@@ -16,12 +16,14 @@ from .mma import opaque_zero
 from .scaling import exponent
 
 
-class Chunk(NamedTuple):
+class ChunkRows(NamedTuple):
     first_row: Any  # among a sequence's T * B rows
     steps: Any
     B: Any
     rows_left: Any  # how many batch rows there are from this group's first on
-    zero: Any  # each index adds it, or the compiler would keep the indices in registers during the steps
+    # Each index adds it, or the compiler would keep the indices in registers during the steps. It is a known multiple
+    # of 64, so that the copies stay aligned.
+    zero: Any
 
 
 @gluon_jit
@@ -42,7 +44,7 @@ def feed(step, T, target, tile, workspace, S: gl.constexpr):
         _await_reports(step + steps, workspace, S)
         first = T - step - steps if S.config.feed.is_backward else step
         first_row, rows_left = tl.cast(first, gl.int64) * tile.B + tile.first_row, tile.B - tile.first_row
-        chunk = Chunk(first_row, steps, tile.B, rows_left.to(gl.int32), opaque_zero() * 64)
+        chunk = ChunkRows(first_row, steps, tile.B, rows_left.to(gl.int32), opaque_zero() * 64)
         _store(_multiply(chunk, workspace, S), target, chunk, S)
         tl.debug_barrier()  # each thread loads what other threads stored
 
@@ -50,6 +52,7 @@ def feed(step, T, target, tile, workspace, S: gl.constexpr):
 @gluon_jit
 def _chunk_steps(T, S: gl.constexpr):
     """A power of two near the best length, given that a chunk costs four steps' time and each layer lags by a chunk."""
+    # The best length is sqrt(4 T / (layers - 1)). A factor of sqrt(2) makes rounding down give the nearest power.
     best = exponent(tl.sqrt(8.0 * T / (S.config.layers - 1))).to(gl.float32, bitcast=True).to(gl.int32)
     return gl.minimum(gl.maximum(best, 4), S.config.feed.rows // S.shape.BB)
 
@@ -63,6 +66,7 @@ def _reports(layer, workspace, S: gl.constexpr):
 @gluon_jit
 def _await_reports(steps, workspace, S: gl.constexpr):
     """Each thread waits for one program. A wait traps after `max_spins` polls."""
+    gl.static_assert(S.shape.programs <= 32 * S.shape.warps)
     programs = gl.minimum(
         arange_2d(32 * S.shape.warps, 1, blocked(1024, S.shape.warps, S.shape.warps)), S.shape.programs - 1
     )

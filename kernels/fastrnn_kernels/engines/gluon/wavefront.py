@@ -10,18 +10,25 @@ from typing import NamedTuple
 
 from ...device.spec import Spec
 from ...planning.gpu import Gpu
-from ...sizes import GEMM_ALIGN, KB, cdiv
+from ...sizes import GEMM_ALIGN, KB, MB, cdiv
 from ..engine import Launch, Plan
 from .engine import Gluon
 
 MAX_LAYERS = 8  # a kernel takes the tensors of all layers as arguments, and is compiled for their number
-LENGTHS = 32, 64, 128, 256, 512  # at which the two ways are compared
+LENGTHS = 32, 64, 128, 256, 512, 1024, 2048, 4096  # at which the two ways are compared
+LAYER_OVERHEAD = 30  # the launches and GEMMs of a layer that runs alone
 MIN_GAIN = 1.15
+MAX_EXTRA_BYTES = 1024 * MB  # in inference, where layers that run in turn would hold only one layer's sequences
 
 
 class Wavefront(NamedTuple):
     plan: Plan
-    min_steps: int  # a shorter sequence is faster layer by layer
+    min_steps: int  # outside these lengths, a wavefront gains too little
+    max_steps: float
+    max_inference_steps: int
+
+    def suits(self, T: int, is_trained: bool) -> bool:
+        return self.min_steps <= T <= self.max_steps and (is_trained or T <= self.max_inference_steps)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -34,18 +41,28 @@ def plan_wavefront(plan: Plan, B: int, layers: int) -> Wavefront | None:
     if not passes[0] or not passes[1]:
         return None
     (forward, forward_time), (backward, backward_time) = passes[0], passes[1]
-    for T in LENGTHS:
-        together = _pass_time(forward.spec, forward_time, T, layers) + _pass_time(
-            backward.spec, backward_time, T, layers
-        )
-        if MIN_GAIN * together <= layers * (T * plan.microseconds + 30):  # each layer also has its launches and GEMMs
-            shape = forward.spec.shape
-            reason = (
-                f"{layers} layers run at once, each forward in {shape.programs} x {forward.grid_rows} programs of "
-                f"{shape.BH} units and {shape.BB} batch rows, whose recurrent weights {engine.weights_location}"
-            )
-            return Wavefront(Plan(forward, backward, recurrence, together / (T * layers), reason), T)
-    return None
+
+    def together(T: int) -> float:
+        return _pass_time(forward.spec, forward_time, T, layers) + _pass_time(backward.spec, backward_time, T, layers)
+
+    gaining = [T for T in LENGTHS if MIN_GAIN * together(T) <= layers * (T * plan.microseconds + LAYER_OVERHEAD)]
+    if not gaining:
+        return None
+    shortest, longest, shape = gaining[0], gaining[-1], forward.spec.shape
+    reason = (
+        f"{layers} layers run at once, each forward in {shape.programs} x {forward.grid_rows} programs of "
+        f"{shape.BH} units and {shape.BB} batch rows, whose recurrent weights {engine.weights_location}"
+    )
+    stacked = Plan(forward, backward, recurrence, together(longest) / (longest * layers), reason)
+    max_steps = math.inf if longest == LENGTHS[-1] else longest
+    return Wavefront(stacked, shortest, max_steps, MAX_EXTRA_BYTES // ((layers - 1) * B * _inference_bytes(plan)))
+
+
+def _inference_bytes(plan: Plan) -> int:
+    """What a layer holds for one batch row of one step: wx, y and the operands."""
+    cell = plan.recurrence.cell
+    operands = sum(product.row_width for product in cell.products)
+    return (cell.buffers[0].row_width + cell.outputs.items[0].row_width + operands) * cell.signature.dtype.itemsize
 
 
 def _can_feed(plan: Plan) -> bool:
@@ -74,6 +91,7 @@ def _fastest(engine: Gluon, plan: Plan, B: int, layers: int, gpu: Gpu, backward:
 
 def _pass_time(S: Spec, step_time: float, T: int, layers: int) -> float:
     feed, size = S.config.feed, S.cell.signature.dtype.itemsize
-    steps = min(math.sqrt(4 * T / (layers - 1)), feed.rows // S.shape.BB)  # of a chunk, as in feeding.py
+    # The best length of a chunk. feeding.py takes the power of two that is nearest to it.
+    steps = min(math.sqrt(4 * T / (layers - 1)), feed.rows // S.shape.BB)
     chunk_time = steps * step_time + 2 + (feed.rows + feed.columns) * feed.K * size / (45 * KB)
     return float((T / steps + layers - 1) * chunk_time)

@@ -160,7 +160,7 @@ class Tiled(CooperativeEngine):
 
 def _suits(tiling: Tiling, team: int, recurrence: Recurrence, gpu: Gpu, backward: bool) -> bool:
     """Whether the GPU has the instructions and the room for a tiling, and a thread has the registers."""
-    if 16 * tiling.warps > tiling.BB and gpu.capability != 90:
+    if 16 * tiling.warps > tiling.BB and gpu.capability != 90:  # warps that share a batch row need wgmma
         return False
     if tiling.programs_per_multiprocessor > 1 and gpu.has_reserved:
         return False

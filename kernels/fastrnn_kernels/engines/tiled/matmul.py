@@ -112,9 +112,10 @@ def _agree_on_scales(blocks, workspace, sync_step, P: gl.constexpr):
         largest = gl.maximum(largest, exponent(blocks[n]))
     largest = gl.convert_layout(gl.max(largest, 1), gl.SliceLayout(1, LAYOUT))[:, None].to(gl.float32, bitcast=True)
     inverses = _scales_buffer(workspace, sync_step, P) + arange_2d(BB, 0, LAYOUT)
-    store_relaxed(inverses + (own_tile(P) + 1) * BB, with_phase(largest, sync_step), 1, 1, 3)
+    DUPLICATES: gl.constexpr = LAYOUT.threads_per_warp[1] - 1  # the threads that share a row hold the same exponent
+    store_relaxed(inverses + (own_tile(P) + 1) * BB, with_phase(largest, sync_step), 1, 1, DUPLICATES)
     senders = gl.minimum(arange_2d(P.config.polled_tiles, 1, LAYOUT), P.shape.tiles - 1)
-    everyone = await_sum(inverses + (senders + 1) * BB, 1, 1, 1, sync_step, P)
+    everyone = await_sum(inverses + (senders + 1) * BB, 1, 1, 1, sync_step, P)  # a sum of one term is the word itself
     scale, inverse = scales(gl.max(exponent(everyone), 1))
     gl.store(inverses, inverse[:, None], own_tile(P) == 0)
     return gl.convert_layout(scale, gl.SliceLayout(1, tile_layout(P)))[:, None]
