@@ -60,14 +60,23 @@ class Linear:
 
     def weight_gradient(self, builder: PassBuilder, d: Ref, rows: Ref, out: Ref, M: Ref, in_pieces: bool) -> None:
         """out = d.T @ rows. With `in_pieces`, it is summed over up to 33 ranges of rows, for a smaller error."""
-        function = self._weight_gradient_in_pieces if in_pieces else self._weight_gradient
-        builder.call(function, self._handle, d, self._padded(builder, rows, M), out, M)
+        rows = self._padded(builder, rows, M)
+        if in_pieces:
+            builder.call(self._weight_gradient_in_pieces, self._handle, d, rows, out, M)
+        else:
+            builder.call(self._weight_gradient, self._handle, d, rows, self._transposed(builder, rows, M), out, M)
 
     def _padded(self, builder: PassBuilder, rows: Ref, M: Ref | int) -> Ref:
         """The copy is a call of its own, so that two directions share it, and the original can be freed early."""
         if self._padded_from == math.inf or self._K_aligned == self._K:
             return rows
         return builder.call_once(_padded_if_long, rows, M, self._padded_from, self._K_aligned)
+
+    def _transposed(self, builder: PassBuilder, rows: Ref, M: Ref) -> Ref | None:
+        """Two directions share this copy too."""
+        if self._transposed_from == math.inf or self._N < MIN_TRANSPOSED_USES:
+            return None
+        return builder.call_once(_transposed_if_long, self._handle, rows, M, self._transposed_from)
 
     def _forward(self, handle: Any, rows: Tensor, weight: Tensor, out: Tensor, M: int) -> None:
         N, K = self._N, self._K
@@ -91,11 +100,11 @@ class Linear:
             self._gemm(handle, d, False, self._stride, *factor, wide, K, M, K, N, False)
             _trim(wide, out.view(M, self._K), add)
 
-    def _weight_gradient(self, handle: Any, d: Tensor, rows: Tensor, out: Tensor, M: int, add: bool = False) -> None:
+    def _weight_gradient(
+        self, handle: Any, d: Tensor, rows: Tensor, transposed: Tensor | None, out: Tensor, M: int, add: bool = False
+    ) -> None:
         N, K = (self._N, self._K) if M < self._padded_from else (self._width, self._K_aligned)
-        factor = rows, False, rows.shape[-1]
-        if self._transposed_from <= M <= cublas.MAX_SIZE and N >= MIN_TRANSPOSED_USES and not M % 4:
-            factor = cublas.transposed(handle, rows, M, K, rows.shape[-1]), True, M
+        factor = (rows, False, rows.shape[-1]) if transposed is None else (transposed, True, M)
         if M < self._padded_from:
             self._gemm(handle, d, True, self._stride, *factor, out, K, N, K, M, add)
         else:
@@ -106,11 +115,11 @@ class Linear:
     def _weight_gradient_in_pieces(self, handle: Any, d: Tensor, rows: Tensor, out: Tensor, M: int) -> None:
         size = max(512, M // 32)
         if M <= size:
-            self._weight_gradient(handle, d, rows, out, M)
+            self._weight_gradient(handle, d, rows, None, out, M)
             return
         pieces = zip(d.flatten(0, -2).split(size), rows.flatten(0, -2).split(size), strict=True)
         for index, (d_piece, piece) in enumerate(pieces):
-            self._weight_gradient(handle, d_piece, piece, out, min(size, M - index * size), add=index > 0)
+            self._weight_gradient(handle, d_piece, piece, None, out, min(size, M - index * size), add=index > 0)
 
 
 def _rows_worth_padding(N: int, K: int, K_aligned: int, results_width: int) -> float:
@@ -126,6 +135,12 @@ def _rows_worth_padding(N: int, K: int, K_aligned: int, results_width: int) -> f
 
 def _padded_if_long(rows: Tensor, M: int, padded_from: int, K_aligned: int) -> Tensor:
     return rows if M < padded_from else zero_padded(rows, K_aligned)
+
+
+def _transposed_if_long(handle: Any, rows: Tensor, M: int, transposed_from: int) -> Tensor | None:
+    """The copy's rows have M numbers, and gain nothing unless they are aligned to 16 bytes."""
+    pays = transposed_from <= M <= cublas.MAX_SIZE and not M % 4
+    return cublas.transposed(handle, rows, M, rows.shape[-1], rows.shape[-1]) if pays else None
 
 
 def zero_padded(matrix: Tensor, columns: int, rows: int = 0) -> Tensor:

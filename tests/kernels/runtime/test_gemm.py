@@ -53,14 +53,17 @@ def test_a_linear_map_s_gemms_at_each_length_in_a_gpu_s_pass(precision, in_piece
     linear.forward(builder, x, weight, results[0], M)
     linear.input_gradient(builder, d, weight, results[1], M, add=False)
     linear.weight_gradient(builder, d, x, results[2], M, in_pieces)
-    three_gemms = builder.finish(results)
+    results.append(builder.empty((5, 3), torch.float32))  # as for a second direction, which shares the copies of x
+    linear.weight_gradient(builder, d, x, results[3], M, in_pieces)
+    gemms = builder.finish(results)
     for T in 4, 270:
         x, weight, d = (torch.randint(-3, 4, shape).float() for shape in ((T, 2, 3), (5, 3), (T, 2, 5)))
         stub_cublas.math_mode = None  # as torch leaves it
-        y, dx, d_weight = three_gemms.run([x, weight, gemm.zero_padded(d, 8)], T)
+        y, dx, d_weight, again = gemms.run([x, weight, gemm.zero_padded(d, 8)], T)
         expected = x @ weight.T, d @ weight, d.flatten(0, 1).T @ x.flatten(0, 1)
         torch.testing.assert_close((y[..., :5], dx, d_weight), expected, rtol=0, atol=0)
-    assert [call.math_mode for call in stub_cublas.calls] == [cublas._REDUCE_IN_FP32] * (6 + in_pieces)
+        assert torch.equal(again, d_weight)
+    assert [call.math_mode for call in stub_cublas.calls] == [cublas._REDUCE_IN_FP32] * (8 + 2 * in_pieces)
     assert stub_cublas.transposed == [(8, 4), (540, 4)] * (precision == "tf32")
 
 
