@@ -84,7 +84,7 @@ GLUON_NAMES = (
     "BlockedLayout DistributedLinearLayout DotOperandLayout NVMMADistributedLayout NVMMASharedLayout SliceLayout "
     "SwizzledSharedLayout allocate_shared_memory arange constexpr convert_layout expand_dims float16 float32 full "
     "inline_asm_elementwise int16 int32 int64 join load max maximum minimum num_programs permute program_id reshape "
-    "static_range store sum where zeros zeros_like"
+    "static_assert static_range store sum where zeros zeros_like"
 )
 
 try:
