@@ -131,6 +131,7 @@ def test_seventy_thousand_steps_and_buffers_past_two_to_the_31():
         assert error(whole, part.double()) < 2**-7
 
 
+@pytest.mark.usefixtures("force_engine")  # so that --engine leaves the choice to the planner
 @pytest.mark.parametrize(("theirs", "H", "options"), [(nn.LSTM, 2500, {}), (nn.LSTM, 4000, {"proj_size": 2000})])
 def test_a_fallback_to_cudnn_is_labelled_and_right(theirs, H, options):
     theirs = theirs(8, H, device="cuda", **options)
