@@ -115,9 +115,10 @@ def unless_it_fits():
 
 @pytest.fixture
 def force_gluon_tiling(force_engine, unless_it_fits, monkeypatch):
-    def force(is_wanted):
-        def chosen(*args, candidates=Gluon.candidates):
-            return ((S, time) for S, time in candidates(*args) if is_wanted(S))
+    def force(is_wanted, forward_only=False):
+        def chosen(engine, recurrence, gpu, backward, candidates=Gluon.candidates):
+            offered = candidates(engine, recurrence, gpu, backward)
+            return ((S, time) for S, time in offered if is_wanted(S) or (backward and forward_only))
 
         monkeypatch.setattr(Gluon, "candidates", chosen)
         force_engine("gluon", otherwise=unless_it_fits)

@@ -152,6 +152,14 @@ def test_each_gluon_tiling(rows, BB, H, name, precision, force_gluon_tiling):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("name", "precision", "H"), [("lstm", "fp16", 512), ("ln_gru", "bf16", 333)])
+def test_the_gluon_tiling_that_only_the_forward_pass_has(name, precision, H, force_gluon_tiling):
+    force_gluon_tiling(partial(has_tiling, 128, 32), forward_only=True)
+    module = build(name, 24, H, "cuda", precision, bidirectional=True)
+    assert_as_accurate_as_torch(module, precision, *inputs_for(module, 12, 33))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("rows", "BB", "H"), [(None, 2, 50), (64, 8, 1000), (128, 1, 500), (256, 8, 200)])
 def test_the_gluon_tilings_in_strict_fp32(rows, BB, H, force_gluon_tiling):
     force_gluon_tiling(partial(has_tiling, rows, BB))

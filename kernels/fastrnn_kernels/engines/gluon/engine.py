@@ -115,10 +115,8 @@ class Gluon(CooperativeEngine):
         if self.is_for_hopper and pieces == 1:
             tiles += [(128, 16), (128, 32)]
         for rows, BB in tiles + [(256, 8)] * (gates > 1):
-            # A thread keeps its share of BB * H values in registers while it polls. At H 512, 32 batch rows take
-            # 5.2 + 6.6, where two waves of 16 take 4.3 + 5.1.
             polled = BB * max(product.K for product in products)
-            if polled <= (8 if BB == 32 else 20) * 1024 and MMA_ALIGN <= rows // gates < width:
+            if polled <= _most_polled(BB, recurrence.precision, backward) and MMA_ALIGN <= rows // gates < width:
                 S = self.spec(recurrence, BB, rows // gates, min(8, rows // WARP_ROWS), backward=backward)
                 yield S, sum(_time_with_exchange(P, backward) for P in S.products) + 1.3 * S.shape.gathers
 
@@ -128,7 +126,7 @@ class Gluon(CooperativeEngine):
         scales, spare = shape.precision in FP32_PRECISIONS, max(1, shape.warps // shape.BB)
         warps_per_polled_row = 1 if scales else spare
         # More batch rows need registers of their own. A product with more gates makes better use of the others.
-        room = WARP_WEIGHTS * shape.warps * (3 if shape.BB > 8 else 4) // 4
+        room = WARP_WEIGHTS * shape.warps * {16: 3, 32: 2}.get(shape.BB, 4) // 4
         by_index: dict[int, GluonSlices] = {}
         for product in sorted(products, key=lambda product: -product.G):
             own = by_index[product.index] = _slices(shape, product, room, warps_per_polled_row, choices["backward"])
@@ -194,6 +192,17 @@ def _pieces(precision: str) -> int:
     return 2 if precision == "fp32" else 1
 
 
+def _most_polled(BB: int, precision: str, backward: bool) -> int:
+    """The limit on BB * H, since a thread keeps its share of those values in registers while it polls.
+
+    At H 392 in fp16, 32 batch rows take 3.3 forward on an H200, and two waves of 16 take 3.8. In TF32 they are about
+    level. Backward, at H 512, they take 6.6 against 5.1.
+    """
+    if BB < 32:
+        return 20 * 1024
+    return (8 if backward or precision in FP32_PRECISIONS else 16) * 1024
+
+
 def _feed(shape: Shape, recurrent: Product, backward: bool, buffers: int) -> Feed:
     """Above the first layer, the input's weights have the shape of the recurrent ones."""
     G, N, K = (1, recurrent.K, recurrent.G * recurrent.N) if backward else (recurrent.G, recurrent.N, recurrent.K)
@@ -221,7 +230,7 @@ def _slices(shape: Shape, product: Product, room: int, warps_per_polled_row: int
         BK, columns = 64 // rows["gates_padded"], product.N
     else:
         BK = 64
-    K_padded = round_up(columns, min(BK, granule))
+    K_padded = round_up(columns, min(BK, granule) if backward else 64)
     fitting = room // _column_size(shape, rows["weight_rows"], warps_per_row) // granule * granule
     in_registers = min(fitting if shape.tiles > 1 else shape.BH, K_padded)
     widths = power_of_2_slices(0, in_registers, BK) + power_of_2_slices(in_registers, K_padded, BK)

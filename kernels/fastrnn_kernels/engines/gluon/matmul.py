@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..._compat import gl, gluon_jit
+from ..._compat import gl, gluon_jit, tl
 from ...device.matmul import gather_weights, join_gates, split_gates
 from ...device.sync import partials_buffer, stats_rows
 from ...device.tile import own_tile
@@ -19,7 +19,7 @@ from .layouts import (
     weight_load_layout,
 )
 from .mma import mma, new_operand, place_weights, store_operand, to_pieces, weight_scales
-from .polling import avoid_sentinel, await_pairs, await_sum, await_written, store_relaxed, with_phase
+from .polling import avoid_sentinel, await_pairs, await_sum, await_written, peek, store_relaxed, with_phase
 
 
 @gluon_jit
@@ -50,15 +50,10 @@ def publish(pointers, values, mask, workspace, sync_step, is_awaited, P: gl.cons
 def matmul(loaded, own_values, published, workspace, sync_step, tile, P: gl.constexpr):
     weights, operand = loaded
     if P.shape.tiles > 1:
-        store_operand(operand, _await_operand(published, 0, P.slices.chunks[0].width, tile, P), P)
+        product = _gather_and_multiply(weights, operand, published, tile, P)
     else:
         store_operand(operand, own_values, P)
-    product = mma(weights, operand, 0, P.slices.chunks[0].last, P)
-    for i in gl.static_range(1, len(P.slices.chunks)):
-        store_operand(
-            operand, _await_operand(published, P.slices.chunks[i].start, P.slices.chunks[i].width, tile, P), P
-        )
-        product += mma(weights, operand, P.slices.chunks[i].first, P.slices.chunks[i].last, P)
+        product = mma(weights, operand, 0, len(weights), P)
     gates = split_gates(gl.convert_layout(gl.permute(product, (1, 0)), tile_layout(P, P.slices.gates_padded)), P)
     return [gl.convert_layout(gate, tile_layout(P)) for gate in gates]
 
@@ -95,9 +90,8 @@ def start_matmul_bwd(loaded, d_gates, workspace, sync_step, tile, P: gl.constexp
         # The buffer is [sender, BB, unit].
         own = partials_buffer(workspace, sync_step, P) + own_tile(P) * P.shape.BB * P.slices.K_padded
         for i in gl.static_range(len(weights)):
-            _send_partial_sums(
-                own + P.slices.starts[i], to_partials_order(mma(weights, operand, i, i + 1, P), P), sync_step, P
-            )
+            part = to_partials_order(mma(weights, operand, i, i + 1, P), P)
+            _send_partial_sums(own, P.slices.starts[i], part, sync_step, P)
         return 0.0
     else:
         return mma(weights, operand, 0, len(weights), P)
@@ -132,18 +126,42 @@ def _load_weight_block(matrix, row, ROWS: gl.constexpr, column, COLUMNS: gl.cons
 
 
 @gluon_jit
-def _await_operand(published, START: gl.constexpr, WIDTH: gl.constexpr, tile, P: gl.constexpr):
+def _gather_and_multiply(weights, operand, published, tile, P: gl.constexpr):
+    """Once the first chunk is there, the others mostly are too. So each loads while the one before is multiplied."""
+    CHUNKS: gl.constexpr = len(P.slices.chunks)
+    pointers, peeked = _chunk_pointers(published, P.slices.chunks[0].start, P.slices.chunks[0].width, tile, P), ()
+    for i in gl.static_range(CHUNKS):
+        store_operand(operand, await_written(pointers, peeked, P), P)
+        if i + 1 < CHUNKS:
+            pointers = _chunk_pointers(published, P.slices.chunks[i + 1].start, P.slices.chunks[i + 1].width, tile, P)
+            # Without the barriers, ptxas moves the loads above wgmma's fence, which waits for them, or below wgmma.
+            tl.debug_barrier()
+            peeked = peek(pointers)
+            tl.debug_barrier()
+        part = mma(weights, operand, P.slices.chunks[i].first, P.slices.chunks[i].last, P)
+        if i == 0:
+            product = part
+        else:
+            product += part
+    return product
+
+
+@gluon_jit
+def _chunk_pointers(published, START: gl.constexpr, WIDTH: gl.constexpr, tile, P: gl.constexpr):
     """Rows and units past the end repeat the last real ones. Such rows are dropped, and such units have weight 0."""
     STEP: gl.constexpr = 128 // published.dtype.element_ty.primitive_bitwidth
     LAYOUT: gl.constexpr = blocked(WIDTH // STEP, P.shape.warps, P.config.warps_per_polled_row)
     rows = gl.minimum(arange_2d(P.shape.BB, 0, LAYOUT), (tile.B - 1 - tile.first_row).to(gl.int32))
     units = gl.minimum(START + arange_2d(WIDTH // STEP, 1, LAYOUT) * STEP, P.product.K_aligned - STEP)
-    return await_written(published + (rows * P.product.row_width + units), P)
+    return published + (rows * P.product.row_width + units)
 
 
 @gluon_jit
-def _send_partial_sums(first, part, sync_step, P: gl.constexpr):
+def _send_partial_sums(own, START: gl.constexpr, part, sync_step, P: gl.constexpr):
+    """The last slice may reach past the units of the last program, and nobody waits for those."""
     LAYOUT: gl.constexpr = partials_layout(part.shape[1], P)
-    offsets = arange_2d(P.shape.BB, 0, LAYOUT).to(gl.int64) * P.slices.K_padded + arange_2d(part.shape[1], 1, LAYOUT)
-    values = with_phase(part, sync_step)
-    store_relaxed(first + offsets, values, 1, store_width(part.shape[1], P), partials_duplicates(P))
+    units, values = arange_2d(part.shape[1], 1, LAYOUT), with_phase(part, sync_step)
+    offsets = arange_2d(P.shape.BB, 0, LAYOUT).to(gl.int64) * P.slices.K_padded + units
+    OWNED: gl.constexpr = P.shape.tiles * P.shape.BH - START
+    mask = units < OWNED if part.shape[1] > OWNED else 1
+    store_relaxed(own + START + offsets, values, mask, store_width(part.shape[1], P), partials_duplicates(P))

@@ -41,10 +41,20 @@ def store_relaxed(pointers, values, mask, RUN: gl.constexpr, DUPLICATES: gl.cons
 
 
 @gluon_jit
-def await_written(pointers, S: gl.constexpr):
-    """Takes [R, C] pointers to 16 bytes each, and returns the elements there once none is the sentinel."""
+def peek(pointers):
+    """Starts loading 16 bytes at each pointer, as four words for `await_written`. They may not be ready yet."""
+    PTX: gl.constexpr = "ld.relaxed.gpu.global.v4.b32 {$0, $1, $2, $3}, [$4];"
+    return gl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,l", [pointers], _ints(4), False, 1)
+
+
+@gluon_jit
+def await_written(pointers, peeked, S: gl.constexpr):
+    """Takes [R, C] pointers to 16 bytes each, and returns the elements there once none is the sentinel.
+
+    `peeked` is what `peek` returned for these pointers, or empty. A thread whose words are all ready loads no more.
+    """
     dtype: gl.constexpr = pointers.dtype.element_ty
-    a, b, c, d = _poll(pointers, 0, 4, 0, 1, dtype.primitive_bitwidth, S)
+    a, b, c, d = _poll(pointers, 0, peeked, 4, 0, 1, dtype.primitive_bitwidth, S)
     words = gl.reshape(gl.join(gl.join(a, c), gl.join(b, d)), (a.shape[0], 4 * a.shape[1]))
     if dtype.primitive_bitwidth == 16:
         halves = gl.join(words.to(gl.int16), (words >> 16).to(gl.int16))
@@ -56,7 +66,7 @@ def await_written(pointers, S: gl.constexpr):
 @gluon_jit
 def await_pairs(pointers, sync_step, S: gl.constexpr):
     """Takes [R, C] pointers to 8 bytes each, and returns two fp32 [R, C] once all have this step's phase."""
-    a, b = _poll(pointers, _phase(sync_step), 2, 0, 1, 0, S)
+    a, b = _poll(pointers, _phase(sync_step), (), 2, 0, 1, 0, S)
     return a.to(gl.float32, bitcast=True), b.to(gl.float32, bitcast=True)
 
 
@@ -66,7 +76,8 @@ def await_sum(pointers, TERMS: gl.constexpr, STRIDE: gl.constexpr, RUN: gl.const
 
     Each thread loads from RUN neighbouring pointers at once.
     """
-    terms = [word.to(gl.float32, bitcast=True) for word in _poll(pointers, _phase(sync_step), TERMS, STRIDE, RUN, 0, S)]
+    words = _poll(pointers, _phase(sync_step), (), TERMS, STRIDE, RUN, 0, S)
+    terms = [word.to(gl.float32, bitcast=True) for word in words]
     for _ in gl.static_range(TERMS - 1):  # in pairs, so that few additions wait for each other
         pair = [terms[0] + terms[1]]
         terms = terms[2:] + pair
@@ -82,6 +93,7 @@ def _phase(sync_step):
 def _poll(
     pointers,
     phase,
+    peeked,
     WORDS: gl.constexpr,
     STRIDE: gl.constexpr,
     RUN: gl.constexpr,
@@ -95,11 +107,11 @@ def _poll(
     """
     COUNT: gl.constexpr = _per_thread(pointers.type)
     HAS_PACKED_MAX: gl.constexpr = S.engine.name == "hopper"
-    PTX: gl.constexpr = _poll_ptx(COUNT, WORDS, STRIDE, RUN, SENTINEL_BITS, S.config.max_spins, HAS_PACKED_MAX)
-    phases = gl.full(pointers.shape, 0, gl.int32, pointers.type.layout) + phase
-    return gl.inline_asm_elementwise(
-        PTX, _poll_constraints(COUNT, WORDS), [pointers, phases], _ints(WORDS), False, COUNT
-    )
+    CHECK: gl.constexpr = _check_ptx(COUNT, WORDS, SENTINEL_BITS, HAS_PACKED_MAX)
+    PTX: gl.constexpr = _poll_ptx(COUNT, WORDS, STRIDE, RUN, len(peeked), CHECK, S.config.max_spins)
+    operands = pointers, gl.full(pointers.shape, 0, gl.int32, pointers.type.layout) + phase
+    CONSTRAINTS: gl.constexpr = _poll_constraints(COUNT, WORDS, len(peeked))
+    return gl.inline_asm_elementwise(PTX, CONSTRAINTS, operands + peeked, _ints(WORDS), False, COUNT)
 
 
 @constexpr_function
@@ -118,8 +130,8 @@ def _ints(words):
 
 
 @constexpr_function
-def _poll_constraints(pointers, words):
-    return ",".join(["=&r"] * words * pointers + ["l"] * pointers + ["r"] * pointers)
+def _poll_constraints(pointers, words, peeked):
+    return ",".join(["=&r"] * words * pointers + ["l"] * pointers + ["r"] * (1 + peeked) * pointers)
 
 
 @constexpr_function
@@ -145,11 +157,17 @@ def _store_ptx(run, bits, duplicates):
 
 
 @constexpr_function
-def _poll_ptx(pointers, words, stride, run, sentinel_bits, max_spins, has_packed_max):
-    """The operands are word 0 of every pointer, then word 1, and so on; then the pointers; then the phases."""
+def _poll_ptx(pointers, words, stride, run, peeked, check, max_spins):
+    """The operands are the results, the pointers, the phases and any peeked words.
+
+    The results are word 0 of every pointer, then word 1, and so on. The peeked words have that order too.
+    """
     results = words * pointers
     lines = ["{ .reg .pred p; .reg .b32 m, n, t; .reg .b16 low, high; mov.b32 n, 0;"]
-    lines += [f"AGAIN: mov.b32 m, 0; add.u32 n, n, 1; setp.gt.u32 p, n, {max_spins}; @p trap;"]
+    if peeked:
+        lines += [f"mov.b32 ${word}, ${results + 2 * pointers + word};" for word in range(results)]
+        lines += [check, "@!p bra READY;"]
+    lines += [f"AGAIN: add.u32 n, n, 1; setp.gt.u32 p, n, {max_spins}; @p trap;"]
     for index in range(0, pointers, run):
         if stride:
             loads = [(range(n * pointers + index, n * pointers + index + run), 4 * stride * n) for n in range(words)]
@@ -158,6 +176,13 @@ def _poll_ptx(pointers, words, stride, run, sentinel_bits, max_spins, has_packed
         for targets, offset in loads:
             kind, registers = _vector(targets, 32)
             lines += [f"ld.relaxed.gpu.global.{kind} {registers}, [${results + index}+{offset}];"]
+    return "\n".join([*lines, check, "@p bra AGAIN; READY: }"])
+
+
+@constexpr_function
+def _check_ptx(pointers, words, sentinel_bits, has_packed_max):
+    """The part of `_poll_ptx` that sets p if any of the results is not ready."""
+    results, lines = words * pointers, ["mov.b32 m, 0;"]
     if sentinel_bits == 16 and has_packed_max:
         lines += [f"max.u16x2 m, m, ${word};" for word in range(results)]
         lines += ["mov.b32 {low, high}, m; max.u16 low, low, high; setp.eq.u16 p, low, 0xFFFF;"]
@@ -172,4 +197,4 @@ def _poll_ptx(pointers, words, stride, run, sentinel_bits, max_spins, has_packed
         phase = f"${results + pointers}"
         lines += [f"xor.b32 ${word}, ${word}, {phase}; or.b32 m, m, ${word};" for word in range(results)]
         lines += ["and.b32 m, m, 1; setp.ne.u32 p, m, 0;"]
-    return "\n".join([*lines, "@p bra AGAIN; }"])
+    return "\n".join(lines)
