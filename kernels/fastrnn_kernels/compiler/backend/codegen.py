@@ -215,6 +215,9 @@ class _Function:
             return f"{self.names[node.args[0]]}[{node.attr}]"
         if node.op == "constant":
             return f"math.column({_literal(node.attr)}, tile)" + " != 0" * node.is_bool
+        if node.op == "sub" and node.args[0] is node.args[1]:
+            # As in x - x.detach(). If x is a product, a fused multiply-add would give its rounding error, and not zero.
+            return f"{self.value(node.args[0])} * 0.0 + 0.0"
         # In Gluon a tensor needs a layout, so a number is written as such only beside a tensor.
         takes_numbers = (node.op in _INFIX or node.op == "where") and any(arg.op != "constant" for arg in node.args)
         args = [_literal(x.attr) if takes_numbers and _is_plain_number(x) else self.value(x) for x in node.args]
