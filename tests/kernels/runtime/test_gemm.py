@@ -86,9 +86,11 @@ def test_no_term_of_a_long_sum_gets_lost(a_transposed, b_transposed, add, stub_c
 
 @pytest.fixture
 def stub_cublas_lt(stub_cublas, monkeypatch):
-    stub = StubCublasLt()
+    """The real library's cached objects mean nothing to the stub, nor the stub's to the library."""
+    stub, cached = StubCublasLt(), [value for value in vars(cublas_lt).values() if hasattr(value, "cache_clear")]
+    for function in cached:
+        function.cache_clear()
     monkeypatch.setattr(cublas_lt, "_library", lambda: stub)
-    cached = [value for value in vars(cublas_lt).values() if hasattr(value, "cache_clear")]
     yield stub
     for function in cached:
         function.cache_clear()
