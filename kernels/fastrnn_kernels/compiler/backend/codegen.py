@@ -215,8 +215,7 @@ class _Function:
             return f"{self.names[node.args[0]]}[{node.attr}]"
         if node.op == "constant":
             return f"math.column({_literal(node.attr)}, tile)" + " != 0" * node.is_bool
-        if node.op == "sub" and node.args[0] is node.args[1]:
-            # As in x - x.detach(). If x is a product, a fused multiply-add would give its rounding error, and not zero.
+        if _cancels(node):  # with a product, a fused multiply-add would give its rounding error, and not zero
             return f"{self.value(node.args[0])} * 0.0 + 0.0"
         # In Gluon a tensor needs a layout, so a number is written as such only beside a tensor.
         takes_numbers = (node.op in _INFIX or node.op == "where") and any(arg.op != "constant" for arg in node.args)
@@ -239,6 +238,19 @@ class _Function:
         self.lines.append(f"{name} = reductions.row_sums(part_0, part_{len(parts) - 1}, {where})")
         for n, node in enumerate(nodes):
             self._assign(node, f"{name}[{n}]")
+
+
+def _cancels(node: Node) -> bool:
+    """Whether it takes a value from itself, as `x - x.detach()` does."""
+    if node.op == "add":
+        return _negated(node.args[0]) is node.args[1] or _negated(node.args[1]) is node.args[0]
+    return node.op == "sub" and node.args[0] is node.args[1]
+
+
+def _negated(node: Node) -> Node | None:
+    """x, if the node is -x."""
+    is_times_minus_one = node.op == "mul" and node.args[1].op == "constant" and node.args[1].attr == -1
+    return node.args[0] if node.op == "neg" or is_times_minus_one else None
 
 
 def _is_plain_number(node: Node) -> bool:

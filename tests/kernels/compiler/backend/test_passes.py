@@ -176,3 +176,18 @@ def test_a_product_in_a_custom_gradient_is_refused():
     new = Node("custom", (state(), state()), ir.CustomGradient(cotangent, (gates(cotangent, 0, 1)[0],)), H)
     assert "autograd.Function" in unsupported(ir.Step((), (), (ir.Weight(H, H, 1),), (new,), (new,)))
     assert unsupported(reset_first_gru()) == ""
+
+
+@pytest.mark.parametrize(
+    "difference",
+    [
+        lambda x, same: f("sub", x, same),
+        lambda x, same: f("add", x, f("neg", same)),
+        lambda x, same: f("add", f("mul", same, -1), x),
+    ],
+)
+def test_a_value_minus_itself_leaves_nothing_to_fuse(difference):
+    """Only a GPU fuses a multiply and an add, so this looks at the source."""
+    product = f("mul", state(0), block(0))
+    step = ir.Step((ir.Input(H),), (), (), (difference(product, Node("detach", (product,), None, H)),), ())
+    assert "* 0.0 + 0.0" in compile_cell(step, signature_of(step)).source.split("def recompute")[0]
