@@ -124,6 +124,16 @@ def test_the_kernels_of_a_user_s_cell_compile_and_fit(gpu, name, precision, B, H
     assert_fits(plan, kernels, GPUS[gpu])
 
 
+@slow
+def test_32_batch_rows_of_a_wide_cell_with_two_products_compile_and_fit(monkeypatch, force_engine):
+    force_engine("gluon")
+    pretend(GPUS["H100"], "fp16", monkeypatch)
+    arguments = build_case(AWKWARD["reset_first_gru"], 1, 320, 16, 392, "cpu", torch.float16)
+    plan, kernels = compiled_by(lambda: run_scan(*arguments), monkeypatch)
+    assert plan.forward.spec.shape.BB == 32
+    assert_fits(plan, kernels, GPUS["H100"])
+
+
 def test_polled_words_are_written_by_relaxed_stores(monkeypatch):
     for kernel in compile_for(GPUS["H100"], "lstm", "fp16", 64, 512, monkeypatch)[1]:
         ptx = kernel.asm["ptx"]
