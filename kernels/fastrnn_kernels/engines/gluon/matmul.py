@@ -129,11 +129,11 @@ def _load_weight_block(matrix, row, ROWS: gl.constexpr, column, COLUMNS: gl.cons
 def _gather_and_multiply(weights, operand, published, tile, P: gl.constexpr):
     """Once the first chunk is there, the others mostly are too. So each loads while the one before is multiplied."""
     CHUNKS: gl.constexpr = len(P.slices.chunks)
-    pointers, peeked = _chunk_pointers(published, P.slices.chunks[0].start, P.slices.chunks[0].width, tile, P), ()
+    pointers, peeked = _chunk_pointers(published, 0, tile, P), ()
     for i in gl.static_range(CHUNKS):
         store_operand(operand, await_written(pointers, peeked, P), P)
         if i + 1 < CHUNKS:
-            pointers = _chunk_pointers(published, P.slices.chunks[i + 1].start, P.slices.chunks[i + 1].width, tile, P)
+            pointers = _chunk_pointers(published, i + 1, tile, P)
             # Without the barriers, ptxas moves the loads above wgmma's fence, which waits for them, or below wgmma.
             tl.debug_barrier()
             peeked = peek(pointers)
@@ -147,8 +147,10 @@ def _gather_and_multiply(weights, operand, published, tile, P: gl.constexpr):
 
 
 @gluon_jit
-def _chunk_pointers(published, START: gl.constexpr, WIDTH: gl.constexpr, tile, P: gl.constexpr):
+def _chunk_pointers(published, CHUNK: gl.constexpr, tile, P: gl.constexpr):
     """Rows and units past the end repeat the last real ones. Such rows are dropped, and such units have weight 0."""
+    START: gl.constexpr = P.slices.chunks[CHUNK].start
+    WIDTH: gl.constexpr = P.slices.chunks[CHUNK].width
     STEP: gl.constexpr = 128 // published.dtype.element_ty.primitive_bitwidth
     LAYOUT: gl.constexpr = blocked(WIDTH // STEP, P.shape.warps, P.config.warps_per_polled_row)
     rows = gl.minimum(arange_2d(P.shape.BB, 0, LAYOUT), (tile.B - 1 - tile.first_row).to(gl.int32))
