@@ -34,6 +34,9 @@ from .cooperative import (
 from .engine import Launch, Plan
 
 MAX_TENSOR_ELEMENTS = 1 << 20  # Triton's limit
+# The tensor cores round their sums towards zero. In strict fp32, Triton starts each slice's sum from zero and joins the
+# slices by ordinary additions, so narrow slices keep that bias below fp32's own error.
+WIDEST_STRICT_SLICE = 64
 
 
 @jit
@@ -128,7 +131,8 @@ class Persistent(CooperativeEngine):
     def configure(self, shape: Shape, products: Sequence[Product], **choices: int) -> tuple[Config, list[Slices]]:
         slices: list[Slices] = []
         for product in products:
-            widths = power_of_2_slices(0, product.K_aligned, product.K_aligned)
+            widest = WIDEST_STRICT_SLICE if shape.precision == "fp32" else product.K_aligned
+            widths = power_of_2_slices(0, product.K_aligned, widest)
             rows = gate_rows(shape, product)
             slices.append(PersistentSlices(**rows, K_padded=sum(widths), widths=widths, starts=slice_starts(widths)))
         config = Config(
@@ -149,6 +153,8 @@ class Persistent(CooperativeEngine):
             if backward:  # the operand is still needed while a slice's result changes layout, unless it is the last
                 operand, partial = shape.BB * slices.weight_rows * size, shape.BB * slices.widths[0] * 4 * copies
                 passing.append(operand * (len(slices.widths) > 1) + max(operand, partial))
+                if shape.precision == "fp32" and slices.widths[-1] < slices.widths[0]:
+                    passing[-1] += operand  # Triton 3.6 makes another copy for a narrower slice
             else:  # the operand's memory is reused for the result's change of layout
                 passing.append(shape.BB * max(slices.K_padded * size, slices.weight_rows * 4))
         return int(weights + max(passing) + KB)
