@@ -12,6 +12,7 @@ import logging
 import os
 import pkgutil
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import SimpleNamespace
@@ -76,6 +77,34 @@ def relauncher(kernel: Any, grid: tuple[int, int, int]) -> Callable[..., None]:
             run(x, y, z, stream_of(device), function, metadata, None, None, None, *args)
 
     return launch
+
+
+_llvm = None if TRITON_MISSING else _find(triton, "_C.libtriton.llvm")
+_llvm_lock = threading.Lock()
+
+
+@contextmanager
+def without_slp_vectorizer() -> Iterator[None]:
+    """Triton compiles without LLVM's SLP vectorizer in this block, if it has the switch, as it always does for sm_80.
+
+    In Triton 3.9, that pass fails an assertion on the code of some cells, which aborts the process.
+    """
+    llvm: Any = _llvm
+    if "disable_slp_vectorizer" not in (_find(llvm, "optimize_module.__doc__") or ""):
+        yield
+        return
+    with _llvm_lock:
+        optimize = llvm.optimize_module
+
+        @functools.wraps(optimize)
+        def optimize_without(*args: Any, **options: Any) -> Any:
+            return optimize(*args, **options | {"disable_slp_vectorizer": True})
+
+        llvm.optimize_module = optimize_without
+        try:
+            yield
+        finally:
+            llvm.optimize_module = optimize
 
 
 # Gluon is experimental. If any of these names is missing, the Gluon engine is not offered.

@@ -27,6 +27,7 @@ PRIVATE_NAMES = [
     "torch.compiler._is_exporting_flag",
     "torch.jit.is_tracing",
     "triton.knobs",
+    "triton._C.libtriton.llvm.optimize_module",
 ]
 
 
@@ -63,6 +64,14 @@ def test_a_pass_is_the_same_without_inductor_s_allocator(device, monkeypatch):
     monkeypatch.delattr(torch._C._dynamo.guards, f"_empty_strided_{device}")
     prepared.prepare.cache_clear()
     assert_close(run(module, *args), expected, 0)
+
+
+def test_other_kernels_keep_the_slp_vectorizer_even_after_an_error():
+    llvm = pytest.importorskip("triton._C.libtriton").llvm
+    before = llvm.optimize_module
+    with pytest.raises(ZeroDivisionError), _compat.without_slp_vectorizer():
+        raise ZeroDivisionError
+    assert llvm.optimize_module is before
 
 
 def test_the_helpers_for_modules_and_contexts_need_no_private_name():

@@ -101,4 +101,5 @@ class Launcher:
         pairs = zip(self._types, self._cut(self._spread((*views, None))), strict=True)
         S, groups = self._spec, tuple([make(group) for make, group in pairs])
         options = {"num_warps": S.shape.warps, "launch_cooperative_grid": S.config.needs_sync, "enable_fp_fusion": True}
-        return self._function[self._grid](self._split(groups), *numbers, *self._constants, **options)
+        with _compat.without_slp_vectorizer():
+            return self._function[self._grid](self._split(groups), *numbers, *self._constants, **options)

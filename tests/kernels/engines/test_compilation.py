@@ -174,3 +174,24 @@ print(len(driver.launches))
 def test_a_process_that_compiles_a_gluon_kernel_is_quiet(tmp_path):
     finished = run_python(COMPILE_ONE, TRITON_CACHE_DIR=str(tmp_path))
     assert (finished.stdout.strip(), finished.stderr) == ("1", "")
+
+
+COMPILE_TLSTM = """
+import pytest, torch
+from fastrnn_kernels.engines.streamed import STREAMED
+from fastrnn_kernels.planning import planner
+from tests.kernels.cells import TORCHRECURRENT
+from tests.kernels.scan_helpers import build_case, run_scan
+from tests.kernels.stub_driver import GPUS, pretend
+with pytest.MonkeyPatch.context() as patch:
+    driver = pretend(GPUS["H100"], "bf16", patch)
+    patch.setattr(planner, "ONE_LAUNCH_ENGINES", [STREAMED])
+    run_scan(*build_case(TORCHRECURRENT["TLSTMCell"], 2, 24, 72, 256, "cpu", torch.bfloat16))
+print(*[each.metadata.name for each in driver.launches if each.metadata.launch_cooperative_grid])
+"""
+
+
+@slow
+def test_a_cell_on_which_llvm_s_vectorizer_aborts_compiles(tmp_path):
+    finished = run_python(COMPILE_TLSTM, TRITON_CACHE_DIR=str(tmp_path))
+    assert finished.stdout.split() == ["forward_loop", "backward_loop"], finished.stderr
