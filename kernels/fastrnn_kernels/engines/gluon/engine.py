@@ -30,7 +30,7 @@ WARP_ROWS = 16  # each warp multiplies at least this many rows of the weights
 WGMMA_ROWS = 4 * WARP_ROWS
 
 
-class Chunk(NamedTuple):
+class Segment(NamedTuple):
     """Units of an operand that a program polls for at once, and the range of the weights' slices that multiply them."""
 
     start: int
@@ -46,7 +46,7 @@ class GluonSlices(Slices):
     warps_per_row: int  # how many multiply the same weights, where a product has too few rows to give each warp its own
     widths: tuple[int, ...]  # the columns are cut into slices whose widths are powers of two
     starts: tuple[int, ...]
-    chunks: tuple[Chunk, ...]
+    segments: tuple[Segment, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,7 +152,7 @@ class Gluon(CooperativeEngine):
     def shared_bytes(self, S: Spec, backward: bool) -> int:
         BB, size, all_slices = S.shape.BB, 2 * S.config.pieces, [P.slices for P in S.products]
         weights = sum(each.weight_rows * (each.K_padded - each.in_registers) * size for each in all_slices)
-        operands = sum(BB * (each.weight_rows if backward else each.chunks[0].width) * size for each in all_slices)
+        operands = sum(BB * (each.weight_rows if backward else each.segments[0].width) * size for each in all_slices)
         result = max(BB * each.weight_rows * 4 for each in all_slices)  # on its way between layouts
         if feed := S.config.feed:
             result = max(result, feed.buffers * (feed.rows + feed.columns) * feed.BK * S.cell.signature.dtype.itemsize)
@@ -234,7 +234,9 @@ def _slices(shape: Shape, product: Product, room: int, warps_per_polled_row: int
     fitting = room // _column_size(shape, rows["weight_rows"], warps_per_row) // granule * granule
     in_registers = min(fitting if shape.tiles > 1 else shape.BH, K_padded)
     widths = power_of_2_slices(0, in_registers, BK) + power_of_2_slices(in_registers, K_padded, BK)
-    chunks = _chunks(shape, widths, warps_per_polled_row) if shape.tiles > 1 else (Chunk(0, shape.BH, 0, len(widths)),)
+    segments = (
+        _segments(shape, widths, warps_per_polled_row) if shape.tiles > 1 else (Segment(0, shape.BH, 0, len(widths)),)
+    )
     return GluonSlices(
         **rows,
         K_padded=K_padded,
@@ -243,19 +245,19 @@ def _slices(shape: Shape, product: Product, room: int, warps_per_polled_row: int
         warps_per_row=warps_per_row,
         widths=widths,
         starts=slice_starts(widths),
-        chunks=chunks,
+        segments=segments,
     )
 
 
-def _chunks(shape: Shape, widths: tuple[int, ...], warps_per_row: int) -> tuple[Chunk, ...]:
+def _segments(shape: Shape, widths: tuple[int, ...], warps_per_row: int) -> tuple[Segment, ...]:
     """Beside its weights, a thread has registers for 8 loads of 16 bytes. A program is fastest with 8192 values."""
     loads = 8 * 32 * warps_per_row // cdiv(shape.BB, shape.warps)
     widest = min(loads * (4 if shape.precision in FP32_PRECISIONS else 8), 8192 // shape.BB)
-    starts, end, chunks = slice_starts(widths), sum(widths), []
+    starts, end, segments = slice_starts(widths), sum(widths), []
     for start in range(0, end, widest):
         first, last = (bisect.bisect_left(starts, unit) for unit in (start, start + widest))
-        chunks.append(Chunk(start, min(widest, next_power_of_2(end - start)), first, last))
-    return tuple(chunks)
+        segments.append(Segment(start, min(widest, next_power_of_2(end - start)), first, last))
+    return tuple(segments)
 
 
 def _time_without_exchange(S: Spec) -> float:

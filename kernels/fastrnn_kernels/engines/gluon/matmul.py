@@ -34,7 +34,7 @@ def load_weights(matrix, workspace, P: gl.constexpr):
     for i in gl.static_range(len(P.slices.widths)):
         pieces = _load_weight_block(matrix, 0, P.slices.weight_rows, P.slices.starts[i], P.slices.widths[i], scale, P)
         weights += ([place_weights(piece, P.slices.starts[i] < P.slices.in_registers, P) for piece in pieces],)
-    return weights, new_operand(P.slices.chunks[0].width, weights, inverse, P)
+    return weights, new_operand(P.slices.segments[0].width, weights, inverse, P)
 
 
 @gluon_jit
@@ -127,18 +127,18 @@ def _load_weight_block(matrix, row, ROWS: gl.constexpr, column, COLUMNS: gl.cons
 
 @gluon_jit
 def _gather_and_multiply(weights, operand, published, tile, P: gl.constexpr):
-    """Once the first chunk is there, the others mostly are too. So each loads while the one before is multiplied."""
-    CHUNKS: gl.constexpr = len(P.slices.chunks)
-    pointers, peeked = _chunk_pointers(published, 0, tile, P), ()
-    for i in gl.static_range(CHUNKS):
+    """Once the first segment is there, the others mostly are too. So each loads while the one before is multiplied."""
+    SEGMENTS: gl.constexpr = len(P.slices.segments)
+    pointers, peeked = _segment_pointers(published, 0, tile, P), ()
+    for i in gl.static_range(SEGMENTS):
         store_operand(operand, await_written(pointers, peeked, P), P)
-        if i + 1 < CHUNKS:
-            pointers = _chunk_pointers(published, i + 1, tile, P)
+        if i + 1 < SEGMENTS:
+            pointers = _segment_pointers(published, i + 1, tile, P)
             # Without the barriers, ptxas moves the loads above wgmma's fence, which waits for them, or below wgmma.
             tl.debug_barrier()
             peeked = peek(pointers)
             tl.debug_barrier()
-        part = mma(weights, operand, P.slices.chunks[i].first, P.slices.chunks[i].last, P)
+        part = mma(weights, operand, P.slices.segments[i].first, P.slices.segments[i].last, P)
         if i == 0:
             product = part
         else:
@@ -147,10 +147,10 @@ def _gather_and_multiply(weights, operand, published, tile, P: gl.constexpr):
 
 
 @gluon_jit
-def _chunk_pointers(published, CHUNK: gl.constexpr, tile, P: gl.constexpr):
+def _segment_pointers(published, SEGMENT: gl.constexpr, tile, P: gl.constexpr):
     """Rows and units past the end repeat the last real ones. Such rows are dropped, and such units have weight 0."""
-    START: gl.constexpr = P.slices.chunks[CHUNK].start
-    WIDTH: gl.constexpr = P.slices.chunks[CHUNK].width
+    START: gl.constexpr = P.slices.segments[SEGMENT].start
+    WIDTH: gl.constexpr = P.slices.segments[SEGMENT].width
     STEP: gl.constexpr = 128 // published.dtype.element_ty.primitive_bitwidth
     LAYOUT: gl.constexpr = blocked(WIDTH // STEP, P.shape.warps, P.config.warps_per_polled_row)
     rows = gl.minimum(arange_2d(P.shape.BB, 0, LAYOUT), (tile.B - 1 - tile.first_row).to(gl.int32))
