@@ -80,7 +80,7 @@ def relauncher(kernel: Any, grid: tuple[int, int, int]) -> Callable[..., None]:
 
 
 _llvm = None if TRITON_MISSING else _find(triton, "_C.libtriton.llvm")
-_llvm_lock = threading.Lock()
+_llvm_lock = threading.RLock()
 
 
 @contextmanager

@@ -52,3 +52,11 @@ def test_a_cell_is_about_as_accurate_as_its_loop(name, precision):
     if precision in ("fp32", "tf32"):
         calls = [(xs, state, {"reverse": True, **ragged(T, B, "cuda")}) for xs, state, _ in calls]
     assert_as_accurate_as_the_loop(cell, calls, "bf16" if precision == "autocast" else precision, scan)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("engine", ["persistent", "streamed"])
+def test_strict_fp32_has_no_bias_from_the_tensor_cores(engine, force_engine):
+    """A CTRNN does not damp that bias. With one sum over all 256 columns, it has five times its loop's error."""
+    force_engine(engine)
+    test_a_cell_is_about_as_accurate_as_its_loop("ctrnn", "fp32")
