@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -100,11 +101,8 @@ def without_slp_vectorizer() -> Iterator[None]:
         def optimize_without(*args: Any, **options: Any) -> Any:
             return optimize(*args, **options | {"disable_slp_vectorizer": True})
 
-        llvm.optimize_module = optimize_without
-        try:
+        with mock.patch.object(llvm, "optimize_module", optimize_without):
             yield
-        finally:
-            llvm.optimize_module = optimize
 
 
 # Gluon is experimental. If any of these names is missing, the Gluon engine is not offered.
@@ -437,8 +435,6 @@ def _guarding_classes() -> Iterator[None]:
     By itself it cannot read a number on an autograd.Function, such as `Spike.scale`. An older one reads `Config.leak`
     and calls a method without a guard, and so would miss a new value, or a method that a notebook has reloaded.
     """
-    from unittest import mock
-
     from torch._dynamo import guards, source, variables
 
     def read_class(self: Any, original: Any, tx: Any, name: str) -> Any:
