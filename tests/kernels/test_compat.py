@@ -27,7 +27,7 @@ PRIVATE_NAMES = [
     "torch.compiler._is_exporting_flag",
     "torch.jit.is_tracing",
     "triton.knobs",
-    "triton._C.libtriton.llvm.optimize_module",
+    "triton._C.libtriton.llvm",
 ]
 
 
