@@ -7,7 +7,7 @@ import os
 
 import torch
 
-from fastrnn_kernels.planning import gpu
+from fastrnn_kernels import gpu
 from fastrnn_kernels.sizes import KB, MB
 
 

@@ -4,9 +4,10 @@ import math
 import pytest
 import torch
 
-from fastrnn_kernels._compat import INTERPRETED
+from fastrnn_kernels import gpu
+from fastrnn_kernels._compat.triton import INTERPRETED
 from fastrnn_kernels.engines.gluon.engine import Gluon
-from fastrnn_kernels.planning import gpu, planner
+from fastrnn_kernels.planning import planner
 from fastrnn_kernels.runtime import prepared
 from tests.kernels.stub_driver import GPUS
 
@@ -116,8 +117,8 @@ def unless_it_fits():
 @pytest.fixture
 def force_gluon_tiling(force_engine, unless_it_fits, monkeypatch):
     def force(is_wanted, forward_only=False):
-        def chosen(engine, recurrence, gpu, backward, candidates=Gluon.candidates):
-            offered = candidates(engine, recurrence, gpu, backward)
+        def chosen(engine, problem, gpu, backward, candidates=Gluon.candidates):
+            offered = candidates(engine, problem, gpu, backward)
             return ((S, time) for S, time in offered if is_wanted(S) or (backward and forward_only))
 
         monkeypatch.setattr(Gluon, "candidates", chosen)

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import fastrnn_kernels as fk
 from fastrnn_kernels.cells.compiled import layer_cell
-from fastrnn_kernels.device.spec import Recurrence
+from fastrnn_kernels.device.spec import Problem
 
 MODULES = {
     "lstm": fk.LSTM,
@@ -46,9 +46,9 @@ def build(name, I, H, device, precision="fp32", recurrent_gain=0.1, **options):
     return module
 
 
-def recurrence_of(name, H, precision, directions=1):
+def problem_of(name, H, precision, directions=1):
     module = MODULES[name](1, H, bidirectional=directions == 2, device="meta")
-    return Recurrence(layer_cell(module._layer_config(), module._weights("_l0"), DTYPES[precision]).cell, precision)
+    return Problem(layer_cell(module._layer_config(), module._weights("_l0"), DTYPES[precision]).cell, precision)
 
 
 def run_python(program, *args, **environment):

@@ -2,9 +2,9 @@
 
 from types import SimpleNamespace
 
+from fastrnn_kernels.gpu import Gpu
 from fastrnn_kernels.nn import route, scan_route
 from fastrnn_kernels.planning import planner
-from fastrnn_kernels.planning.gpu import Gpu
 from fastrnn_kernels.runtime import launch, prepared
 from fastrnn_kernels.sizes import KB, MB
 
@@ -61,5 +61,5 @@ def pretend(gpu, precision, monkeypatch):
     for router in route, scan_route:
         monkeypatch.setattr(router, "obstacle", lambda *args: "")
     monkeypatch.setattr(planner, "precision", lambda *args, **options: precision)
-    monkeypatch.setattr(planner, "plan", lambda recurrence, B, device: planner.plan_for(recurrence, B, gpu))
+    monkeypatch.setattr(planner, "plan", lambda problem, B, device: planner.plan_for(problem, B, gpu))
     return driver

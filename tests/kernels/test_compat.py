@@ -33,17 +33,19 @@ PRIVATE_NAMES = [
 
 @pytest.fixture
 def without():
-    """Reloads the compatibility module while a name is missing. torch itself needs it, so it then comes back."""
-    before = dict(vars(_compat))
+    """Reloads the compatibility modules while a name is missing. torch itself needs it, so it then comes back."""
+    before = {module: dict(vars(module)) for module in (_compat.autograd, _compat.cuda, _compat.triton)}
 
     def reload(path):
         root, *middle, name = path.split(".")
         with pytest.MonkeyPatch.context() as patch:
             patch.delattr(functools.reduce(getattr, middle, importlib.import_module(root)), name, raising=False)
-            importlib.reload(_compat)
+            for module in before:
+                importlib.reload(module)
 
     yield reload
-    vars(_compat).update(before)
+    for module, names in before.items():
+        vars(module).update(names)
 
 
 @pytest.mark.parametrize("path", PRIVATE_NAMES)
@@ -69,7 +71,7 @@ def test_a_pass_is_the_same_without_inductor_s_allocator(device, monkeypatch):
 def test_other_kernels_keep_the_slp_vectorizer_even_after_an_error():
     llvm = pytest.importorskip("triton._C.libtriton").llvm
     before = llvm.optimize_module
-    with pytest.raises(ZeroDivisionError), _compat.without_slp_vectorizer():
+    with pytest.raises(ZeroDivisionError), _compat.triton.without_slp_vectorizer():
         raise ZeroDivisionError
     assert llvm.optimize_module is before
 
@@ -78,19 +80,19 @@ def test_the_helpers_for_modules_and_contexts_need_no_private_name():
     class Bare:
         pass
 
-    _compat.release_saved_tensors(Bare())
-    _compat.register_weights(Bare(), [])
-    assert _compat.own_parameters(Bare()) == {} and _compat.flattened_weights(Bare()) is None
-    assert not _compat.can_relaunch(Bare())
-    assert _compat.relauncher({(1, 1, 1): print}, (1, 1, 1)) is print
-    assert _compat.own_parameters(nn.Linear(1, 1)).keys() == {"weight", "bias"}
+    _compat.autograd.release_saved_tensors(Bare())
+    _compat.modules.register_weights(Bare(), [])
+    assert _compat.modules.own_parameters(Bare()) == {} and _compat.modules.flattened_weights(Bare()) is None
+    assert not _compat.triton.can_relaunch(Bare())
+    assert _compat.triton.relauncher({(1, 1, 1): print}, (1, 1, 1)) is print
+    assert _compat.modules.own_parameters(nn.Linear(1, 1)).keys() == {"weight", "bias"}
 
 
 @pytest.mark.parametrize("path", ["triton.experimental.gluon.jit", "triton.experimental.gluon.language.SliceLayout"])
 def test_a_gluon_that_lacks_a_name_is_reported_as_missing(path, without):
     importlib.import_module("triton.experimental.gluon.language")
     without(path)
-    assert path.rpartition(".")[2] in _compat.GLUON_MISSING
+    assert path.rpartition(".")[2] in _compat.triton.GLUON_MISSING
 
 
 @pytest.mark.parametrize("missing", ["triton", "triton.experimental.gluon"])
@@ -107,9 +109,9 @@ def test_the_package_works_without(missing, uninterpreted):
 def test_no_other_file_uses_a_private_or_experimental_name():
     private = re.compile(r"\b(?:torch|triton)(?:\.\w+)*\.(?:_[a-zA-Z]\w*|experimental|knobs)\b")
     sources = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
-    assert {str(path) for path, source in sources.items() if private.search(source)} == {"_compat.py"}
+    assert {path.parts[0] for path, source in sources.items() if private.search(source)} == {"_compat"}
     used = {name for source in sources.values() for name in re.findall(r"\bgl\.(\w+)", source)}
-    assert used == set(_compat.GLUON_NAMES.split())
+    assert used == set(_compat.triton.GLUON_NAMES.split())
 
 
 def test_both_packages_have_the_same_version():

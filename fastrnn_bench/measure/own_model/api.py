@@ -16,7 +16,7 @@ from fastrnn_bench.measure.own_model.iteration import ModelCall, copy_of, tensor
 from fastrnn_bench.measure.own_model.layers import Layer, Replay, describe, find_layers
 from fastrnn_bench.measure.own_model.timing import time_both
 from fastrnn_bench.results.own_model import PHASE_COLUMNS, PHASE_PREFIXES, TOTAL
-from fastrnn_kernels._compat import INTERPRETED
+from fastrnn_kernels._compat.triton import INTERPRETED
 
 Rows = dict[str, dict[str, Any]]  # by the name of the layer
 

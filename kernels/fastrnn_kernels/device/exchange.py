@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .._compat import jit, tl
+from .._compat.triton import jit, tl
 from .matmul import round_to_tf32
 from .tile import first_row_at, masked
 

@@ -29,7 +29,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from .._compat import jit, tl
+from .._compat.triton import jit, tl
 from .exchange import StepContext, matmul, operand_at, publish
 from .sums import add_terms, load_sums, store_sums
 from .tile import (

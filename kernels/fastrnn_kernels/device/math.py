@@ -6,7 +6,7 @@ Triton's interpreter cannot run.
 
 from __future__ import annotations
 
-from .._compat import INTERPRETED, jit, tl
+from .._compat.triton import INTERPRETED, jit, tl
 
 _INTERPRETED = tl and tl.constexpr(INTERPRETED)
 

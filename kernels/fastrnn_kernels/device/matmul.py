@@ -13,7 +13,7 @@ order, which is deterministic.
 
 from __future__ import annotations
 
-from .._compat import INTERPRETED, jit, tl
+from .._compat.triton import INTERPRETED, jit, tl
 from .sync import partials_buffer, wait
 from .tile import own_head, own_tile
 

@@ -5,7 +5,7 @@ torch would take three operations to sum, cast and split them, which cost the ho
 
 from __future__ import annotations
 
-from .._compat import jit, tl
+from .._compat.triton import jit, tl
 
 
 @jit(do_not_specialize=["B"])

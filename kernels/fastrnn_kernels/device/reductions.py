@@ -5,7 +5,7 @@ GATHER numbers the all-gathers of a step, since each has its own buffer.
 
 from __future__ import annotations
 
-from .._compat import jit, tl
+from .._compat.triton import jit, tl
 from .tile import own_tile
 
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from .._compat import INTERPRETED, tl
+from .._compat.triton import INTERPRETED, tl
 from ..compiler.backend import Cell, Product, Slots
 from ..sizes import MMA_ALIGN, cdiv, next_power_of_2, round_up
 
 
 @dataclass(frozen=True, slots=True)
-class Recurrence:
+class Problem:
     """What the planner plans for: a compiled cell, and the precision of its products."""
 
     cell: Cell
@@ -60,11 +60,11 @@ class Shape:
     barriers: int
 
     @staticmethod
-    def of(recurrence: Recurrence, BB: int, BH: int, warps: int, head_span: int = 0, team: int = 1) -> "Shape":
-        cell, tiles = recurrence.cell, round_up(cdiv(recurrence.head_width, BH), team)
+    def of(problem: Problem, BB: int, BH: int, warps: int, head_span: int = 0, team: int = 1) -> "Shape":
+        cell, tiles = problem.cell, round_up(cdiv(problem.head_width, BH), team)
         programs = 1 if head_span else cell.heads * tiles
         return Shape(
-            precision=recurrence.precision,
+            precision=problem.precision,
             BB=BB,
             BH=BH,
             warps=warps,

@@ -6,7 +6,7 @@ parameter itself has a row for each.
 
 from __future__ import annotations
 
-from .._compat import jit, tl
+from .._compat.triton import jit, tl
 from .tile import load_slots, masked, store_slots
 
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .._compat import jit, tl
+from .._compat.triton import jit, tl
 from .tile import own_head
 
 COUNTER_STRIDE = 32  # in int32s, so that each counter has a cache line of its own

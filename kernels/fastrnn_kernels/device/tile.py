@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .._compat import jit, tl
+from .._compat.triton import jit, tl
 
 
 class Tile(NamedTuple):

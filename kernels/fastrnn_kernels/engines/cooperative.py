@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ..compiler.backend import Product
-from ..device.spec import Recurrence, Shape, Slices, Spec
+from ..device.spec import Problem, Shape, Slices, Spec
 from ..device.sync import COUNTER_STRIDE, Workspace
-from ..planning.gpu import Gpu
+from ..gpu import Gpu
 from ..sizes import MB, cdiv, next_power_of_2
 from .engine import Engine, Launch, Plan
 
@@ -25,51 +25,51 @@ class CooperativeEngine(Engine):
     weights_location: str  # ends the sentence "The recurrent weights ..."
     max_directions = 2  # in one launch, where each direction gets half of the GPU
 
-    def candidates(self, recurrence: Recurrence, gpu: Gpu, backward: bool) -> Candidates:
+    def candidates(self, problem: Problem, gpu: Gpu, backward: bool) -> Candidates:
         raise NotImplementedError
 
     def shared_bytes(self, S: Spec, backward: bool) -> int:
         """An upper bound on the compiled kernel's shared memory. The tests hold it against the compiler's figure."""
         raise NotImplementedError
 
-    def plan(self, recurrence: Recurrence, B: int, gpu: Gpu | None) -> Plan | None:
-        if gpu is None or not recurrence.cell.products:
+    def plan(self, problem: Problem, B: int, gpu: Gpu | None) -> Plan | None:
+        if gpu is None or not problem.cell.products:
             return None
-        forward, forward_time = self._fastest(recurrence, B, gpu, backward=False)
-        backward, backward_time = self._fastest(recurrence, B, gpu, backward=True)
+        forward, forward_time = self._fastest(problem, B, gpu, backward=False)
+        backward, backward_time = self._fastest(problem, B, gpu, backward=True)
         if forward is None or backward is None:
             return None
         shape = forward.spec.shape
         reason = (
-            f"{recurrence.weight_bytes / MB:.3g} MiB of recurrent weights {self.weights_location}, forward in "
+            f"{problem.weight_bytes / MB:.3g} MiB of recurrent weights {self.weights_location}, forward in "
             f"{shape.programs} x {forward.grid_rows} programs of {shape.BH} units and {shape.BB} batch rows"
         )
         reason += ", for both directions at once" * forward.bidirectional
-        return Plan(forward, backward, recurrence, forward_time + backward_time, reason)
+        return Plan(forward, backward, problem, forward_time + backward_time, reason)
 
-    def _fastest(self, recurrence: Recurrence, B: int, gpu: Gpu, backward: bool) -> tuple[Launch | None, float]:
+    def _fastest(self, problem: Problem, B: int, gpu: Gpu, backward: bool) -> tuple[Launch | None, float]:
         """The best launch for one pass, and its time. Groups of batch rows that do not fit at once run in waves.
 
         Every kernel that compiles can have one program on each multiprocessor. An engine may vouch for more.
         """
         best, least = None, math.inf
-        for S, step_time in self.candidates(recurrence, gpu, backward):
+        for S, step_time in self.candidates(problem, gpu, backward):
             if self.shared_bytes(S, backward) > gpu.shared_bytes:
                 continue
             places = gpu.multiprocessors * S.config.programs_per_multiprocessor
-            for directions in range(1, min(recurrence.directions, self.max_directions) + 1):
+            for directions in range(1, min(problem.directions, self.max_directions) + 1):
                 groups, room = cdiv(B, S.shape.BB), places // (S.shape.programs * directions)
                 if room and (time := step_time * (waves := cdiv(groups, room)) / directions) < least:
                     best, least = Launch(S, cdiv(groups, waves), directions == 2), time
         return best, least
 
 
-def would_exhaust_tensor_memory(recurrence: Recurrence, gpu: Gpu) -> bool:
+def would_exhaust_tensor_memory(problem: Problem, gpu: Gpu) -> bool:
     """On sm_100, strict fp32 would put the weights into tensor memory, and take up to all 512 of its columns.
 
     A second program on the same multiprocessor would then wait for that memory, while the first waits for it.
     """
-    return recurrence.precision == "fp32" and 100 <= gpu.capability < 120
+    return problem.precision == "fp32" and 100 <= gpu.capability < 120
 
 
 def gate_rows(shape: Shape, product: Product, min_rows: int = 1) -> dict[str, int]:

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._compat import jit
+from .._compat.triton import jit
 from ..arguments import RowMasks
 from ..compiler.backend import Product
 from ..device import loops, sync, tile
-from ..device.spec import Config, ProductSpec, Recurrence, Shape, Spec
+from ..device.spec import Config, Problem, ProductSpec, Shape, Spec
 from ..device.sync import Workspace
-from ..planning.gpu import Gpu
+from ..gpu import Gpu
 from ..runtime import launch
 from ..runtime.launch import KernelArgs
 from ..runtime.prepared import PassBuilder, Ref, Refs
@@ -36,7 +36,7 @@ class Launch(NamedTuple):
 class Plan(NamedTuple):
     forward: Launch
     backward: Launch
-    recurrence: Recurrence
+    problem: Problem
     microseconds: float  # the estimated time of both passes, for one step of one direction
     reason: str
     loses_to_cudnn: bool = False
@@ -113,7 +113,7 @@ class Engine:
         """What this installation lacks, if the engine would otherwise suit the GPU."""
         return ""
 
-    def plan(self, recurrence: Recurrence, B: int, gpu: Gpu | None) -> Plan | None:
+    def plan(self, problem: Problem, B: int, gpu: Gpu | None) -> Plan | None:
         """The engine's fastest plan, or None if it cannot run the cell. No `gpu` means Triton's interpreter."""
         raise NotImplementedError
 
@@ -126,13 +126,13 @@ class Engine:
         return Workspace()
 
     @functools.cache  # noqa: B019 (engines live as long as the process)
-    def spec(self, recurrence: Recurrence, BB: int, BH: int, warps: int, head_span: int = 0, **choices: int) -> Spec:
+    def spec(self, problem: Problem, BB: int, BH: int, warps: int, head_span: int = 0, **choices: int) -> Spec:
         """Each spec is made once, because compiled kernels are looked up by its identity."""
-        shape = Shape.of(recurrence, BB, BH, warps, head_span, choices.get("team", 1))
-        products = recurrence.cell.products
+        shape = Shape.of(problem, BB, BH, warps, head_span, choices.get("team", 1))
+        products = problem.cell.products
         config, slices = self.configure(shape, products, **choices)
         specs = tuple(ProductSpec(*each, shape, self, config) for each in zip(products, slices, strict=True))
-        return Spec(recurrence.cell, specs, shape, self, config)
+        return Spec(problem.cell, specs, shape, self, config)
 
     def build_forward(
         self,
@@ -180,17 +180,17 @@ class Engine:
         grid = S.shape.programs, planned.grid_rows, len(args)
         launch.launch(builder, kernel, grid, args, numbers, (planned.bidirectional, *constants), S)
 
-    def row_spec(self, recurrence: Recurrence, max_units: int) -> Spec:
+    def row_spec(self, problem: Problem, max_units: int) -> Spec:
         """A spec with one batch row for each program. A program takes the whole row if it has to reduce it."""
-        cell, span = recurrence.cell, max(32, next_power_of_2(recurrence.head_width))
+        cell, span = problem.cell, max(32, next_power_of_2(problem.head_width))
         BH = next_power_of_2(cell.heads) * span if cell.gathers else min(span, max_units)
         head_span = span if cell.gathers and cell.heads > 1 else 0
-        return self.spec(recurrence, 1, BH, min(max(BH // 128, 4), 16, BH // 32), head_span)
+        return self.spec(problem, 1, BH, min(max(BH // 128, 4), 16, BH // 32), head_span)
 
-    def independent_plan(self, S: Spec, recurrence: Recurrence, B: int, microseconds: float, reason: str) -> Plan:
+    def independent_plan(self, S: Spec, problem: Problem, B: int, microseconds: float, reason: str) -> Plan:
         """A plan in which no program waits for another, so that the grid can have any size."""
-        planned = Launch(S, min(cdiv(B, S.shape.BB), MAX_GRID_ROWS), recurrence.directions == 2 and self.one_launch)
-        return Plan(planned, planned, recurrence, microseconds, reason)
+        planned = Launch(S, min(cdiv(B, S.shape.BB), MAX_GRID_ROWS), problem.directions == 2 and self.one_launch)
+        return Plan(planned, planned, problem, microseconds, reason)
 
     def _workspaces(self, builder: PassBuilder, planned: Launch, backward: bool, feeds: Feeds) -> list[Workspace]:
         """One for each direction, or for each layer of a wavefront."""

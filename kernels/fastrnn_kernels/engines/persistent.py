@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from .._compat import INTERPRETED, jit, tl
+from .._compat.triton import INTERPRETED, jit, tl
 from ..compiler.backend import Product
 from ..device.matmul import (
     dot,
@@ -19,9 +19,9 @@ from ..device.matmul import (
     send_partial_sums,
     split_gates,
 )
-from ..device.spec import Config, Recurrence, Shape, Slices, Spec
+from ..device.spec import Config, Problem, Shape, Slices, Spec
 from ..device.sync import Workspace, arrive, wait
-from ..planning.gpu import Gpu
+from ..gpu import Gpu
 from ..sizes import KB, MMA_ALIGN, next_power_of_2, power_of_2_slices, slice_starts
 from .cooperative import (
     Candidates,
@@ -107,25 +107,25 @@ class Persistent(CooperativeEngine):
     start_matmul_bwd = start_matmul_bwd
     finish_matmul_bwd = reduce_partial_sums
 
-    def plan(self, recurrence: Recurrence, B: int, gpu: Gpu | None) -> Plan | None:
-        if gpu is not None or not recurrence.cell.products:
-            return super().plan(recurrence, B, gpu)
-        BH = next_power_of_2(recurrence.head_width)
-        S = self.spec(recurrence, 16, BH, 4)
-        if recurrence.gates_padded * BH**2 > MAX_TENSOR_ELEMENTS or S.config.needs_sync:
+    def plan(self, problem: Problem, B: int, gpu: Gpu | None) -> Plan | None:
+        if gpu is not None or not problem.cell.products:
+            return super().plan(problem, B, gpu)
+        BH = next_power_of_2(problem.head_width)
+        S = self.spec(problem, 16, BH, 4)
+        if problem.gates_padded * BH**2 > MAX_TENSOR_ELEMENTS or S.config.needs_sync:
             return None
         reason = "Triton's interpreter runs programs one after another, so none may wait for another"
-        return self.independent_plan(S, recurrence, B, 0, reason)
+        return self.independent_plan(S, problem, B, 0, reason)
 
-    def candidates(self, recurrence: Recurrence, gpu: Gpu, backward: bool) -> Candidates:
-        row_bytes = [product.K * recurrence.element_size for product in recurrence.cell.products]
-        avoids = would_exhaust_tensor_memory(recurrence, gpu)
+    def candidates(self, problem: Problem, gpu: Gpu, backward: bool) -> Candidates:
+        row_bytes = [product.K * problem.element_size for product in problem.cell.products]
+        avoids = would_exhaust_tensor_memory(problem, gpu)
         # These are the times at H 512. About half of each is the barrier, which does not grow with H.
         for rows, BB, times in (64, 16, (2.5, 3.9)), (128, 16, (3.1, 4.4)), (128, 32, (4.3, 6.7)):
-            if (BH := rows // recurrence.gates_padded) >= MMA_ALIGN:
+            if (BH := rows // problem.gates_padded) >= MMA_ALIGN:
                 # Four warps are faster forward (2.2 against 2.5), unless the operand spills their registers.
                 warps = 4 if rows == 64 and not backward and max(row_bytes) <= KB else 8
-                S = self.spec(recurrence, BB, BH, warps, avoids_tensor_memory=avoids)
+                S = self.spec(problem, BB, BH, warps, avoids_tensor_memory=avoids)
                 yield S, sum(times[backward] * (1 + size / KB) / 2 for size in row_bytes)
 
     def configure(self, shape: Shape, products: Sequence[Product], **choices: int) -> tuple[Config, list[Slices]]:

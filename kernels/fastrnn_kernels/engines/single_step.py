@@ -11,11 +11,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .._compat import INTERPRETED, jit, tl
+from .._compat.triton import INTERPRETED, jit, tl
 from ..arguments import Weights, contiguous
 from ..compiler.backend import Product
 from ..device.matmul import dot, round_to_tf32
-from ..device.spec import Config, Recurrence, Shape, Spec
+from ..device.spec import Config, Problem, Shape, Spec
 from ..device.tile import first_row_at, load_column, load_slots, make_tile, masked, store_slots, to_fp32
 from ..runtime import prepared
 from ..runtime.launch import launch
@@ -80,13 +80,13 @@ SINGLE_STEP = SingleStep()
 
 
 @functools.lru_cache(maxsize=4096)
-def plan_step(recurrence: Recurrence, B: int, I: int) -> Spec | None:
+def plan_step(problem: Problem, B: int, I: int) -> Spec | None:
     """The spec for one step of a built-in cell, if the engine can run it and is the faster way."""
-    cell = recurrence.cell
-    if len(cell.products) != 1 or cell.gathers or recurrence.directions == 2 or len(cell.outputs.items) > 1:
+    cell = problem.cell
+    if len(cell.products) != 1 or cell.gathers or problem.directions == 2 or len(cell.outputs.items) > 1:
         return None
-    S = SINGLE_STEP.spec(recurrence, 16, 16, 4)
-    groups, weights = cdiv(B, S.shape.BB), recurrence.weight_bytes * (1 + max(1, I / cell.width))
+    S = SINGLE_STEP.spec(problem, 16, 16, 4)
+    groups, weights = cdiv(B, S.shape.BB), problem.weight_bytes * (1 + max(1, I / cell.width))
     return S if groups * weights <= MAX_BYTES_READ and groups <= MAX_GRID_ROWS else None
 
 

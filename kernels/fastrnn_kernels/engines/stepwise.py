@@ -13,13 +13,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._compat import jit, tl
+from .._compat.triton import jit, tl
 from ..compiler.backend import Product
 from ..device.loops import backward_loop, forward_loop
-from ..device.spec import Config, Recurrence, Shape, Spec
+from ..device.spec import Config, Problem, Shape, Spec
 from ..device.sync import Workspace
 from ..device.tile import first_row_at, load, store
-from ..planning.gpu import Gpu
+from ..gpu import Gpu
 from ..runtime import gemm
 from ..runtime.prepared import PassBuilder, Ref, Refs
 from ..sizes import GEMM_ALIGN, MB, round_up
@@ -81,14 +81,14 @@ class Stepwise(Engine):
     start_matmul_bwd = start_matmul_bwd
     finish_matmul_bwd = finish_matmul_bwd
 
-    def plan(self, recurrence: Recurrence, B: int, gpu: Gpu | None) -> Plan:
-        size = f"{recurrence.weight_bytes / MB:.3g} MiB of recurrent weights at batch {B}"
+    def plan(self, problem: Problem, B: int, gpu: Gpu | None) -> Plan:
+        size = f"{problem.weight_bytes / MB:.3g} MiB of recurrent weights at batch {B}"
         reason = f"{size} are too much for one launch, so each step is launched by itself"
-        time = math.inf if gpu is None else self.microseconds(recurrence, B, gpu)
-        plan = self.independent_plan(self.row_spec(recurrence, 512), recurrence, B, time, reason)
+        time = math.inf if gpu is None else self.microseconds(problem, B, gpu)
+        plan = self.independent_plan(self.row_spec(problem, 512), problem, B, time, reason)
         return plan._replace(loses_to_cudnn=True)
 
-    def microseconds(self, recurrence: Recurrence, B: int, gpu: Gpu) -> float:
+    def microseconds(self, problem: Problem, B: int, gpu: Gpu) -> float:
         """The time of both passes for one step of one direction, here or in cuDNN, which also calls cuBLAS each step.
 
         These are cuDNN's times for an LSTM. Unaligned sizes are as slow as tf32. cuDNN partly overlaps the launches of
@@ -99,13 +99,13 @@ class Stepwise(Engine):
         | tf32    | 29       | 43        | 62         | 106        | 149         | 133        |
         """
         time = 0.0
-        for product in recurrence.cell.products:
+        for product in problem.cell.products:
             gates = product.G * product.heads * product.N
             work = B * gates * product.heads * product.K / gpu.multiprocessors / 1e6
-            is_fast = recurrence.element_size == 2 and not (product.K % GEMM_ALIGN or product.N % GEMM_ALIGN)
+            is_fast = problem.element_size == 2 and not (product.K % GEMM_ALIGN or product.N % GEMM_ALIGN)
             launches, time_per_work = (12, 1.0) if is_fast else (26, 2.2)
             reading_weights = gates * product.heads * product.K * (1.1e-6 if is_fast else 3.8e-6)
-            time += launches * (1 if recurrence.directions == 1 else 0.75) + max(time_per_work * work, reading_weights)
+            time += launches * (1 if problem.directions == 1 else 0.75) + max(time_per_work * work, reading_weights)
             time += B * gates / 1e5  # the pointwise part
         return time or math.inf  # a cell without products has its own engine
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from .._compat import INTERPRETED, jit, tl
+from .._compat.triton import INTERPRETED, jit, tl
 from ..compiler.backend import Product
 from ..device.matmul import (
     dot,
@@ -23,9 +23,9 @@ from ..device.matmul import (
     send_partial_sums,
     split_gates,
 )
-from ..device.spec import Config, Recurrence, Shape, Slices, Spec
+from ..device.spec import Config, Problem, Shape, Slices, Spec
 from ..device.sync import Workspace, arrive, wait
-from ..planning.gpu import Gpu
+from ..gpu import Gpu
 from ..sizes import KB, MMA_ALIGN, round_up
 from .cooperative import (
     Candidates,
@@ -98,15 +98,15 @@ class Streamed(CooperativeEngine):
     start_matmul_bwd = start_matmul_bwd
     finish_matmul_bwd = reduce_partial_sums
 
-    def candidates(self, recurrence: Recurrence, gpu: Gpu, backward: bool) -> Candidates:
+    def candidates(self, problem: Problem, gpu: Gpu, backward: bool) -> Candidates:
         # An H100's cache is two halves of 25 MiB, each of which keeps its own copy of what it reads.
-        if recurrence.weight_bytes > 0.4 * gpu.l2_bytes:
+        if problem.weight_bytes > 0.4 * gpu.l2_bytes:
             return
-        size, avoids = recurrence.element_size, would_exhaust_tensor_memory(recurrence, gpu)
+        size, avoids = problem.element_size, would_exhaust_tensor_memory(problem, gpu)
         for rows, BB in (64, 16), (64, 32), (128, 16), (128, 32):
-            if (BH := rows // recurrence.gates_padded) >= MMA_ALIGN:
+            if (BH := rows // problem.gates_padded) >= MMA_ALIGN:
                 for slice_bytes in 256, 128:  # the first wins if it fits: 5.5 + 10.8 against 5.9 + 15.7 at H 1536
-                    S = self.spec(recurrence, BB, BH, rows // 16, BK=slice_bytes // size, avoids_tensor_memory=avoids)
+                    S = self.spec(problem, BB, BH, rows // 16, BK=slice_bytes // size, avoids_tensor_memory=avoids)
                     yield S, sum(_time(P.slices.weight_rows, P.product.K, BB, size, backward) for P in S.products)
 
     def configure(self, shape: Shape, products: Sequence[Product], **choices: int) -> tuple[Config, list[Slices]]:

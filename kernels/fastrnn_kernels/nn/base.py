@@ -113,7 +113,7 @@ class RecurrentBase(nn.RNNBase):
 
     def _weights_of(self, suffixes: list[str]) -> list[Weights]:
         """Looked up at every call, so that no way of replacing a parameter leaves a stale one."""
-        table, kinds, layers = _compat.own_parameters(self), self._parameter_kinds(), []
+        table, kinds, layers = _compat.modules.own_parameters(self), self._parameter_kinds(), []
         for suffix in suffixes:
             found: list[Any] = [None] * len(_PLACES)
             for kind in kinds:

@@ -49,4 +49,4 @@ def _new_with_kernels(subclass: type, ours: type) -> nn.Module:
     return object.__new__(with_kernels(subclass, ours))
 
 
-_compat.let_dynamo_trace(DropIn)
+_compat.modules.let_dynamo_trace(DropIn)

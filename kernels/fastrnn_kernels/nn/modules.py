@@ -138,7 +138,7 @@ class _OwnCell(Recurrent):
             for kind in self._parameter_kinds():
                 setattr(self, kind + suffix, nn.Parameter(torch.empty(shapes[kind], device=device, dtype=dtype)))
             names.append([kind + suffix for kind in self._parameter_kinds()])
-        _compat.register_weights(self, names)
+        _compat.modules.register_weights(self, names)
         self.reset_parameters()
 
     def _parameter_kinds(self) -> list[str]:

@@ -30,10 +30,12 @@ class Recurrent(RecurrentBase):
         call = read_call(self, layers[0].weight_ih, input, hx, lengths, resets)
         config = self._layer_config()
         choice = route(self, call, config, layers[0])
-        if choice.backend in (BUILTIN, CUDNN) and _compat.is_jit_tracing():  # torch's own code freezes neither T nor B
+        if (
+            choice.backend in (BUILTIN, CUDNN) and _compat.autograd.is_jit_tracing()
+        ):  # torch's own code freezes neither T nor B
             return super().forward(input, hx)
         if choice.backend == CUDNN:  # which casts for autocast by itself
-            weights = _compat.flattened_weights(self) or _present(layers)
+            weights = _compat.modules.flattened_weights(self) or _present(layers)
             return format_results(self, call, *run_builtin(self, call, weights))
         self._check_weights(layers)
         if not call.autocast:

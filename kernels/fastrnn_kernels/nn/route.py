@@ -5,14 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _compat
+from .. import _compat, gpu
 from ..arguments import LayerConfig, Weights
 from ..device.spec import Spec
 from ..engines.engine import Plan
 from ..engines.single_step import plan_step
 from ..ops import layer
 from ..ops.boundary import is_traced
-from ..planning import gpu, planner
+from ..planning import planner
 from ..runtime import cublas
 from .base import RecurrentBase, check_engine
 from .call import Call
@@ -51,17 +51,17 @@ def route(module: RecurrentBase, call: Call, config: LayerConfig, weights: Weigh
     if is_traced(call.x):
         reason = "a traced or compiled graph plans each launch when it runs"
         return Choice("triton", reason, is_one_stack=_runs_as_one_stack(module, call.x, weights))
-    recurrence = layer.describe(config, weights, call.dtype, call.x.is_cuda)
+    problem = layer.describe(config, weights, call.dtype, call.x.is_cuda)
     one_step = call.packed is None and call.x.shape[0] == 1
     plain_step = one_step and _is_plain_inference(module, call)
-    if plain_step and (spec := plan_step(recurrence, call.batch, module.input_size)):
+    if plain_step and (spec := plan_step(problem, call.batch, module.input_size)):
         return Choice("triton-single", "one step without gradients takes one launch a layer", None, spec)
-    plan = planner.plan(recurrence, call.batch, call.x.device)
+    plan = planner.plan(problem, call.batch, call.x.device)
     same_dtype = not call.autocast or call.dtype == torch.float16  # under autocast, cuDNN may pick fp16 regardless
     # With gradients, a step through the loops took 0.8 to 0.9 of cuDNN's time. Without, 1.1, and up to 3.4 on the GPU.
     loses = plan.loses_to_cudnn or (one_step and not _is_trained(call.x, weights))
     if loses and module.engine == "auto" and same_dtype and _fallback(module, call) == CUDNN:
-        size = f"{recurrence.weight_bytes / 2**20:.3g} MiB of recurrent weights at batch {call.batch}"
+        size = f"{problem.weight_bytes / 2**20:.3g} MiB of recurrent weights at batch {call.batch}"
         return Choice(CUDNN, f"cuDNN is faster than the kernels for {'a single step of ' * one_step}{size}")
     if is_one_stack := _runs_as_one_stack(module, call.x, weights):
         T = call.x.shape[0] if call.packed is None else len(call.packed.batch_sizes)
@@ -77,17 +77,17 @@ def _runs_as_one_stack(module: RecurrentBase, x: Tensor, first: Weights) -> bool
     drops_out = module.training and module.dropout > 0
     if module.num_layers == 1 or drops_out or module.return_state_sequence:
         return False
-    hooked = not torch.compiler.is_compiling() and _compat.may_hook_saved_tensors()
+    hooked = not torch.compiler.is_compiling() and _compat.autograd.may_hook_saved_tensors()
     return not torch.is_grad_enabled() or (_is_trained(x, first) and not hooked)
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str:
     """Why the kernels cannot run here and now. It is empty if they can."""
     on_gpu = device.type == "cuda"
-    if not on_gpu and not (device.type == "cpu" and _compat.INTERPRETED):
+    if not on_gpu and not (device.type == "cpu" and _compat.triton.INTERPRETED):
         return f"the tensors are on the {device.type} device, and the kernels need a GPU"
-    if _compat.TRITON_MISSING:
-        return _compat.TRITON_MISSING
+    if _compat.triton.TRITON_MISSING:
+        return _compat.triton.TRITON_MISSING
     if dtype not in (torch.float32, torch.float16, torch.bfloat16):
         return f"the kernels have no {dtype}"
     if on_gpu and cublas.MISSING:
@@ -96,7 +96,7 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str:
         return "the kernels need compute capability 8.0 or later"
     if _transformed():
         return "the kernels do not run under torch.func's transforms"
-    if _compat.is_exporting() or _compat.is_jit_tracing():
+    if _compat.autograd.is_exporting() or _compat.autograd.is_jit_tracing():
         return "an exported or traced program could not differentiate the kernels"
     return ""
 
@@ -109,7 +109,7 @@ def _is_trained(x: Tensor, first: Weights) -> bool:
 def _is_plain_inference(module: RecurrentBase, call: Call) -> bool:
     """No derivative is asked for, no random mask is drawn, and every row takes every step."""
     random = module.training and (module.zoneout or module.dropconnect or module.dropout)
-    differentiated = torch.is_grad_enabled() or _compat.may_carry_tangents()
+    differentiated = torch.is_grad_enabled() or _compat.autograd.may_carry_tangents()
     return not (differentiated or random or module.return_state_sequence) and call.lengths is None
 
 
@@ -117,12 +117,14 @@ def _fallback(module: RecurrentBase, call: Call) -> str:
     """The fastest of torch's ways that computes the call correctly."""
     plain_call = call.lengths is None and call.resets is None and not module.return_state_sequence
     regularised = module.zoneout > 0 or (module.dropconnect > 0 and module.training)
-    compiling = torch.compiler.is_compiling() and not _compat.is_exporting()
+    compiling = torch.compiler.is_compiling() and not _compat.autograd.is_exporting()
     if not module._has_builtin or not plain_call or regularised or compiling or _transformed():
         return LOOP
     if not call.x.is_cuda or not torch.backends.cudnn.enabled:
         return BUILTIN
-    if _compat.is_exporting() or _compat.is_jit_tracing():  # the loop would freeze T, and the program may run elsewhere
+    if (
+        _compat.autograd.is_exporting() or _compat.autograd.is_jit_tracing()
+    ):  # the loop would freeze T, and the program may run elsewhere
         return CUDNN
     return LOOP if cudnn_is_wrong(module.hidden_size, torch.float16 if call.autocast else call.dtype) else CUDNN
 
@@ -134,4 +136,4 @@ def _capability(device: torch.device) -> int:
 
 
 def _transformed() -> bool:
-    return not torch.compiler.is_compiling() and _compat.func_transforms_are_active()
+    return not torch.compiler.is_compiling() and _compat.autograd.func_transforms_are_active()

@@ -89,9 +89,9 @@ def _obstacle(state: Tensor) -> str:
     if cause := obstacle(state.device, state.dtype):
         return cause
     if not torch.compiler.is_dynamo_compiling():
-        if _compat.may_be_in_dispatch_mode():
+        if _compat.autograd.may_be_in_dispatch_mode():
             return "a cell cannot be captured under a TorchDispatchMode"
-        if _compat.may_carry_tangents():
+        if _compat.autograd.may_carry_tangents():
             return "the kernels have no forward-mode derivative"
     from ..compiler.frontend import capture
 
@@ -102,7 +102,7 @@ def _fuse(step: StepModule, captured: Sequence[Any], variant: Any, call: ScanCal
     programs, ragged = _programs.setdefault(step.module, {}), call.lengths is not None
     if (variant, ragged) not in programs:
         try:
-            with _compat.without_dispatch_modes():
+            with _compat.dynamo.without_dispatch_modes():
                 program = Program(record(step.module, step.inputs, step.states, captured), ragged)
             if cause := obstacle(program.device, program.dtype):
                 raise Refusal(cause)
@@ -142,7 +142,7 @@ def _run_in_graph(cell: Callable[..., Any], nesting: tuple[Any, Any], call: Scan
     def traced() -> Any:
         return capture.trace_step_in_graph(cell, nesting, inputs, first_states, (sequences, states, lengths, resets))
 
-    results, output_nesting = _compat.call_with_graph(
+    results, output_nesting = _compat.dynamo.call_with_graph(
         functools.partial(_scan_graph, reverse=reverse, engine=engine), traced
     )
     if results is None:

@@ -51,7 +51,7 @@ class FusedLayers(torch.autograd.Function):
         ctx.save_for_backward(inputs[0], None, None, *inputs[3:], *results[_OUTPUTS:])
         if not torch.compiler.is_compiling():
             # Only the reference loop needs the first states again, so the caller may otherwise change them in place.
-            ctx.first_states = [(state, state is not None and _compat.version(state)) for state in inputs[1:3]]
+            ctx.first_states = [(state, state is not None and _compat.autograd.version(state)) for state in inputs[1:3]]
         if plan is not None:
             ctx.set_materialize_grads(False)
         return tuple(results[:_OUTPUTS])
@@ -65,15 +65,15 @@ class FusedLayers(torch.autograd.Function):
             return None, None, *boundary.gradients_by_loop(partial(_loop, ctx.config), inputs, needed, d_outputs)
         if boundary.is_traced(saved[0]):
             return None, None, *without_placeholders(_backward_op(saved, *ctx.config, list(needed)))
-        _compat.release_saved_tensors(ctx)  # unless the graph is retained, only `saved` holds them now
+        _compat.autograd.release_saved_tensors(ctx)  # unless the graph is retained, only `saved` holds them now
         saved = contiguous(saved)  # a hook may give back a saved tensor with other strides
-        in_place = not _compat.graph_is_retained()
+        in_place = not _compat.autograd.graph_is_retained()
         plan = ctx.plan or _planned(ctx.config, saved[: len(needed)], True)
         return None, None, *_run(_build_backward, plan, ctx.config, saved, needed, in_place)
 
 
 def _unchanged(first_states: Sequence[tuple[Tensor | None, int]]) -> list[Tensor | None]:
-    if any(state is not None and _compat.version(state) != version for state, version in first_states):
+    if any(state is not None and _compat.autograd.version(state) != version for state, version in first_states):
         raise RuntimeError(
             "A second derivative or a batched gradient needs the first state, which was modified in place after the "
             "forward pass. Pass a clone of it."

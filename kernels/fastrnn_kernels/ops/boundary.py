@@ -19,12 +19,12 @@ _PLAIN_TENSORS = Tensor, torch.nn.Parameter
 
 def is_traced(x: Tensor) -> bool:
     """Whether the call must go through the custom operators, because x may have no data or a tracer may be watching."""
-    return torch.compiler.is_compiling() or type(x) not in _PLAIN_TENSORS or _compat.may_be_in_dispatch_mode()
+    return torch.compiler.is_compiling() or type(x) not in _PLAIN_TENSORS or _compat.autograd.may_be_in_dispatch_mode()
 
 
 def is_differentiated(tensors: Tensors) -> bool:
     """Forward-mode differentiation counts too, so that the Function raises rather than dropping the tangent."""
-    return _compat.may_carry_tangents() or (
+    return _compat.autograd.may_carry_tangents() or (
         torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
     )
 
@@ -33,7 +33,7 @@ def needs_loop(d_outputs: Tensors) -> bool:
     """Whether a backward pass is itself differentiated or batched, which the kernels cannot be."""
     if torch.compiler.is_compiling():
         return False
-    return torch.is_grad_enabled() or any(d is not None and _compat.is_batched(d) for d in d_outputs)
+    return torch.is_grad_enabled() or any(d is not None and _compat.autograd.is_batched(d) for d in d_outputs)
 
 
 def gradients_by_loop(

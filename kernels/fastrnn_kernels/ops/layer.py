@@ -16,7 +16,7 @@ from torch import Tensor
 from ..arguments import Direction, LayerConfig, RowMasks, Weights
 from ..cells.compiled import LayerCell, layer_cell, with_names
 from ..compiler.backend import Cell
-from ..device.spec import Recurrence
+from ..device.spec import Problem
 from ..engines.engine import DirectionArgs, Gradients, Launch, Plan
 from ..engines.gluon import plan_wavefront
 from ..planning import planner
@@ -54,8 +54,8 @@ Kept = tuple[Sequence[Any], InputNorm]  # for one direction's backward pass: its
 NO_NORM = InputNorm()
 
 
-def describe(config: LayerConfig, weights: Weights, dtype: torch.dtype, on_gpu: bool) -> Recurrence:
-    return Recurrence(layer_cell(config, weights, dtype).cell, planner.precision(dtype, on_gpu))
+def describe(config: LayerConfig, weights: Weights, dtype: torch.dtype, on_gpu: bool) -> Problem:
+    return Problem(layer_cell(config, weights, dtype).cell, planner.precision(dtype, on_gpu))
 
 
 def plan_layer(config: LayerConfig, x: Tensor, weights: Weights) -> Plan:
@@ -74,7 +74,7 @@ def forward(
     builder: PassBuilder, layer: Layer, x: Ref, states: Sequence[States], directions: Sequence[Direction], save: bool
 ) -> tuple[list[Ref], list[Kept]]:
     """Returns the cell's outputs, and what the backward pass needs if `save` is set."""
-    (plan, config, B, _), cell = layer, layer.plan.recurrence.cell
+    (plan, config, B, _), cell = layer, layer.plan.problem.cell
     own, kept = with_names(cell, config, directions[0].weights), list[Kept]()
     outputs = [builder.sequence(B, slot.row_width, cell.signature.dtype) for slot in cell.outputs.items]
     halves = _halved(cell, outputs, config)
@@ -100,7 +100,7 @@ def backward(
     in_place: bool,
 ) -> tuple[Ref | None, list[Weights]]:
     """Returns the gradients of x and of the weights, where they are needed."""
-    (plan, config, B, I), cell = layer, layer.plan.recurrence.cell
+    (plan, config, B, I), cell = layer, layer.plan.problem.cell
     own, halves = with_names(cell, config, directions[0].weights), _halved(cell, d_outputs, config)
     dx, d_weights = None, []
     for sharing in _by_launch(plan.backward, config):
@@ -149,13 +149,13 @@ def direction_args(
 
 
 def _input_map(builder: PassBuilder, layer: Layer) -> gemm.Linear:
-    row_width, used, dtype = layer.plan.recurrence.cell.buffers[0]
-    return gemm.Linear(builder, used, layer.I, row_width, dtype, layer.plan.recurrence.precision)
+    row_width, used, dtype = layer.plan.problem.cell.buffers[0]
+    return gemm.Linear(builder, used, layer.I, row_width, dtype, layer.plan.problem.precision)
 
 
 def project_input(builder: PassBuilder, layer: Layer, x: Ref, weights: Any, save: bool) -> tuple[Ref, InputNorm]:
     """Computes wx without its bias, which the cell adds."""
-    buffer = layer.plan.recurrence.cell.buffers[0]
+    buffer = layer.plan.problem.cell.buffers[0]
     wx = builder.sequence(layer.B, buffer.row_width, buffer.dtype)
     _input_map(builder, layer).forward(builder, x, weights.weight_ih, wx, builder.rows(layer.B))
     if save:
@@ -171,13 +171,13 @@ def recurrent_gradients(
     builder: PassBuilder, layer: Layer, own: LayerCell, args: DirectionArgs, gradients: Gradients, needed: Weights
 ) -> dict[str, Ref | None]:
     """The gradients of the weights that the cell takes."""
-    recurrence, needs = layer.plan.recurrence, [getattr(needed, name) for name in own.params]
-    d_params = param_gradients(builder, recurrence, gradients.sums, needs, layer.B)
+    problem, needs = layer.plan.problem, [getattr(needed, name) for name in own.params]
+    d_params = param_gradients(builder, problem, gradients.sums, needs, layer.B)
     found = dict(zip(own.params, d_params, strict=True))
     for name, product in zip(own.matrices, own.cell.products, strict=True):
         if getattr(needed, name):
             operand = args.sequences[product.sequence]
-            found[name] = matrix_gradient(builder, recurrence, product, gradients, operand, layer.B)
+            found[name] = matrix_gradient(builder, problem, product, gradients, operand, layer.B)
     return found
 
 
@@ -193,7 +193,7 @@ def input_gradients(
     add: bool,
 ) -> dict[str, Ref | None]:
     """The gradients of the weights that make wx. This direction's share of x's gradient is put into `dx`, or added."""
-    buffer, linear = layer.plan.recurrence.cell.buffers[0], _input_map(builder, layer)
+    buffer, linear = layer.plan.problem.cell.buffers[0], _input_map(builder, layer)
     gain, d_gain, d_weight = weights.gain_ih, None, None
     if gain is not None and (dx is not None or needed.weight_ih or needed.gain_ih):
         d_normal, product = (buffers.without_padding(builder, each, buffer) for each in (d_wx, norm.product))

@@ -73,7 +73,7 @@ def backward(
         dx, d_weights = wavefront.backward(builder, *stacked, needed.x, needed.weights, in_place)
         return Inputs(dx, dh0, dc0, d_weights)
     for (each, own), below in reversed(list(zip(layers, xs, strict=True))):
-        arriving, needs_dx = (dy, d_cs)[: len(first.plan.recurrence.cell.outputs.items)], own.start > 0 or needed.x
+        arriving, needs_dx = (dy, d_cs)[: len(first.plan.problem.cell.outputs.items)], own.start > 0 or needed.x
         given = arriving, below, states[own], directions[own], saved.kept[own]
         # The gradient of this layer's input is the next one's dy, and in the end x's.
         dy, d_weights[:0] = layer.backward(builder, each, *given, needs_dx, needed.weights[own], in_place)
@@ -95,20 +95,20 @@ def fake_states(cell: Cell, x: Tensor, count: int) -> list[Tensor]:
 
 
 def _new_states(builder: PassBuilder, first: Layer, count: int, needed: Sequence[bool]) -> list[Any]:
-    cell = first.plan.recurrence.cell
+    cell = first.plan.problem.cell
     pairs = zip(cell.states.items, needed, strict=False)
     return [builder.empty((count, first.B, slot.width), cell.signature.dtype) if need else None for slot, need in pairs]
 
 
 def _layers(first: Layer, directions: Sequence[Direction]) -> list[tuple[Layer, slice]]:
     """Each layer, and which of the directions are its own."""
-    upper, count = first._replace(I=first.plan.recurrence.cell.outputs.items[0].row_width), first.config.directions
+    upper, count = first._replace(I=first.plan.problem.cell.outputs.items[0].row_width), first.config.directions
     return [(upper if start else first, slice(start, start + count)) for start in range(0, len(directions), count)]
 
 
 def _by_direction(first: Layer, entering: Refs, leaving: Refs, count: int) -> list[States]:
     """`leaving` has an entry for each of the cell's states, and `entering` has one for h and one for c."""
-    cell = first.plan.recurrence.cell
+    cell = first.plan.problem.cell
     sizes = [first.B * slot.width * cell.signature.dtype.itemsize for slot in cell.states.items]
 
     def own(states: Sequence[Any], n: int) -> Refs:

@@ -19,7 +19,7 @@ from .. import _compat
 from ..arguments import RowMasks, contiguous
 from ..compiler import interpreter, ir
 from ..compiler.backend import CELLS_BY_DIGEST, Cell, Signature, compile_cell, detach_unused, unsupported
-from ..device.spec import Recurrence
+from ..device.spec import Problem
 from ..engines.engine import DirectionArgs, Plan
 from ..planning import planner
 from ..runtime import prepared
@@ -95,8 +95,8 @@ def explain_steps(step: ir.Step, B: int, dtype: torch.dtype, device: torch.devic
     """The backend that would run the step and the reason, or None and the reason why none can."""
     if cause := unsupported(step):
         return None, cause
-    recurrence = Recurrence(_typical_cell(step, dtype), planner.precision(dtype, device.type == "cuda", of_matmul=True))
-    plan = planner.plan(recurrence, B, device)
+    problem = Problem(_typical_cell(step, dtype), planner.precision(dtype, device.type == "cuda", of_matmul=True))
+    plan = planner.plan(problem, B, device)
     return plan.backend, plan.reason
 
 
@@ -129,8 +129,8 @@ class FusedSteps(torch.autograd.Function):
         elif plan is None or boundary.is_traced(saved[0]):
             gradients = without_placeholders(_backward_op(saved, cell.digest, T, reverse, list(needed)))
         else:
-            _compat.release_saved_tensors(ctx)  # unless the graph is retained, only `saved` holds them now
-            saved, in_place = contiguous(saved), not _compat.graph_is_retained()
+            _compat.autograd.release_saved_tensors(ctx)  # unless the graph is retained, only `saved` holds them now
+            saved, in_place = contiguous(saved), not _compat.autograd.graph_is_retained()
             gradients = _run(_build_backward, plan, saved, T, reverse, needed, in_place)
         return *[None] * len(ctx.settings), *gradients
 
@@ -152,7 +152,7 @@ def _typical_cell(step: ir.Step, dtype: torch.dtype) -> Cell:
 
 def _plan(cell: Cell, state: Tensor) -> Plan:
     precision = planner.precision(cell.signature.dtype, state.is_cuda, of_matmul=True)
-    return planner.plan(Recurrence(cell, precision), state.shape[0], state.device)
+    return planner.plan(Problem(cell, precision), state.shape[0], state.device)
 
 
 def _pruned(step: ir.Step, used: tuple[bool, ...]) -> ir.Step | None:
@@ -186,7 +186,7 @@ def _run(build: Build, plan: Plan, tensors: list[Any], T: int, *settings: Hashab
 
 
 def _build_forward(builder: PassBuilder, plan: Plan, B: int, reverse: bool, save: bool) -> Refs:
-    cell = plan.recurrence.cell
+    cell = plan.problem.cell
     given, (output_rows, state_rows) = Arguments.of(cell, builder.inputs), _result_rows(cell)
     outputs = [builder.sequence(B, width, dtype) for width, dtype in output_rows]
     last_states = [builder.empty((B, width), dtype) for width, dtype in state_rows]
@@ -199,7 +199,7 @@ def _build_forward(builder: PassBuilder, plan: Plan, B: int, reverse: bool, save
 def _build_backward(
     builder: PassBuilder, plan: Plan, B: int, reverse: bool, needed: Sequence[bool], in_place: bool
 ) -> Refs:
-    recurrence, cell, flat = plan.recurrence, plan.recurrence.cell, builder.inputs
+    problem, cell, flat = plan.problem, plan.problem.cell, builder.inputs
     given, needs, states = Arguments.of(cell, flat), Arguments.of(cell, needed), len(cell.states.items)
     end = len(flat) - states - len(cell.outputs.items)
     rows = zip(cell.states.items, cell.signature.first_states, needs.states, strict=True)
@@ -209,9 +209,9 @@ def _build_backward(
     plan.engine.build_backward(builder, plan.backward, B, [args], [gradients])
     places: Any = cell.input_gradients
     d_inputs = [gradients.sequences[n] if need else None for n, need in zip(places, needs.inputs, strict=True)]
-    d_params = param_gradients(builder, recurrence, gradients.sums, needs.params, B)
+    d_params = param_gradients(builder, problem, gradients.sums, needs.params, B)
     d_matrices = [
-        matrix_gradient(builder, recurrence, product, gradients, args.sequences[product.sequence], B) if need else None
+        matrix_gradient(builder, problem, product, gradients, args.sequences[product.sequence], B) if need else None
         for product, need in zip(cell.products, needs.matrices, strict=True)
     ]
     return Arguments(d_states, (None, None), d_inputs, d_params, d_matrices).flat()

@@ -19,7 +19,7 @@ def forward(
     builder: PassBuilder, first: Layer, x: Ref, states: Sequence[States], directions: Sequence[Direction], save: bool
 ) -> tuple[list[Any], list[Kept]]:
     """Returns each layer's y, and what the backward pass needs if `save` is set."""
-    (plan, config, B, _), cell = first, first.plan.recurrence.cell
+    (plan, config, B, _), cell = first, first.plan.problem.cell
     own, ys = with_names(cell, config, directions[0].weights), [_new_y(builder, first) for _ in directions]
     kept, args = list[Kept](), []
     for n, direction in enumerate(directions):
@@ -47,7 +47,7 @@ def backward(
     in_place: bool,
 ) -> tuple[Ref | None, list[Weights]]:
     """`xs` has each layer's input. Returns the gradients of the first, and of the weights, where they are needed."""
-    (plan, config, B, I), cell, count = layers[0], layers[0].plan.recurrence.cell, len(layers)
+    (plan, config, B, I), cell, count = layers[0], layers[0].plan.problem.cell, len(layers)
     own = with_names(cell, config, directions[0].weights)
     # All layers of a launch must have the same tensors, so a missing dy becomes zeros.
     dys: Refs = [
@@ -68,7 +68,7 @@ def backward(
 
 
 def _new_y(builder: PassBuilder, each: Layer) -> Ref:
-    cell = each.plan.recurrence.cell
+    cell = each.plan.problem.cell
     return builder.sequence(each.B, cell.outputs.items[0].row_width, cell.signature.dtype)
 
 

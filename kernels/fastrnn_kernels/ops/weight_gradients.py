@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..compiler.backend import Cell, Product
 from ..device import param_grads
-from ..device.spec import Recurrence
+from ..device.spec import Problem
 from ..engines.diagonal import DIAGONAL
 from ..engines.engine import Gradients
 from ..runtime import gemm
@@ -17,11 +17,11 @@ from ..sizes import cdiv
 
 
 def matrix_gradient(
-    builder: PassBuilder, recurrence: Recurrence, product: Product, gradients: Gradients, operand: Ref, B: int
+    builder: PassBuilder, problem: Problem, product: Product, gradients: Gradients, operand: Ref, B: int
 ) -> Ref:
     """d_gates.T @ operand. For block-diagonal weights it is one dense GEMM, of which the diagonal blocks are kept."""
-    (sequence, start, stop), dtype, precision = product.gradient, recurrence.cell.signature.dtype, recurrence.precision
-    d_gates, stride = gradients.sequences[sequence], recurrence.cell.buffers[sequence].row_width
+    (sequence, start, stop), dtype, precision = product.gradient, problem.cell.signature.dtype, problem.precision
+    d_gates, stride = gradients.sequences[sequence], problem.cell.buffers[sequence].row_width
     if start:
         d_gates = builder.call(Tensor.narrow, d_gates, 2, start, stop - start)
     N, K = product.G * product.heads * product.N, product.K if product.heads == 1 else product.row_width
@@ -40,10 +40,10 @@ def _without_zeros(dense: Tensor, product: Product) -> Tensor:
 
 
 def param_gradients(
-    builder: PassBuilder, recurrence: Recurrence, sums: Any, needed: Sequence[bool], B: int
+    builder: PassBuilder, problem: Problem, sums: Any, needed: Sequence[bool], B: int
 ) -> list[Ref | None]:
     """The gradients that are needed, from their sums over time. The others are None."""
-    cell = recurrence.cell
+    cell = problem.cell
     gradients = [_new_gradient(builder, cell, param, B) if need else None for param, need in enumerate(needed)]
     for total in cell.totals:
         if cell.row_params[total.param] and (gradient := gradients[total.param]) is not None:
@@ -52,7 +52,7 @@ def param_gradients(
     shared = [None if own else gradient for gradient, own in zip(gradients, cell.row_params, strict=True)]
     if any(gradient is not None for gradient in shared):
         rows, warps = (128, 4) if B <= 512 else (1024, 16)
-        S = DIAGONAL.spec(recurrence, rows, 16, warps)  # any engine whose programs are independent would do
+        S = DIAGONAL.spec(problem, rows, 16, warps)  # any engine whose programs are independent would do
         grid = cdiv(cell.width, S.shape.BH), len(cell.totals), 1
         launch(builder, param_grads.sum_over_batch, grid, (((sums,), shared),), (B,), (), S)
     return gradients

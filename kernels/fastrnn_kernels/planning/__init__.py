@@ -1,1 +1,1 @@
-"""The description of a GPU, and the choice among the engines' configurations."""
+"""The choice among the engines and their configurations."""

@@ -9,8 +9,9 @@ import os
 
 import torch
 
-from .._compat import INTERPRETED
-from ..device.spec import Recurrence
+from .. import gpu as gpus
+from .._compat.triton import INTERPRETED
+from ..device.spec import Problem
 from ..engines.diagonal import DIAGONAL
 from ..engines.engine import Engine, Plan
 from ..engines.gluon import GLUON, HOPPER
@@ -18,8 +19,7 @@ from ..engines.persistent import PERSISTENT
 from ..engines.stepwise import STEPWISE
 from ..engines.streamed import STREAMED
 from ..engines.tiled import TILED
-from . import gpu as gpus
-from .gpu import Gpu
+from ..gpu import Gpu
 
 ONE_LAUNCH_ENGINES: list[Engine] = [DIAGONAL, HOPPER, GLUON, TILED, PERSISTENT, STREAMED]
 
@@ -39,21 +39,21 @@ def precision(dtype: torch.dtype, on_gpu: bool, of_matmul: bool = False) -> str:
     return "tf32" if switch.fp32_precision == "tf32" else "fp32"
 
 
-def plan(recurrence: Recurrence, B: int, device: torch.device) -> Plan:
-    return plan_for(recurrence, B, None if INTERPRETED else gpus.available(device))
+def plan(problem: Problem, B: int, device: torch.device) -> Plan:
+    return plan_for(problem, B, None if INTERPRETED else gpus.available(device))
 
 
 @functools.lru_cache(maxsize=4096)
-def plan_for(recurrence: Recurrence, B: int, gpu: Gpu | None) -> Plan:
+def plan_for(problem: Problem, B: int, gpu: Gpu | None) -> Plan:
     """A `gpu` of None means Triton's interpreter."""
-    best = step_by_step = STEPWISE.plan(recurrence, B, gpu)
+    best = step_by_step = STEPWISE.plan(problem, B, gpu)
     limit, notes = ONE_LAUNCH_ALLOWANCE * step_by_step.microseconds, []
     for engine in ONE_LAUNCH_ENGINES:
         if engine in (PERSISTENT, STREAMED) and not best.loses_to_cudnn:
             break
         if missing := engine.missing(gpu):
             notes.append(missing)
-        elif (offer := engine.plan(recurrence, B, gpu)) and offer.microseconds < limit:
+        elif (offer := engine.plan(problem, B, gpu)) and offer.microseconds < limit:
             limit = offer.microseconds
             best = offer._replace(loses_to_cudnn=limit > step_by_step.microseconds)
     return best._replace(reason="; ".join([best.reason, *notes]), gpu=gpu)

@@ -43,7 +43,7 @@ def take_handle() -> Any:
 def prepare_gemm(dtype: torch.dtype, out_dtype: torch.dtype, tf32: bool, device: int) -> Gemm:
     """The GEMM for factors of `dtype`. The device must be the current one when it runs."""
     kind, out_kind, compute = DATA_TYPES[dtype], DATA_TYPES[out_dtype], _COMPUTE_TF32 if tf32 else COMPUTE_FP32
-    cublas, allocate, itemsize = _library(), _compat.allocator(device, may_skip_dispatcher=True), dtype.itemsize
+    cublas, allocate, itemsize = _library(), _compat.cuda.allocator(device, may_skip_dispatcher=True), dtype.itemsize
 
     def multiply(
         handle: Any, a: int, a_transposed: bool, a_stride: int, b: int, b_transposed: bool, b_stride: int,
@@ -54,7 +54,7 @@ def prepare_gemm(dtype: torch.dtype, out_dtype: torch.dtype, tf32: bool, device:
             layout = a_transposed, a_stride, b_transposed, b_stride, out_stride
             if matmul := cublas_lt.find(cublas_lt.Operands(device, handle.value, dtype, out_dtype, *layout), M, N, K):
                 return matmul.run(a, b, out, add)
-        status, size = 0, 0 if _compat.BLAS_HANDLE_HAS_WORKSPACE else _workspace_bytes(M, N, K)
+        status, size = 0, 0 if _compat.cuda.BLAS_HANDLE_HAS_WORKSPACE else _workspace_bytes(M, N, K)
         if size:  # without a workspace, cuBLAS allocates memory of its own, which adds nodes to a captured graph
             workspace = allocate((size,), (1,), torch.uint8)
             status = cublas.cublasSetWorkspace_v2(handle, _Address(workspace.data_ptr()), ctypes.c_size_t(size))
@@ -64,7 +64,7 @@ def prepare_gemm(dtype: torch.dtype, out_dtype: torch.dtype, tf32: bool, device:
             ONE if add else ZERO, _Address(out), out_kind, out_stride, compute, _DEFAULT_ALGORITHM,
         )  # fmt: skip
         if size:  # setting the stream, even to the same one, gives the handle its default workspace back
-            status = cublas.cublasSetStream_v2(handle, _Address(_compat.current_stream(device))) or status
+            status = cublas.cublasSetStream_v2(handle, _Address(_compat.cuda.current_stream(device))) or status
         return status
 
     def gemm(

@@ -61,7 +61,7 @@ class _Layout:
 
 
 _layout = functools.lru_cache(maxsize=4096)(_Layout)  # a layer's GEMMs share their matrices' sizes
-_allocator = functools.cache(_compat.allocator)
+_allocator = functools.cache(_compat.cuda.allocator)
 
 
 class Matmul:
@@ -97,7 +97,7 @@ class Matmul:
             self._handle, self._operation, ONE, c_void_p(b), self._b, c_void_p(a), self._a, ONE if add else ZERO,
             result, self._out, result, self._out, byref(self._kernel),
             None if workspace is None else c_void_p(workspace.data_ptr()), c_size_t(size),
-            c_void_p(_compat.current_stream(self._device)),
+            c_void_p(_compat.cuda.current_stream(self._device)),
         )  # fmt: skip
         return status
 

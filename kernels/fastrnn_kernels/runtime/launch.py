@@ -91,9 +91,9 @@ class Launcher:
 
     def _find_handle(self, misaligned: tuple[bool, ...]) -> Callable[..., None] | None:
         kernel: Any = _kernels.get((self._key, misaligned))
-        if not _compat.can_relaunch(kernel):
+        if not _compat.triton.can_relaunch(kernel):
             return None
-        return self._handles.setdefault(misaligned, _compat.relauncher(kernel, self._grid))
+        return self._handles.setdefault(misaligned, _compat.triton.relauncher(kernel, self._grid))
 
     def _run_through_triton(self, numbers: Sequence[int], tensors: Sequence[Tensor]) -> Any:
         """Compiles the kernel if need be, launches it, and returns it."""
@@ -101,5 +101,5 @@ class Launcher:
         pairs = zip(self._types, self._cut(self._spread((*views, None))), strict=True)
         S, groups = self._spec, tuple([make(group) for make, group in pairs])
         options = {"num_warps": S.shape.warps, "launch_cooperative_grid": S.config.needs_sync, "enable_fp_fusion": True}
-        with _compat.without_slp_vectorizer():
+        with _compat.triton.without_slp_vectorizer():
             return self._function[self._grid](self._split(groups), *numbers, *self._constants, **options)

@@ -102,7 +102,7 @@ class PassBuilder:
         self.T = Ref(len(present))
         self.device = device  # the GPU's index, or -1 for the CPU
         # In deterministic mode, the dispatcher fills new tensors with NaN.
-        self._allocate = _compat.allocator(device, may_skip_dispatcher=not deterministic)
+        self._allocate = _compat.cuda.allocator(device, may_skip_dispatcher=not deterministic)
         self._values: list[Any] = [None] * (len(present) + 1)  # the constants, with None in the place of each Ref
         self._calls: list[_Call] = []
         self._made: dict[Hashable, Ref] = {}

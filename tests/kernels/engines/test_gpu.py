@@ -142,7 +142,7 @@ def test_a_fallback_to_cudnn_is_labelled_and_right(theirs, H, options):
 
 
 def test_no_call_that_cudnn_gets_wrong_is_sent_to_it(monkeypatch):
-    monkeypatch.setattr(_compat, "TRITON_MISSING", "there is no Triton")
+    monkeypatch.setattr(_compat.triton, "TRITON_MISSING", "there is no Triton")
     module = fk.LSTM(40, 40, device="cuda", dtype=torch.float16)
     x, states = inputs_for(module, 5, 8)
     assert fk.explain(module, x).backend == "torch-loop"

@@ -12,11 +12,11 @@ import pytest
 import torch
 
 import fastrnn_kernels as fk
-from fastrnn_kernels._compat import INTERPRETED
+from fastrnn_kernels._compat.triton import INTERPRETED
 from fastrnn_kernels.device import matmul, sync
 from fastrnn_kernels.engines import persistent
+from fastrnn_kernels.gpu import Gpu
 from fastrnn_kernels.planning import planner
-from fastrnn_kernels.planning.gpu import Gpu
 from tests.kernels.engines.awkward_cells import AWKWARD, WITHOUT_RESETS
 from tests.kernels.helpers import assert_right, build, inputs_for
 from tests.kernels.scan_helpers import assert_is_the_loop, build_case, ragged
@@ -92,7 +92,7 @@ def small_gpu(multiprocessors, monkeypatch, quicker_interpreter, poisoned_memory
     monkeypatch.setattr(builder, "create_atomic_rmw", scheduled_atomic)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", scheduled_launch)
     gpu = Gpu(capability=80, multiprocessors=multiprocessors, shared_bytes=160 * 1024, l2_bytes=40 * 2**20)
-    monkeypatch.setattr(planner, "plan", lambda recurrence, B, device: planner.plan_for(recurrence, B, gpu))
+    monkeypatch.setattr(planner, "plan", lambda problem, B, device: planner.plan_for(problem, B, gpu))
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture
 def force_tiling(force_engine, unless_it_fits, monkeypatch):
     def force(tiling, team):
-        def chosen(engine, recurrence, gpu, backward, candidates=Tiled.candidates):
-            for S, time in candidates(engine, recurrence, gpu, backward):
+        def chosen(engine, problem, gpu, backward, candidates=Tiled.candidates):
+            for S, time in candidates(engine, problem, gpu, backward):
                 own = Tiling(S.shape.BB, S.shape.BH, S.shape.warps, S.config.BK, S.config.programs_per_multiprocessor)
                 if own == tiling and (S.shape.team == team or not backward):
                     yield S, time

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fastrnn_kernels._compat import INTERPRETED
+from fastrnn_kernels._compat.triton import INTERPRETED
 from tests.kernels.scan_helpers import interpreted_ir
 
 

@@ -74,7 +74,7 @@ def test_a_dynamo_without_the_hook_s_names_is_left_alone(monkeypatch):
     from torch._dynamo.variables import builder
 
     monkeypatch.delattr(builder.VariableBuilder, "wrap_module")
-    _compat.let_dynamo_trace(fk.LSTM)
+    _compat.modules.let_dynamo_trace(fk.LSTM)
     assert not hasattr(builder.VariableBuilder, "wrap_module")
 
 

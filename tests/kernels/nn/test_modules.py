@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
 import fastrnn_kernels as fk
-from fastrnn_kernels._compat import INTERPRETED
+from fastrnn_kernels._compat.triton import INTERPRETED
 from tests.kernels.helpers import MODULES, assert_close, inputs_for, run
 
 PAIRS = [(fk.LSTM, nn.LSTM), (fk.GRU, nn.GRU), (fk.RNN, nn.RNN)]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fastrnn_kernels as fk
-from fastrnn_kernels._compat import INTERPRETED
+from fastrnn_kernels._compat.triton import INTERPRETED
 from tests.kernels.cells import CELLS, TORCHRECURRENT
 from tests.kernels.helpers import DTYPES
 from tests.kernels.scan_helpers import (

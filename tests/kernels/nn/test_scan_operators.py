@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fastrnn_kernels as fk
-from fastrnn_kernels._compat import INTERPRETED
+from fastrnn_kernels._compat.triton import INTERPRETED
 from fastrnn_kernels.compiler.frontend import trees
 from tests.kernels.cells import SigmoidSpike
 from tests.kernels.scan_helpers import assert_is_the_loop, ragged

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import fastrnn_kernels as fk
-from fastrnn_kernels._compat import INTERPRETED
+from fastrnn_kernels._compat.triton import INTERPRETED
 from tests.kernels.helpers import flat
 
 PAIRS = pytest.mark.parametrize(("ours", "theirs"), [(fk.LSTM, nn.LSTM), (fk.GRU, nn.GRU), (fk.RNN, nn.RNN)])

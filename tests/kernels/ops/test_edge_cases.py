@@ -371,7 +371,7 @@ def test_the_gradients_overwrite_the_saved_gates_unless_the_graph_is_retained(ls
 
 
 def test_dropped_results_free_what_they_saved_and_inference_saves_nothing(lstm, monkeypatch):
-    allocated, allocator = [], _compat.allocator
+    allocated, allocator = [], _compat.cuda.allocator
 
     def watched_allocator(*args, **kwargs):
         def allocate(*layout):
@@ -386,7 +386,7 @@ def test_dropped_results_free_what_they_saved_and_inference_saves_nothing(lstm, 
             gc.collect()  # the interpreter keeps a launch's arguments in a cycle
         return sum(storage() is not None for storage in allocated)
 
-    monkeypatch.setattr(_compat, "allocator", watched_allocator)
+    monkeypatch.setattr(_compat.cuda, "allocator", watched_allocator)
     x, _ = inputs_for(lstm, 2, B)
     result = lstm(x)
     in_training = len(allocated)

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from fastrnn_kernels import _compat
-from fastrnn_kernels.planning import gpu as gpus
+from fastrnn_kernels import gpu as gpus
+from fastrnn_kernels.gpu import Gpu
 from fastrnn_kernels.planning import planner
-from fastrnn_kernels.planning.gpu import Gpu
 from fastrnn_kernels.sizes import KB, MB
-from tests.kernels.helpers import assert_right, build, inputs_for, recurrence_of, run_python
+from tests.kernels.helpers import assert_right, build, inputs_for, problem_of, run_python
 from tests.kernels.stub_driver import GPUS
 
 pytestmark = pytest.mark.usefixtures("uninterpreted")
@@ -20,8 +20,8 @@ CUDA = torch.device("cuda", 0)
 @pytest.mark.parametrize("gpu", [*GPUS.values(), Gpu(90, 14, 227 * KB, 5 * MB), Gpu(86, 20, 99 * KB, 2 * MB)])
 def test_programs_that_wait_are_all_resident_and_few_kernels_cover_every_batch(gpu):
     for H, directions in itertools.product([1, 17, 72, 256, 650, 1150, 4096], [1, 2]):
-        recurrence = recurrence_of("lstm", H, "bf16", directions)
-        plans = [planner.plan_for(recurrence, B, gpu) for B in [*range(1, 300), 1000, 10**6]]
+        problem = problem_of("lstm", H, "bf16", directions)
+        plans = [planner.plan_for(problem, B, gpu) for B in [*range(1, 300), 1000, 10**6]]
         for spec, rows, bidirectional in (launch for plan in plans for launch in (plan.forward, plan.backward)):
             assert 1 <= rows <= 65535
             places = gpu.multiprocessors * spec.config.programs_per_multiprocessor
@@ -32,7 +32,7 @@ def test_programs_that_wait_are_all_resident_and_few_kernels_cover_every_batch(g
 @pytest.mark.parametrize("name", GPUS)
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16"])
 def test_every_gpu_gets_the_gluon_engine_and_only_hopper_gets_wgmma(name, precision):
-    small, large = (planner.plan_for(recurrence_of("lstm", 256, precision), B, GPUS[name]) for B in (64, 512))
+    small, large = (planner.plan_for(problem_of("lstm", 256, precision), B, GPUS[name]) for B in (64, 512))
     assert small.backend == ("triton-hopper" if name == "H100" else "triton-gluon")
     assert large.forward.spec.config.uses_wgmma == (name == "H100" and precision != "fp32")
 
@@ -40,13 +40,13 @@ def test_every_gpu_gets_the_gluon_engine_and_only_hopper_gets_wgmma(name, precis
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
 @pytest.mark.parametrize(("B", "H"), [(128, 1024), (256, 1024), (128, 2048), (2048, 640)])
 def test_large_batches_and_wide_layers_get_the_tiled_engine(B, H, precision):
-    plan = planner.plan_for(recurrence_of("lstm", H, precision), B, GPUS["H100"])
+    plan = planner.plan_for(problem_of("lstm", H, precision), B, GPUS["H100"])
     assert plan.backend == "triton-tiled" and not plan.loses_to_cudnn
 
 
 def test_without_gluon_the_portable_engine_runs_and_says_why(monkeypatch):
-    monkeypatch.setattr(_compat, "GLUON_MISSING", "there is no Gluon")
-    plan = planner.plan_for.__wrapped__(recurrence_of("lstm", 512, "fp16"), 64, GPUS["H100"])
+    monkeypatch.setattr(_compat.triton, "GLUON_MISSING", "there is no Gluon")
+    plan = planner.plan_for.__wrapped__(problem_of("lstm", 512, "fp16"), 64, GPUS["H100"])
     assert plan.backend == "triton-persistent" and "there is no Gluon" in plan.reason
 
 
@@ -69,7 +69,7 @@ def h100(monkeypatch):
 def test_a_plan_uses_only_the_multiprocessors_that_it_may(in_context, reserved, left, h100, monkeypatch):
     monkeypatch.setattr(gpus, "_context_multiprocessors", lambda device: in_context)
     monkeypatch.setenv("FASTRNN_RESERVED_SMS", reserved)
-    forward = planner.plan(recurrence_of("lstm", 256, "fp16"), 128, CUDA).forward
+    forward = planner.plan(problem_of("lstm", 256, "fp16"), 128, CUDA).forward
     assert gpus.available(CUDA).multiprocessors == left
     programs = forward.spec.shape.programs * forward.grid_rows
     assert left / 2 < programs <= left * forward.spec.config.programs_per_multiprocessor
@@ -77,10 +77,10 @@ def test_a_plan_uses_only_the_multiprocessors_that_it_may(in_context, reserved, 
 
 def test_programs_do_not_share_multiprocessors_while_some_are_reserved(h100, monkeypatch):
     """The GPU would spread them over the reserved ones first."""
-    recurrence = recurrence_of("gru", 256, "fp16")
-    assert planner.plan(recurrence, 4096, CUDA).forward.spec.config.programs_per_multiprocessor == 2
+    problem = problem_of("gru", 256, "fp16")
+    assert planner.plan(problem, 4096, CUDA).forward.spec.config.programs_per_multiprocessor == 2
     monkeypatch.setenv("FASTRNN_RESERVED_SMS", "4")
-    assert planner.plan(recurrence, 4096, CUDA).forward.spec.config.programs_per_multiprocessor == 1
+    assert planner.plan(problem, 4096, CUDA).forward.spec.config.programs_per_multiprocessor == 1
 
 
 @pytest.mark.parametrize("reserved", ["-1", "many", "1.5", "132"])

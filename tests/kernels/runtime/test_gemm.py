@@ -18,14 +18,14 @@ def stub_cublas(monkeypatch):
     monkeypatch.setattr(cublas, "_library", lambda: stub)
     monkeypatch.setattr(torch.cuda, "current_blas_handle", lambda: 1)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(_compat, "current_stream", lambda device: STREAM)
+    monkeypatch.setattr(_compat.cuda, "current_stream", lambda device: STREAM)
     return stub
 
 
 @pytest.mark.parametrize("torch_binds_a_workspace", [False, True])
 @pytest.mark.parametrize(("a_transposed", "b_transposed"), [(False, False), (False, True), (True, False)])
 def test_gemms(a_transposed, b_transposed, torch_binds_a_workspace, stub_cublas, monkeypatch):
-    monkeypatch.setattr(_compat, "BLAS_HANDLE_HAS_WORKSPACE", torch_binds_a_workspace)
+    monkeypatch.setattr(_compat.cuda, "BLAS_HANDLE_HAS_WORKSPACE", torch_binds_a_workspace)
     a, b, out = torch.randn(7, 7), torch.randn(8, 8), torch.randn(3, 6)
     expected = out.clone()
     expected[:, :4] += (a.T if a_transposed else a)[:3, :5] @ (b.T if b_transposed else b)[:5, :4]
@@ -43,8 +43,8 @@ def test_a_linear_map_s_gemms_at_each_length_in_a_gpu_s_pass(precision, in_piece
     for threshold, value in ("WORK", 1), ("ROWS", 100), ("USES", 1):
         monkeypatch.setattr(gemm, f"MIN_PADDED_{threshold}", value)
         monkeypatch.setattr(gemm, f"MIN_TRANSPOSED_{threshold}", 1000 if threshold == "WORK" else value)
-    allocator = _compat.allocator
-    monkeypatch.setattr(_compat, "allocator", lambda device, **options: allocator(-1, **options))
+    allocator = _compat.cuda.allocator
+    monkeypatch.setattr(_compat.cuda, "allocator", lambda device, **options: allocator(-1, **options))
     builder = prepared.PassBuilder([True] * 3, 0, False)
     (x, weight, d), M = builder.inputs, builder.rows(2)
     linear = gemm.Linear(builder, 5, 3, 8, torch.float32, precision)
@@ -171,7 +171,7 @@ def test_tf32_gradients_from_transposed_factors_are_as_accurate_as_the_loop_s():
 
 @pytest.mark.gpu
 def test_gemms_with_a_workspace_of_ours_are_right_and_can_be_captured(monkeypatch):
-    monkeypatch.setattr(_compat, "BLAS_HANDLE_HAS_WORKSPACE", False)
+    monkeypatch.setattr(_compat.cuda, "BLAS_HANDLE_HAS_WORKSPACE", False)
     module = build("lstm", 64, 128, "cuda")
     x, states = inputs_for(module, 100, 64)
     assert_right(module, x, states)

@@ -28,7 +28,7 @@ def test_a_remembered_kernel_is_the_one_that_triton_would_pick(monkeypatch):
         return [each.metadata.hash for each in driver.launches]
 
     remembered = kernels_launched()
-    monkeypatch.setattr(_compat, "can_relaunch", lambda kernel: False)
+    monkeypatch.setattr(_compat.triton, "can_relaunch", lambda kernel: False)
     prepared.prepare.cache_clear()
     assert remembered == kernels_launched()
     assert 4 < len(set(remembered)) < len(remembered) / 2
@@ -53,7 +53,7 @@ def test_direct_launches_pass_the_arguments_that_triton_passes(name, B, H, optio
         launcher_run(launcher, *args)
 
     monkeypatch.setattr(launch.Launcher, "run", both_ways)
-    monkeypatch.setattr(_compat, "_KNOWS_LAUNCHER", knows_launcher and _compat._KNOWS_LAUNCHER)
+    monkeypatch.setattr(_compat.triton, "_KNOWS_LAUNCHER", knows_launcher and _compat.triton._KNOWS_LAUNCHER)
     module = build(name, 16, H, "cpu", "fp16", **options)
     for T in 3, 2:
         driver.launches.clear()

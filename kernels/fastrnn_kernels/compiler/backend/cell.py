@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..._compat import jit, tl
+from ..._compat.triton import jit, tl
 from ...device import exchange, math, reductions
 from .. import ir
 from . import codegen

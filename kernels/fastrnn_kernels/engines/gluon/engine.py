@@ -13,9 +13,9 @@ from torch import Tensor
 
 from ... import _compat
 from ...compiler.backend import Product
-from ...device.spec import Config, ProductSpec, Recurrence, Shape, Slices, Spec
+from ...device.spec import Config, Problem, ProductSpec, Shape, Slices, Spec
 from ...device.sync import Workspace
-from ...planning.gpu import Gpu
+from ...gpu import Gpu
 from ...runtime.prepared import PassBuilder
 from ...sizes import KB, MMA_ALIGN, cdiv, next_power_of_2, power_of_2_slices, round_up, slice_starts
 from ..cooperative import Candidates, CooperativeEngine, buffer_sizes, gate_rows, partials_size, stats_size
@@ -79,7 +79,7 @@ class Gluon(CooperativeEngine):
     name = "gluon"
     is_for_hopper = False
     weights_location = "stay in registers and shared memory"
-    compiler = staticmethod(_compat.gluon_jit)
+    compiler = staticmethod(_compat.triton.gluon_jit)
     infers_layouts = False
 
     load_weights = device.load_weights
@@ -94,30 +94,30 @@ class Gluon(CooperativeEngine):
     report = feeding.report
 
     def missing(self, gpu: Gpu | None) -> str:
-        return _compat.GLUON_MISSING if gpu is not None and self._suits(gpu) else ""
+        return _compat.triton.GLUON_MISSING if gpu is not None and self._suits(gpu) else ""
 
     def _suits(self, gpu: Gpu) -> bool:
         return (gpu.capability == 90) == self.is_for_hopper
 
-    def candidates(self, recurrence: Recurrence, gpu: Gpu, backward: bool) -> Candidates:
+    def candidates(self, problem: Problem, gpu: Gpu, backward: bool) -> Candidates:
         if not self._suits(gpu):
             return
-        products, gates, width = recurrence.cell.products, recurrence.gates_padded, recurrence.head_width
+        products, gates, width = problem.cell.products, problem.gates_padded, problem.head_width
         # One program for a whole head needs no exchange. At H 128 it takes 0.7 + 0.6 against 0.8 + 0.7, and with norms
         # 1.7 + 1.6 against 3.4 + 3.4.
-        pieces, whole = _pieces(recurrence.precision), max(64, next_power_of_2(width))
+        pieces, whole = _pieces(problem.precision), max(64, next_power_of_2(width))
         warps = min(8, whole // WARP_ROWS)
         if sum(next_power_of_2(product.G) for product in products) * whole * whole * pieces <= WARP_WEIGHTS * warps:
             for BB in 1, 2, 4, 8:
-                S = self.spec(recurrence, BB, whole, warps, backward=backward)
+                S = self.spec(problem, BB, whole, warps, backward=backward)
                 yield S, _time_without_exchange(S)
         tiles = [(rows, BB) for rows in (64, 128) for BB in (1, 2, 4, 8)]
         if self.is_for_hopper and pieces == 1:
             tiles += [(128, 16), (128, 32)]
         for rows, BB in tiles + [(256, 8)] * (gates > 1):
             polled = BB * max(product.K for product in products)
-            if polled <= _most_polled(BB, recurrence.precision, backward) and MMA_ALIGN <= rows // gates < width:
-                S = self.spec(recurrence, BB, rows // gates, min(8, rows // WARP_ROWS), backward=backward)
+            if polled <= _most_polled(BB, problem.precision, backward) and MMA_ALIGN <= rows // gates < width:
+                S = self.spec(problem, BB, rows // gates, min(8, rows // WARP_ROWS), backward=backward)
                 yield S, sum(_time_with_exchange(P, backward) for P in S.products) + 1.3 * S.shape.gathers
 
     def configure(self, shape: Shape, products: Sequence[Product], **choices: int) -> tuple[Config, list[Slices]]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..._compat import async_load, commit_loads, constexpr_function, gl, gluon_jit, mma_v2, tl, wait_for_loads
+from ..._compat.triton import async_load, commit_loads, constexpr_function, gl, gluon_jit, mma_v2, tl, wait_for_loads
 from ...device.matmul import round_to_tf32
 from .layouts import arange_2d, blocked
 from .mma import opaque_zero

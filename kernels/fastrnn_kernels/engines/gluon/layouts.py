@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ..._compat import constexpr_function, gl, gluon_jit
+from ..._compat.triton import constexpr_function, gl, gluon_jit
 
 
 @gluon_jit

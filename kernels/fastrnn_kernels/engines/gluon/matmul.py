@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..._compat import gl, gluon_jit, tl
+from ..._compat.triton import gl, gluon_jit, tl
 from ...device.matmul import gather_weights, join_gates, split_gates
 from ...device.sync import partials_buffer, stats_rows
 from ...device.tile import own_tile

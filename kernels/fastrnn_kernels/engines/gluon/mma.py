@@ -13,7 +13,7 @@ slower for 16 rows than for 8, and reads the batch rows only once.
 
 from __future__ import annotations
 
-from ..._compat import (
+from ..._compat.triton import (
     constexpr_function,
     fence_async_shared,
     gl,

@@ -13,7 +13,7 @@ atomics, because with plain accesses this would be a data race in PTX. A wait tr
 
 from __future__ import annotations
 
-from ..._compat import constexpr_function, gl, gluon_jit
+from ..._compat.triton import constexpr_function, gl, gluon_jit
 
 
 @gluon_jit

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..._compat import gl, gluon_jit
+from ..._compat.triton import gl, gluon_jit
 
 
 @gluon_jit

@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from ...device.spec import Spec
-from ...planning.gpu import Gpu
+from ...gpu import Gpu
 from ...sizes import GEMM_ALIGN, KB, MB, cdiv
 from ..engine import Launch, Plan
 from .engine import Gluon
@@ -34,7 +34,7 @@ class Wavefront(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def plan_wavefront(plan: Plan, B: int, layers: int) -> Wavefront | None:
     """`plan` is that of a single layer, whose input has no norm."""
-    engine, recurrence, gpu = plan.engine, plan.recurrence, plan.gpu
+    engine, problem, gpu = plan.engine, plan.problem, plan.gpu
     if not isinstance(engine, Gluon) or gpu is None or layers > MAX_LAYERS or not _can_feed(plan):
         return None
     passes = [_fastest(engine, plan, B, layers, gpu, backward) for backward in (False, True)]
@@ -53,36 +53,36 @@ def plan_wavefront(plan: Plan, B: int, layers: int) -> Wavefront | None:
         f"{layers} layers run at once, each forward in {shape.programs} x {forward.grid_rows} programs of "
         f"{shape.BH} units and {shape.BB} batch rows, whose recurrent weights {engine.weights_location}"
     )
-    stacked = Plan(forward, backward, recurrence, together(longest) / (longest * layers), reason)
+    stacked = Plan(forward, backward, problem, together(longest) / (longest * layers), reason)
     max_steps = math.inf if longest == LENGTHS[-1] else longest
     return Wavefront(stacked, shortest, max_steps, MAX_EXTRA_BYTES // ((layers - 1) * B * _inference_bytes(plan)))
 
 
 def _inference_bytes(plan: Plan) -> int:
     """What a layer holds for one batch row of one step: wx, y and the operands."""
-    cell = plan.recurrence.cell
+    cell = plan.problem.cell
     operands = sum(product.row_width for product in cell.products)
     return (cell.buffers[0].row_width + cell.outputs.items[0].row_width + operands) * cell.signature.dtype.itemsize
 
 
 def _can_feed(plan: Plan) -> bool:
     """The copies take 16 bytes at a time, and the matmul has no strict fp32."""
-    recurrence, product = plan.recurrence, plan.recurrence.cell.products[0]
+    problem, product = plan.problem, plan.problem.cell.products[0]
     is_aligned = not (product.N % GEMM_ALIGN or product.K % GEMM_ALIGN)
-    is_dense = recurrence.cell.buffers[0].row_width == product.G * product.N
-    return is_aligned and is_dense and recurrence.directions == 1 and recurrence.precision != "fp32"
+    is_dense = problem.cell.buffers[0].row_width == product.G * product.N
+    return is_aligned and is_dense and problem.directions == 1 and problem.precision != "fp32"
 
 
 def _fastest(engine: Gluon, plan: Plan, B: int, layers: int, gpu: Gpu, backward: bool) -> tuple[Launch, float] | None:
     """The best launch for one pass, and the time of its step without the feeding."""
     offers = []
-    for alone, step_time in engine.candidates(plan.recurrence, gpu, backward):
+    for alone, step_time in engine.candidates(plan.problem, gpu, backward):
         shape, groups = alone.shape, cdiv(B, alone.shape.BB)
         if shape.BB > 8 or shape.tiles == 1 or layers * groups * shape.programs > gpu.multiprocessors:
             continue
         for buffers in 6, 3:
             choices = {"backward": backward, "layers": layers, "feed_buffers": buffers}
-            S = engine.spec(plan.recurrence, shape.BB, shape.BH, shape.warps, **choices)
+            S = engine.spec(plan.problem, shape.BB, shape.BH, shape.warps, **choices)
             if S.config.feed.columns <= 128 and engine.shared_bytes(S, backward) <= gpu.shared_bytes:
                 offers.append((Launch(S, groups), step_time))
                 break

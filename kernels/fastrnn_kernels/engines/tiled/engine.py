@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ... import _compat
 from ...compiler.backend import Cell, Product
-from ...device.spec import Config, Recurrence, Shape, Slices, Spec
+from ...device.spec import Config, Problem, Shape, Slices, Spec
 from ...device.sync import COUNTER_STRIDE, Workspace
-from ...planning.gpu import Gpu
+from ...gpu import Gpu
 from ...sizes import KB, MMA_ALIGN, cdiv, next_power_of_2, round_up
 from ..cooperative import Candidates, CooperativeEngine, stats_size
 from ..engine import Launch
@@ -70,7 +70,7 @@ class TiledConfig(Config):
 class Tiled(CooperativeEngine):
     name = "tiled"
     weights_location = "stay in shared memory as far as they fit"
-    compiler = staticmethod(_compat.gluon_jit)
+    compiler = staticmethod(_compat.triton.gluon_jit)
     infers_layouts = False
 
     load_weights = device.load_weights
@@ -83,16 +83,16 @@ class Tiled(CooperativeEngine):
     add_folded = layouts.add_folded
     unfold = layouts.unfold
 
-    def candidates(self, recurrence: Recurrence, gpu: Gpu, backward: bool) -> Candidates:
-        if _compat.GLUON_MISSING or recurrence.precision == "fp32":
+    def candidates(self, problem: Problem, gpu: Gpu, backward: bool) -> Candidates:
+        if _compat.triton.GLUON_MISSING or problem.precision == "fp32":
             return
         for tiling in TILINGS:
             share = (gpu.shared_bytes + KB) // tiling.programs_per_multiprocessor - KB  # the driver takes 1 KB of each
             for team in (1, 2, 4) if backward else (1,):
-                if not _suits(tiling, team, recurrence, gpu, backward):
+                if not _suits(tiling, team, problem, gpu, backward):
                     continue
                 choices = tiling._asdict() | {"uses_wgmma": gpu.capability == 90, "shared_bytes": share}
-                S = self.spec(recurrence, **choices, team=team, backward=backward)
+                S = self.spec(problem, **choices, team=team, backward=backward)
                 # An H100's cache is two halves, each of which keeps its own copy of what it reads.
                 is_cached = 2 * S.shape.programs * sum(map(_streamed_weights, _all_slices(S))) <= 0.6 * gpu.l2_bytes
                 if is_cached and self.shared_bytes(S, backward) <= share:
@@ -158,15 +158,15 @@ class Tiled(CooperativeEngine):
         )
 
 
-def _suits(tiling: Tiling, team: int, recurrence: Recurrence, gpu: Gpu, backward: bool) -> bool:
+def _suits(tiling: Tiling, team: int, problem: Problem, gpu: Gpu, backward: bool) -> bool:
     """Whether the GPU has the instructions and the room for a tiling, and a thread has the registers."""
     if 16 * tiling.warps > tiling.BB and gpu.capability != 90:  # warps that share a batch row need wgmma
         return False
     if tiling.programs_per_multiprocessor > 1 and gpu.has_reserved:
         return False
     units = tiling.BB * tiling.BH // (32 * tiling.warps)
-    accumulators, limit = (units * team, 32) if backward else (units * recurrence.gates_padded, 64)
-    is_light = _values_moved(recurrence.cell, backward) <= 12 and not recurrence.cell.gathers  # an LSTM moves 10
+    accumulators, limit = (units * team, 32) if backward else (units * problem.gates_padded, 64)
+    is_light = _values_moved(problem.cell, backward) <= 12 and not problem.cell.gathers  # an LSTM moves 10
     return accumulators <= limit and (units <= 8 or is_light)
 
 

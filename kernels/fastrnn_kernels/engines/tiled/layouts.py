@@ -7,7 +7,7 @@ once. The weights' rows are permuted on their way into shared memory, so that th
 
 from __future__ import annotations
 
-from ..._compat import constexpr_function, gl, gluon_jit
+from ..._compat.triton import constexpr_function, gl, gluon_jit
 from ...device.matmul import deinterleave
 from ..gluon.layouts import across, blocked, down
 

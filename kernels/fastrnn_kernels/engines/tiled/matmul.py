@@ -9,7 +9,7 @@ In TF32, the programs first agree on a scale for each batch row, and then exchan
 
 from __future__ import annotations
 
-from ..._compat import gl, gluon_jit
+from ..._compat.triton import gl, gluon_jit
 from ...device.matmul import load_weights_at
 from ...device.sync import arrive, buffer_index, wait
 from ...device.tile import own_tile

@@ -9,7 +9,7 @@ Both factors have 16 bits. In TF32 they are scaled fp16, as in engines/gluon/mma
 
 from __future__ import annotations
 
-from ..._compat import (
+from ..._compat.triton import (
     async_load,
     commit_loads,
     fence_async_shared,

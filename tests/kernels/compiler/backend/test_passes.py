@@ -23,7 +23,7 @@ from tests.kernels.compiler.backend.steps import (
     signature_of,
     state,
 )
-from tests.kernels.helpers import recurrence_of
+from tests.kernels.helpers import problem_of
 
 NUMBERS = [-2.5, -1.0, -0.3, 0.0, 0.5, 1.0, 2.0]
 
@@ -121,7 +121,7 @@ def test_independent_exchanges_share_a_stage():
 
 
 def test_an_lstm_saves_its_four_sums_over_wx_and_c_in_fp32():
-    cell = recurrence_of("lstm", 64, "bf16").cell
+    cell = problem_of("lstm", 64, "bf16").cell
     stored = sorted((cell.buffers[slot.tensor].dtype.itemsize, slot.tensor == 0) for slot in cell.stored.items)
     assert stored == [(2, True)] * 4 + [(4, False)]
     assert cell.gradient_sequences == (0,) and cell.sums_width == 4 * 64

@@ -217,10 +217,10 @@ def test_a_capture_keeps_no_tensor_of_the_cell_alive():
 
 
 def test_this_torch_has_all_that_a_capture_needs_and_one_that_lacks_a_name_runs_the_loop(monkeypatch):
-    assert not _compat.capture_missing()
-    assert [name for name in _compat.DYNAMO_SETTINGS if not hasattr(torch._dynamo.config, name)] == []
+    assert not _compat.dynamo.capture_missing()
+    assert [name for name in _compat.dynamo.DYNAMO_SETTINGS if not hasattr(torch._dynamo.config, name)] == []
     monkeypatch.delattr(torch._dynamo, "run")
-    monkeypatch.setattr(capture, "MISSING", _compat.capture_missing())
+    monkeypatch.setattr(capture, "MISSING", _compat.dynamo.capture_missing())
     layer, (xs, state) = fk.Scan(Cell()), arguments()
     assert "needs torch._dynamo.run" in fk.explain(layer, xs, state).reason
     torch.testing.assert_close(layer(xs, state), fk.scan(layer.cell, xs, state, engine="torch"))

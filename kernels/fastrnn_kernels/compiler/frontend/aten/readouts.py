@@ -59,7 +59,7 @@ def _may_mix_rows(value: Value, B: int) -> bool:
         return value.args[-1] in recurrent
     if value.name == "native_layer_norm":
         return len(value.args[1]) == len(value.shape)
-    given = _compat.named_arguments(value.op, value.args, value.kwargs) if hasattr(value.op, "tags") else {}
+    given = _compat.dynamo.named_arguments(value.op, value.args, value.kwargs) if hasattr(value.op, "tags") else {}
     if given.get("dim") not in (None, []):
         return any(dim % len(recurrent[0].shape) == 0 for dim in trees.leaves(given["dim"]))
     return not graph.is_pointwise(value) or any(len(operand.shape) != len(value.shape) for operand in recurrent)

@@ -63,7 +63,7 @@ class Alias:
         return Alias(view.read(base_value), self, view, base_value)
 
 
-class Recorder(_compat.DispatchMode):
+class Recorder(_compat.dynamo.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}  # holding the tensor keeps its id from being reused
@@ -98,8 +98,8 @@ class Recorder(_compat.DispatchMode):
 
         result = op(*args, **kwargs)
         results = trees.leaves(result)
-        given = _compat.named_arguments(op, args, kwargs)
-        written = _compat.written_arguments(op)
+        given = _compat.dynamo.named_arguments(op, args, kwargs)
+        written = _compat.dynamo.written_arguments(op)
         if not all(isinstance(tensor, Tensor) for tensor in results) or written not in ([], [0]):
             raise Refusal(f"{name} does more than return tensors")
         name = name.removesuffix("_") if written else name
@@ -135,7 +135,7 @@ class Recorder(_compat.DispatchMode):
         target = args[0]
         if torch.Tag.nondeterministic_seeded in op.tags:
             new = _draw(f"{name}_", args[1:], kwargs, target)
-        elif isinstance(target, Tensor) and (functional := _compat.out_of_place(name, op)):
+        elif isinstance(target, Tensor) and (functional := _compat.dynamo.out_of_place(name, op)):
             like = functional(*args, **kwargs)  # which may promote, or give booleans
             new = graph.cast(self._value(name, functional, args, kwargs, given, like), target.dtype)
         else:
@@ -170,7 +170,7 @@ class Recorder(_compat.DispatchMode):
 
 
 def _literal(tensor: Tensor) -> Value:
-    with _compat.without_dispatch_modes():
+    with _compat.dynamo.without_dispatch_modes():
         if tensor.numel() == 1:
             return graph.full(tensor.item(), tensor)
         return graph.derive("tensor", (tensor.tolist(),), tensor.shape, tensor.dtype, tensor.device)

@@ -56,7 +56,7 @@ def isolated_autograd(grad_mode: bool) -> Iterator[None]:
 
 def record(module: fx.GraphModule, inputs: Sequence[Row], states: Sequence[Row], captured: Sequence[Any]) -> Graph:
     """The graph of `module(*inputs, *states, *captured)`, which returns its outputs and its new states."""
-    fake_mode, needs_data = _compat.fake_tensors()
+    fake_mode, needs_data = _compat.dynamo.fake_tensors()
     recorder = Recorder()
     grad_mode = torch.is_grad_enabled()
 
@@ -97,7 +97,7 @@ def _run(module: fx.GraphModule, tensors: list[Any], recorder: Recorder, needs_d
         for node in module.graph.nodes:
             graph.current_line.set(users_line(node.meta.get("stack_trace") or ""))
             name = getattr(node.target, "__name__", str(node.target))
-            if name == _compat.APPLY_FUNCTION:
+            if name == _compat.dynamo.APPLY_FUNCTION:
                 result = _apply_function(node, interpreter.fetch_args_kwargs_from_env(node), recorder)
             elif getattr(node.target, "namespace", "") == "higher_order":
                 raise Refusal(f"{name} cannot run inside the kernels")
@@ -105,9 +105,9 @@ def _run(module: fx.GraphModule, tensors: list[Any], recorder: Recorder, needs_d
                 raise Refusal(f"{name} changes in place whether a tensor has a gradient")
             else:
                 result = interpreter.run_node(node)
-            if name == _compat.ENTER_AUTOCAST:
+            if name == _compat.dynamo.ENTER_AUTOCAST:
                 autocasts.append(result)
-            elif name == _compat.EXIT_AUTOCAST:
+            elif name == _compat.dynamo.EXIT_AUTOCAST:
                 autocasts.pop()
             interpreter.env[node] = result
     except needs_data as error:
@@ -138,7 +138,9 @@ def _apply_function(node: fx.Node, call: tuple[Any, Any], recorder: Recorder) ->
 
     arguments = [as_leaf(given) for given in call[0]]
     takes_state = any(value.op == "argument" and value.kind == Kind.RECURRENT for value, _ in inputs)
-    if takes_state and _compat.is_tensor_hook(arguments[0]):  # which would also act on the previous step's output
+    if takes_state and _compat.dynamo.is_tensor_hook(
+        arguments[0]
+    ):  # which would also act on the previous step's output
         raise Refusal("register_hook is called on the state that enters the step")
     assert callable(node.target)
     results = list(node.target(*arguments, **call[1]))

@@ -4,8 +4,8 @@ from .... import _compat
 from .eager import capture
 from .markers import StepModule, cut, trace_step_in_graph
 
-MISSING = _compat.capture_missing()
+MISSING = _compat.dynamo.capture_missing()
 if not MISSING:
-    _compat.mend_tracing()
+    _compat.dynamo.mend_tracing()
 
 __all__ = ["MISSING", "StepModule", "capture", "cut", "trace_step_in_graph"]

@@ -38,7 +38,7 @@ def capture(
     if torch.is_inference_mode_enabled():  # in which Dynamo's guard of a NumPy number fails
         with torch.inference_mode(False), torch.no_grad():
             return capture(cell, nesting, inputs, states, retry)
-    if _compat.has_global_module_hooks():
+    if _compat.dynamo.has_global_module_hooks():
         raise Refusal("a hook is registered for all modules, and Dynamo has no guard for such hooks")
     kind: Any = getattr(cell, "__code__", type(cell))
     tracer = _tracer(kind, inputs, states)
@@ -55,7 +55,7 @@ def _call_cell(cell: Callable[..., Any], nesting: Any, inputs: Any, states: Any)
 
 
 def _backend(traced: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-    effect = _compat.side_effect()
+    effect = _compat.dynamo.side_effect()
     is_symbolic = any(isinstance(example, (torch.SymInt, torch.SymFloat)) for example in examples)
 
     def refuse(*arguments: Any) -> Any:  # Raising here also keeps Dynamo from replaying the side effect.
@@ -72,7 +72,7 @@ class _Tracer:
 
     def __init__(self) -> None:
         function = FunctionType(_call_cell.__code__.replace(), globals())
-        self.look_up = _compat.without_tracing(function)
+        self.look_up = _compat.dynamo.without_tracing(function)
         self._compiled = torch.compile(function, backend=_backend, fullgraph=True, dynamic=False)
         self._failures: dict[Hashable, tuple[str, str]] = {}
         self._captures: Counter[Hashable] = Counter()
@@ -87,9 +87,9 @@ class _Tracer:
                 "If a Python number that it reads keeps changing, make that a tensor"
             )
         try:
-            with _compat.dynamo_settings():
+            with _compat.dynamo.dynamo_settings():
                 found = self._compiled(cell, nesting, inputs, states)
-        except _compat.dynamo_error() as error:
+        except _compat.dynamo.dynamo_error() as error:
             self._failures[identity] = _explain(error)
             raise Refusal(*self._failures[identity]) from error
         if found is None:

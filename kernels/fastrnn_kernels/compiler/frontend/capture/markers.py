@@ -67,7 +67,7 @@ def trace_step(
 
 @torch.compiler.assume_constant_result
 def _python_draws() -> int:
-    return _compat.python_draws()
+    return _compat.dynamo.python_draws()
 
 
 def trace_step_in_graph(*arguments: Any) -> tuple[list[Tensor], Any]:
@@ -75,7 +75,7 @@ def trace_step_in_graph(*arguments: Any) -> tuple[list[Tensor], Any]:
     before = _python_draws()
     results = trace_step(*arguments)
     if _python_draws() != before:
-        _compat.break_graph()
+        _compat.dynamo.break_graph()
     return results
 
 
@@ -103,7 +103,7 @@ def _cut(traced: fx.GraphModule) -> StepModule:
     copies = {item: rows[item.args[1]] for item in enter.users}
     captured = [position for position, node in enumerate(arguments) if node in kept]
     copies |= {arguments[position]: graph.placeholder(f"captured_{position}") for position in captured}
-    unwrapped = {node: node.args[0] for node in nodes if node in kept and _compat.unwraps_float(node)}
+    unwrapped = {node: node.args[0] for node in nodes if node in kept and _compat.dynamo.unwraps_float(node)}
     copies |= {node: copies[tensor] for node, tensor in unwrapped.items()}
     for node in nodes:
         if node in kept and node not in copies:

@@ -28,7 +28,7 @@ def reduction_of(value: Value) -> Reduction | None:
     call, item = value.args if value.op == "getitem" else (value, 0)
     if call.name not in ("sum", "mean", "var", "std", "var_mean", "std_mean", "linalg_vector_norm", "norm"):
         return None
-    given: dict[str, Any] = _compat.named_arguments(call.op, call.args, call.kwargs)
+    given: dict[str, Any] = _compat.dynamo.named_arguments(call.op, call.args, call.kwargs)
     statistic = call.name.split("_")[item]
     if call.name.endswith("norm"):
         order = given.get("ord", given.get("p"))

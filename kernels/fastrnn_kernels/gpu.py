@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import _compat
+from . import _compat
 
 RESERVED_SMS = "FASTRNN_RESERVED_SMS"
 _SM_RESOURCE = 1  # CU_DEV_RESOURCE_TYPE_SM
@@ -52,7 +52,7 @@ def _context_multiprocessors(device: int) -> int:
     It is 0 where there can be no green context: before CUDA 12.4, and on a thread that has no context yet.
     """
     driver, context, resource = _driver(), ctypes.c_void_p(), _DeviceResource()
-    stream = ctypes.c_void_p(_compat.current_stream(device))
+    stream = ctypes.c_void_p(_compat.cuda.current_stream(device))
     if not hasattr(driver, "cuCtxGetDevResource") or driver.cuStreamGetCtx(stream, ctypes.byref(context)):
         return 0
     driver.cuCtxGetDevResource(context, ctypes.byref(resource), _SM_RESOURCE)

@@ -1,0 +1,84 @@
+"""Private and version-dependent names of autograd, and of the transforms and tracers that are built on it."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .lookup import find
+
+graph_is_retained: Callable[[], bool] = find(torch, "_C._autograd._get_current_graph_task_keep_graph", lambda: True)
+
+_saved_tensor_hooks = find(torch, "_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
+_forward_ad = torch.autograd.forward_ad
+if not hasattr(_forward_ad, "_current_level"):
+    _forward_ad = SimpleNamespace(_current_level=0)  # type: ignore[assignment]
+
+
+def may_hook_saved_tensors() -> bool:
+    return bool(_saved_tensor_hooks(False))
+
+
+def may_carry_tangents() -> bool:
+    """False only if forward-mode differentiation is certainly off."""
+    return _forward_ad._current_level >= 0
+
+
+def version(tensor: Tensor) -> int:
+    """A count of the tensor's changes in place, or 0 if that is not known."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether this gradient stands for a batch of them, as under vmap or `is_grads_batched`. It then has no storage."""
+    try:
+        tensor.untyped_storage()
+    except (NotImplementedError, RuntimeError):
+        return True
+    return False
+
+
+def release_saved_tensors(ctx: Any) -> None:
+    """Drops autograd's references to the saved tensors, unless the graph is retained."""
+    if hasattr(ctx, "maybe_clear_saved_tensors"):
+        ctx.maybe_clear_saved_tensors()
+
+
+class _RefusedByTransforms(torch.autograd.Function):
+    """torch.func refuses a Function that has no `setup_context`."""
+
+    @staticmethod
+    def forward(ctx: Any) -> None:
+        return None
+
+
+def _probe_transforms() -> bool:
+    try:
+        _RefusedByTransforms.apply()
+    except RuntimeError:
+        return True
+    return False
+
+
+func_transforms_are_active: Callable[[], bool] = find(torch, "_C._are_functorch_transforms_active", _probe_transforms)
+is_jit_tracing: Callable[[], bool] = find(torch, "jit.is_tracing", lambda: False)
+
+_dispatch_modes = find(torch, "_C._len_torch_dispatch_stack")
+_key_is_included = find(torch, "_C._dispatch_tls_is_dispatch_key_included")
+_PRE_DISPATCH = find(torch, "_C.DispatchKey.PreDispatch")
+_CAN_SEE_MODES = None not in (_dispatch_modes, _key_is_included, _PRE_DISPATCH)
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+
+
+def may_be_in_dispatch_mode() -> bool:
+    """False only if no `TorchDispatchMode`, such as FakeTensorMode or make_fx's tracer, is active on this thread."""
+    return not _CAN_SEE_MODES or _dispatch_modes() > 0 or _key_is_included(_PRE_DISPATCH)
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, the public function is also true under torch.compile."""
+    if _HAS_EXPORT_FLAG:
+        return torch.compiler._is_exporting_flag  # type: ignore[attr-defined]
+    return torch.compiler.is_exporting()

@@ -1,0 +1,119 @@
+"""Private and version-dependent names of Triton and Gluon."""
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+from .lookup import find
+
+
+def _undecorated(function: Any = None, **options: Any) -> Any:
+    """Stands in for a jit decorator that is missing. The kernels then stay plain functions that nobody calls."""
+    return function or _undecorated
+
+
+try:
+    import triton
+    import triton.language as tl
+except ImportError as error:
+    TRITON_MISSING, INTERPRETED, jit, tl = f"Triton cannot be imported ({error})", False, _undecorated, None
+else:
+    TRITON_MISSING, jit = "", triton.jit
+    INTERPRETED = bool(find(triton, "knobs.runtime.interpret", os.environ.get("TRITON_INTERPRET") == "1"))
+
+
+def can_relaunch(kernel: Any) -> bool:
+    """Whether a launch's result can be launched again as `kernel[grid](...)`, which skips Triton's cache lookup."""
+    return hasattr(type(kernel), "__getitem__")
+
+
+_launch_knobs = None if TRITON_MISSING else find(triton, "knobs.runtime")
+# The order of a launcher's arguments is private, and is known to be the same from Triton 3.6 to 3.9.
+_KNOWS_LAUNCHER = _launch_knobs is not None and triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+
+
+def relauncher(kernel: Any, grid: tuple[int, int, int]) -> Callable[..., None]:
+    """`kernel[grid]` for the current device. It calls the kernel's launcher directly, which saves some 3 µs.
+
+    Profilers set hooks on Triton's launches. While there is one, a launch goes the public way, which calls it.
+    """
+    public: Callable[..., None] = kernel[grid]
+    run, function, metadata = (getattr(kernel, name, None) for name in ("run", "function", "packed_metadata"))
+    if not _KNOWS_LAUNCHER or run is None or function is None or metadata is None:
+        return public
+    knobs: Any = _launch_knobs
+    driver, (x, y, z) = triton.runtime.driver.active, grid
+    device, stream_of = driver.get_current_device(), driver.get_current_stream
+
+    def launch(*args: Any) -> None:
+        enter, leave = knobs.launch_enter_hook, knobs.launch_exit_hook
+        if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
+            public(*args)
+        else:
+            run(x, y, z, stream_of(device), function, metadata, None, None, None, *args)
+
+    return launch
+
+
+_llvm = None if TRITON_MISSING else find(triton, "_C.libtriton.llvm")
+_llvm_lock = threading.RLock()
+
+
+@contextmanager
+def without_slp_vectorizer() -> Iterator[None]:
+    """Triton compiles without LLVM's SLP vectorizer in this block, if it has the switch, as it always does for sm_80.
+
+    In Triton 3.9, that pass fails an assertion on the code of some cells, which aborts the process.
+    """
+    llvm: Any = _llvm
+    if "disable_slp_vectorizer" not in (find(llvm, "optimize_module.__doc__") or ""):
+        yield
+        return
+    with _llvm_lock:
+        optimize = llvm.optimize_module
+
+        @functools.wraps(optimize)
+        def optimize_without(*args: Any, **options: Any) -> Any:
+            return optimize(*args, **options | {"disable_slp_vectorizer": True})
+
+        with mock.patch.object(llvm, "optimize_module", optimize_without):
+            yield
+
+
+# Gluon is experimental. If any of these names is missing, the Gluon engine is not offered.
+
+GLUON_NAMES = (
+    "BlockedLayout DistributedLinearLayout DotOperandLayout NVMMADistributedLayout NVMMASharedLayout SliceLayout "
+    "SwizzledSharedLayout allocate_shared_memory arange constexpr convert_layout expand_dims float16 float32 full "
+    "inline_asm_elementwise int16 int32 int64 join load max maximum minimum num_programs permute program_id reshape "
+    "static_assert static_range store sum where zeros zeros_like"
+)
+
+try:
+    from triton.experimental import gluon
+    from triton.experimental.gluon import language as gl
+    from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
+    from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+
+    gluon_jit, constexpr_function = gluon.jit, gluon.constexpr_function
+    async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # its name in 3.6
+    commit_loads, wait_for_loads = async_copy.commit_group, async_copy.wait_group
+    for _name in GLUON_NAMES.split():
+        getattr(gl, _name)
+except (ImportError, AttributeError) as error:
+    GLUON_MISSING = f"the fastest engine needs Gluon, which this Triton lacks ({error})"
+    gluon_jit = constexpr_function = _undecorated
+    gl = mma_v2 = fence_async_shared = warpgroup_mma = warpgroup_mma_wait = None
+    async_load = commit_loads = wait_for_loads = None
+else:
+    GLUON_MISSING = ""
+    # Triton 3.9 holds Gluon's layout classes from C++ for good, and through them its bindings, which nanobind then
+    # reports as leaks at exit. Python empties a module at exit only if it is still alive, so this keeps them alive.
+    gl.BlockedLayout.modules_to_empty_at_exit = [
+        module for name, module in list(sys.modules.items()) if name.startswith(gluon.__name__)
+    ]
