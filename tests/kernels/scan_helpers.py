@@ -9,7 +9,7 @@ import torch
 import fastrnn_kernels as fk
 from fastrnn_kernels.compiler import interpreter, ir
 from fastrnn_kernels.compiler.frontend import trees
-from fastrnn_kernels.nn import scan_route
+from fastrnn_kernels.nn import fusion, scan_route
 from fastrnn_kernels.ops import steps
 from tests.kernels.helpers import EPSILONS, assert_close, error
 
@@ -27,7 +27,8 @@ def interpreted_ir():
     back_end = {"run_steps": run_steps, "explain_steps": lambda *_: ("triton", "")}
     with (
         mock.patch.multiple(steps, **back_end),
-        mock.patch.multiple(scan_route, obstacle=lambda device, dtype: "", _programs={}),
+        mock.patch.multiple(scan_route, obstacle=lambda device, dtype: "", _fusions={}),
+        mock.patch.object(fusion, "obstacle", lambda device, dtype: ""),
     ):
         yield ran
 

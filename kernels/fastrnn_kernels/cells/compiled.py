@@ -72,6 +72,7 @@ def _compile(config: LayerConfig, H: int, proj_size: int, norm_rh: bool, norm_c:
         directions=config.directions,
         owns_inputs=True,
         reloads_operands=True,
+        is_users=False,
     )
     traced_step = ir.Step(tuple(inputs), tuple(params.values()), tuple(matrices.values()), new_states, outputs)
     return LayerCell(compile_cell(traced_step, signature), tuple(params), tuple(matrices))

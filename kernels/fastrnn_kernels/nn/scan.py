@@ -94,7 +94,7 @@ def _program_or_reason(layer: Scan, xs: Any, state: Any, lengths: Any, resets: T
     if reason := loop_reason(call, layer.engine):
         return reason
     try:
-        return fuse_cell(layer.cell, trees.nesting_of((xs, state)), call, retry=True)[0]
+        return fuse_cell(layer.cell, trees.nesting_of((xs, state)), call, retry=True)[0].program(call)
     except Refusal as refusal:
         if layer.engine == "triton":
             raise refused(refusal) from refusal

@@ -19,10 +19,9 @@ from .. import _compat
 from ..compiler.frontend import trees
 from ..compiler.frontend.aten.graph import Row
 from ..compiler.frontend.aten.replay import record
-from ..compiler.frontend.program import Program
 from ..compiler.frontend.refusal import Refusal
-from ..ops import steps
 from .base import check_engine
+from .fusion import Fusion
 from .route import obstacle
 from .scan_call import ScanCall, run_loop
 
@@ -32,8 +31,8 @@ if TYPE_CHECKING:
 Results = tuple[Any, list[Tensor]]  # the outputs, nested as the cell nests them, and the leaves of the last state
 
 
-# For each captured step, and each variant of a call that its guards do not tell apart: its program, or why it has none.
-_programs: weakref.WeakKeyDictionary[fx.GraphModule, dict[Any, Program | tuple[str, str]]] = weakref.WeakKeyDictionary()
+# For each captured step, and each variant of a call that its guards do not tell apart: its fusion, or why it has none.
+_fusions: weakref.WeakKeyDictionary[fx.GraphModule, dict[Any, Fusion | tuple[str, str]]] = weakref.WeakKeyDictionary()
 
 
 def run_scan(cell: Callable[..., Any], nesting: tuple[Any, Any], call: ScanCall, engine: str) -> Results:
@@ -42,11 +41,11 @@ def run_scan(cell: Callable[..., Any], nesting: tuple[Any, Any], call: ScanCall,
     if torch.compiler.is_dynamo_compiling():
         return _run_in_graph(cell, nesting, call, engine)
     try:
-        program, captured, output_nesting = fuse_cell(cell, nesting, call, retry=engine == "triton")
+        fusion, captured, output_nesting = fuse_cell(cell, nesting, call, retry=engine == "triton")
     except Refusal as refusal:
         _report(refusal, engine)
     else:
-        outputs, states = program.run(steps.run_steps, captured, *call)
+        outputs, states = fusion.run(captured, call)
         return trees.with_leaves(output_nesting, outputs), states
     return run_loop(cell, nesting, call)
 
@@ -70,8 +69,8 @@ def refused(cause: object) -> RuntimeError:
 
 def fuse_cell(
     cell: Callable[..., Any], nesting: tuple[Any, Any], call: ScanCall, retry: bool
-) -> tuple[Program, list[Any], Any]:
-    """The cell's program, the tensors that the cell captures, and how its outputs are nested. Raises a `Refusal`."""
+) -> tuple[Fusion, list[Any], Any]:
+    """The cell's fusion, the tensors that the cell captures, and how its outputs are nested. Raises a `Refusal`."""
     from ..compiler.frontend import capture
 
     inputs = tuple([(x.shape[1:], x.dtype, x.device) for x in call.sequences])
@@ -98,23 +97,18 @@ def _obstacle(state: Tensor) -> str:
     return capture.MISSING
 
 
-def _fuse(step: StepModule, captured: Sequence[Any], variant: Any, call: ScanCall) -> Program:
-    programs, ragged = _programs.setdefault(step.module, {}), call.lengths is not None
-    if (variant, ragged) not in programs:
+def _fuse(step: StepModule, captured: Sequence[Any], variant: Any, call: ScanCall) -> Fusion:
+    fusions = _fusions.setdefault(step.module, {})
+    if variant not in fusions:
         try:
             with _compat.dynamo.without_dispatch_modes():
-                program = Program(record(step.module, step.inputs, step.states, captured), ragged)
-            if cause := obstacle(program.device, program.dtype):
-                raise Refusal(cause)
-            backend, reason = steps.explain_steps(program.step, program.B, program.dtype, program.device)
-            if backend is None:
-                raise Refusal(reason)
-            programs[variant, ragged] = program
+                fusions[variant] = Fusion(record(step.module, step.inputs, step.states, captured))
         except Refusal as refusal:
-            programs[variant, ragged] = refusal.reason, refusal.line
-    found = programs[variant, ragged]
-    if not isinstance(found, Program):
+            fusions[variant] = refusal.reason, refusal.line
+    found = fusions[variant]
+    if not isinstance(found, Fusion):
         raise Refusal(*found)
+    found.program(call)
     return found
 
 
@@ -171,7 +165,7 @@ def _scan_graph(traced: Callable[..., Any], reverse: bool, engine: str) -> Calla
         specs = [(*map(int, x.shape), x.requires_grad) if isinstance(x, Tensor) else x for x in captured]
         variant = *specs, torch.is_grad_enabled()
         try:
-            program = _fuse(step, captured, variant, call)
+            fusion = _fuse(step, captured, variant, call)
         except Refusal as refusal:
             _report(refusal, engine)
             states = [state.to(dtype) for state, (_, dtype, _) in zip(call.states, step.states, strict=True)]
@@ -181,7 +175,7 @@ def _scan_graph(traced: Callable[..., Any], reverse: bool, engine: str) -> Calla
                 call._replace(states=states),
             )
         else:
-            outputs, states = program.run(steps.run_steps, captured, *call)
+            outputs, states = fusion.run(captured, call)
         return *outputs, *states
 
     return scan

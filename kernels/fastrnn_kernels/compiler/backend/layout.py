@@ -34,6 +34,7 @@ class Signature(NamedTuple):
     directions: int = 1  # each output has the columns of this many directions
     owns_inputs: bool = False  # an input that needs a gradient has rows padded for cuBLAS, and may be overwritten
     reloads_operands: bool = False  # the backward pass may read a value as it was rounded for a product
+    is_users: bool = True  # a user's cell, whose arithmetic must be torch's. The built-in cells may take cheaper ways
 
 
 class Slot(NamedTuple):
