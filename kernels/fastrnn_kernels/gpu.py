@@ -1,7 +1,7 @@
 """What the planner knows of the GPU that a call runs on."""
 
-import ctypes
 import functools
+import importlib
 import os
 from typing import Any, NamedTuple
 
@@ -10,7 +10,6 @@ import torch
 from . import _compat
 
 RESERVED_SMS = "FASTRNN_RESERVED_SMS"
-_SM_RESOURCE = 1  # CU_DEV_RESOURCE_TYPE_SM
 
 
 class Gpu(NamedTuple):
@@ -19,12 +18,6 @@ class Gpu(NamedTuple):
     shared_bytes: int  # the most that one program can have
     l2_bytes: int
     has_reserved: bool = False  # a launch could spread to other multiprocessors, and must leave them free
-
-
-class _DeviceResource(ctypes.Structure):
-    """CUdevResource, from cuda.h."""
-
-    _fields_ = (("header", ctypes.c_byte * 96), ("sm_count", ctypes.c_uint), ("rest", ctypes.c_byte * 156))
 
 
 def available(device: torch.device) -> Gpu:
@@ -51,14 +44,16 @@ def _context_multiprocessors(device: int) -> int:
 
     It is 0 where there can be no green context: before CUDA 12.4, and on a thread that has no context yet.
     """
-    driver, context, resource = _driver(), ctypes.c_void_p(), _DeviceResource()
-    stream = ctypes.c_void_p(_compat.cuda.current_stream(device))
-    if not hasattr(driver, "cuCtxGetDevResource") or driver.cuStreamGetCtx(stream, ctypes.byref(context)):
+    driver, version = _driver()
+    error, context = driver.cuStreamGetCtx(_compat.cuda.current_stream(device))
+    if error or version < 12040:
         return 0
-    driver.cuCtxGetDevResource(context, ctypes.byref(resource), _SM_RESOURCE)
-    return int(resource.sm_count)
+    error, resource = driver.cuCtxGetDevResource(context, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
+    return 0 if error else int(resource.sm.smCount)
 
 
 @functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+def _driver() -> tuple[Any, int]:
+    """CUDA's driver API, and its version. Only a CUDA build of torch installs the bindings."""
+    driver = importlib.import_module("cuda.bindings.driver")
+    return driver, driver.cuDriverGetVersion()[1]

@@ -8,7 +8,7 @@ residuals, as in torch.compile's partitioner.
 from __future__ import annotations
 
 import math
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import reduce
 
@@ -65,23 +65,23 @@ def choose_saved(needed: Sequence[Node], dtypes: dict[Node, torch.dtype], in_mem
     read = {*needed, *(arg for node in computed for arg in node.args)}
     roots = [node for node in roots if node in read]
 
-    # Each value is an edge from its "in" to its "out", whose capacity is the cost of saving it.
-    capacity: dict[object, dict[object, float]] = defaultdict(lambda: defaultdict(float))
+    import networkx  # type: ignore[import-untyped]  # here, because importing it is slow
+
+    # Each value is an edge from its "out" to its "in", whose capacity is the cost of saving it. The other edges have no
+    # limit. They all point back in time, because networkx finds the cut that is nearest to where the flow ends.
+    network = networkx.DiGraph()
+    network.add_nodes_from(["needed", "roots"])
     for node in (*roots, *computed):
         if node in in_memory:
             cost: float = node.width * dtypes[node].itemsize or 1
         else:
             cost = math.inf if node.is_bool else 2 * node.width * dtypes[node].itemsize or 1
-        capacity[node, "in"][node, "out"] = cost
-    for node in roots:
-        capacity["source"][node, "in"] = math.inf
-    for node in computed:
-        for arg in node.args:
-            capacity[arg, "out"][node, "in"] = math.inf
-    for node in needed:
-        capacity[node, "out"]["sink"] = math.inf
-    reached = _source_side(capacity)
-    return [node for node in (*roots, *computed) if (node, "in") in reached and (node, "out") not in reached]
+        network.add_edge((node, "out"), (node, "in"), capacity=cost)
+    network.add_edges_from(("needed", (node, "out")) for node in needed)
+    network.add_edges_from(((node, "in"), (arg, "out")) for node in computed for arg in node.args)
+    network.add_edges_from(((node, "in"), "roots") for node in roots)
+    _, (_, early) = networkx.minimum_cut(network, "needed", "roots")
+    return [node for node in (*roots, *computed) if (node, "in") in early and (node, "out") not in early]
 
 
 def _cannot_be_recomputed(node: Node) -> bool:
@@ -89,26 +89,3 @@ def _cannot_be_recomputed(node: Node) -> bool:
     if node.op == "sub" and (mean := node.args[1]).op == "item":
         return mean.attr == 0 and mean.args[0].op == "moments"
     return node.op in ("state", "input", "item", "row_sum")
-
-
-def _source_side(capacity: dict[object, dict[object, float]]) -> Collection[object]:
-    """The vertices that the source still reaches after a maximum flow (Edmonds and Karp)."""
-    while True:
-        parents: dict[object, object] = {"source": None}
-        queue: deque[object] = deque(["source"])
-        while queue and "sink" not in parents:
-            vertex = queue.popleft()
-            for neighbour, room in capacity[vertex].items():
-                if room > 0 and neighbour not in parents:
-                    parents[neighbour] = vertex
-                    queue.append(neighbour)
-        if "sink" not in parents:
-            return parents
-        path, vertex = list[tuple[object, object]](), "sink"
-        while vertex != "source":
-            path.append((parents[vertex], vertex))
-            vertex = parents[vertex]
-        flow = min(capacity[start][end] for start, end in path)
-        for start, end in path:
-            capacity[start][end] -= flow
-            capacity[end][start] += flow
