@@ -1,5 +1,4 @@
 import functools
-import math
 
 import pytest
 import torch
@@ -67,22 +66,22 @@ def without_prepared_passes():
 
 @pytest.fixture
 def force_engine(monkeypatch):
-    """The named engine then runs every layer, however slowly. The test fails if the planner has to pick another."""
-    engines, plan_for = planner.ONE_LAUNCH_ENGINES, planner.plan_for.__wrapped__
+    """The named engine then runs every layer, however slowly. The test fails if it cannot."""
+    engines, contenders = planner.ENGINES, planner.contenders.__wrapped__
 
     def force(*names, otherwise=pytest.fail):
         names += ("hopper",) * ("gluon" in names)  # which is its name on sm_90
 
-        @functools.cache
-        def forced(*args):
-            plan = plan_for(*args)._replace(loses_to_cudnn=False)
-            if plan.engine.name not in names:
-                otherwise(f"{' or '.join(names)} cannot run this layer: {plan.reason}")
-            return plan
+        named = [engine for engine in engines if engine.name in names]
 
-        monkeypatch.setattr(planner, "ONE_LAUNCH_ENGINES", [engine for engine in engines if engine.name in names])
-        monkeypatch.setattr(planner, "ONE_LAUNCH_ALLOWANCE", math.inf)
-        monkeypatch.setattr(planner, "plan_for", forced)
+        @functools.cache
+        def forced(problem, B, gpu):
+            if not any(engine.plan(problem, B, gpu) for engine in named):
+                otherwise(f"{' or '.join(names)} cannot run this layer")
+            return [plan._replace(loses_to_cudnn=False) for plan in contenders(problem, B, gpu)]
+
+        monkeypatch.setattr(planner, "ENGINES", named)
+        monkeypatch.setattr(planner, "contenders", forced)
 
     return force
 

@@ -61,5 +61,5 @@ def pretend(gpu, precision, monkeypatch):
     for router in fusion, route, scan_route:
         monkeypatch.setattr(router, "obstacle", lambda *args: "")
     monkeypatch.setattr(planner, "precision", lambda *args, **options: precision)
-    monkeypatch.setattr(planner, "plan", lambda problem, B, device: planner.plan_for(problem, B, gpu))
+    monkeypatch.setattr(planner, "plan", lambda problem, T, B, device: planner.plan_for(problem, T, B, gpu))
     return driver

@@ -88,13 +88,6 @@ def test_the_helpers_for_modules_and_contexts_need_no_private_name():
     assert _compat.modules.own_parameters(nn.Linear(1, 1)).keys() == {"weight", "bias"}
 
 
-@pytest.mark.parametrize("path", ["triton.experimental.gluon.jit", "triton.experimental.gluon.language.SliceLayout"])
-def test_a_gluon_that_lacks_a_name_is_reported_as_missing(path, without):
-    importlib.import_module("triton.experimental.gluon.language")
-    without(path)
-    assert path.rpartition(".")[2] in _compat.triton.GLUON_MISSING
-
-
 @pytest.mark.parametrize("missing", ["triton", "triton.experimental.gluon"])
 def test_the_package_works_without(missing, uninterpreted):
     program = (
@@ -110,8 +103,6 @@ def test_no_other_file_uses_a_private_or_experimental_name():
     private = re.compile(r"\b(?:torch|triton)(?:\.\w+)*\.(?:_[a-zA-Z]\w*|experimental|knobs)\b")
     sources = {path.relative_to(PACKAGE): path.read_text() for path in PACKAGE.rglob("*.py")}
     assert {path.parts[0] for path, source in sources.items() if private.search(source)} == {"_compat"}
-    used = {name for source in sources.values() for name in re.findall(r"\bgl\.(\w+)", source)}
-    assert used == set(_compat.triton.GLUON_NAMES.split())
 
 
 def test_both_packages_have_the_same_version():

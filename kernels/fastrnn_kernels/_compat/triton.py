@@ -20,11 +20,26 @@ def _undecorated(function: Any = None, **options: Any) -> Any:
 try:
     import triton
     import triton.language as tl
+    from triton.experimental import gluon
+    from triton.experimental.gluon import language as gl
+    from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
+    from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 except ImportError as error:
-    TRITON_MISSING, INTERPRETED, jit, tl = f"Triton cannot be imported ({error})", False, _undecorated, None
+    TRITON_MISSING, INTERPRETED = f"Triton cannot be imported ({error})", False
+    jit = gluon_jit = constexpr_function = _undecorated
+    tl = gl = mma_v2 = fence_async_shared = warpgroup_mma = warpgroup_mma_wait = None
+    async_load = commit_loads = wait_for_loads = _undecorated
 else:
-    TRITON_MISSING, jit = "", triton.jit
+    TRITON_MISSING = ""
     INTERPRETED = bool(find(triton, "knobs.runtime.interpret", os.environ.get("TRITON_INTERPRET") == "1"))
+    jit, gluon_jit, constexpr_function = triton.jit, gluon.jit, gluon.constexpr_function
+    async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # its name in 3.6
+    commit_loads, wait_for_loads = async_copy.commit_group, async_copy.wait_group
+    # Triton 3.9 holds Gluon's layout classes from C++ for good, and through them its bindings, which nanobind then
+    # reports as leaks at exit. Python empties a module at exit only if it is still alive, so this keeps them alive.
+    gl.BlockedLayout.modules_to_empty_at_exit = [
+        module for name, module in list(sys.modules.items()) if name.startswith(gluon.__name__)
+    ]
 
 
 def can_relaunch(kernel: Any) -> bool:
@@ -83,37 +98,3 @@ def without_slp_vectorizer() -> Iterator[None]:
 
         with mock.patch.object(llvm, "optimize_module", optimize_without):
             yield
-
-
-# Gluon is experimental. If any of these names is missing, the Gluon engine is not offered.
-
-GLUON_NAMES = (
-    "BlockedLayout DistributedLinearLayout DotOperandLayout NVMMADistributedLayout NVMMASharedLayout SliceLayout "
-    "SwizzledSharedLayout allocate_shared_memory arange constexpr convert_layout expand_dims float16 float32 full "
-    "inline_asm_elementwise int16 int32 int64 join load max maximum minimum num_programs permute program_id reshape "
-    "static_assert static_range store sum where zeros zeros_like"
-)
-
-try:
-    from triton.experimental import gluon
-    from triton.experimental.gluon import language as gl
-    from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
-    from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
-
-    gluon_jit, constexpr_function = gluon.jit, gluon.constexpr_function
-    async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # its name in 3.6
-    commit_loads, wait_for_loads = async_copy.commit_group, async_copy.wait_group
-    for _name in GLUON_NAMES.split():
-        getattr(gl, _name)
-except (ImportError, AttributeError) as error:
-    GLUON_MISSING = f"the fastest engine needs Gluon, which this Triton lacks ({error})"
-    gluon_jit = constexpr_function = _undecorated
-    gl = mma_v2 = fence_async_shared = warpgroup_mma = warpgroup_mma_wait = None
-    async_load = commit_loads = wait_for_loads = None
-else:
-    GLUON_MISSING = ""
-    # Triton 3.9 holds Gluon's layout classes from C++ for good, and through them its bindings, which nanobind then
-    # reports as leaks at exit. Python empties a module at exit only if it is still alive, so this keeps them alive.
-    gl.BlockedLayout.modules_to_empty_at_exit = [
-        module for name, module in list(sys.modules.items()) if name.startswith(gluon.__name__)
-    ]

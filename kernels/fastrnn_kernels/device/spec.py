@@ -40,6 +40,17 @@ class Problem:
         """The greatest number of gates in a product, rounded up to a power of two."""
         return next_power_of_2(max(product.G for product in self.cell.products))
 
+    def streaming_time(self, B: int, multiprocessors: int) -> float:
+        """The microseconds that memory needs for one step of both passes, at an H100's 20 KB a multiprocessor."""
+        values = values_moved(self.cell, backward=False) + values_moved(self.cell, backward=True)
+        return values * B * self.cell.width * self.element_size / (20e3 * multiprocessors)
+
+
+def values_moved(cell: Cell, backward: bool) -> int:
+    """How many values a step loads and stores for each unit."""
+    tables = (cell.saved, cell.early_gradients, cell.late_gradients) if backward else (cell.inputs, cell.stored)
+    return sum(len(table.items) for table in (*tables, cell.outputs))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:

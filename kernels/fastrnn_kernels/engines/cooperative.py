@@ -16,7 +16,7 @@ from ..device.spec import Problem, Shape, Slices, Spec
 from ..device.sync import COUNTER_STRIDE, Workspace
 from ..gpu import Gpu
 from ..sizes import MB, cdiv, next_power_of_2
-from .engine import Engine, Launch, Plan
+from .engine import CALL_TIME, Engine, Launch, Plan
 
 Candidates = Iterator[tuple[Spec, float]]  # each spec with the time of its step
 
@@ -45,7 +45,9 @@ class CooperativeEngine(Engine):
             f"{shape.programs} x {forward.grid_rows} programs of {shape.BH} units and {shape.BB} batch rows"
         )
         reason += ", for both directions at once" * forward.bidirectional
-        return Plan(forward, backward, problem, forward_time + backward_time, reason)
+        # Each pass clears its workspace, starts its kernel, and loads the weights at 2.5 TB/s.
+        fixed = 2 * (2 * CALL_TIME + problem.weight_bytes / 2.5e6)
+        return Plan(forward, backward, problem, forward_time + backward_time, reason, fixed)
 
     def _fastest(self, problem: Problem, B: int, gpu: Gpu, backward: bool) -> tuple[Launch | None, float]:
         """The best launch for one pass, and its time. Groups of batch rows that do not fit at once run in waves.
@@ -70,6 +72,13 @@ def would_exhaust_tensor_memory(problem: Problem, gpu: Gpu) -> bool:
     A second program on the same multiprocessor would then wait for that memory, while the first waits for it.
     """
     return problem.precision == "fp32" and 100 <= gpu.capability < 120
+
+
+def time_in_plain_triton(S: Spec, products: float) -> float:
+    """Adds the cell and its all-gathers to the time of a step's products. Strict fp32 computes each three times."""
+    shape = S.shape
+    units_per_thread = shape.BB * shape.BH / (32 * shape.warps)
+    return products * (1.5 if shape.precision == "fp32" else 1) + 0.33 * (units_per_thread - 1) + 2 * shape.gathers
 
 
 def gate_rows(shape: Shape, product: Product, min_rows: int = 1) -> dict[str, int]:

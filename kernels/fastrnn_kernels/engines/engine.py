@@ -20,6 +20,7 @@ from ..runtime.prepared import PassBuilder, Ref, Refs
 from ..sizes import cdiv, next_power_of_2
 
 MAX_GRID_ROWS = 65535
+CALL_TIME = 5.0  # the microseconds that Python takes to start a kernel, a copy or a GEMM
 
 # For each layer of a wavefront but the first: the sequence that feeds it, and the weights that multiply that.
 Feeds = Sequence[tuple[Ref, Ref]]
@@ -39,8 +40,13 @@ class Plan(NamedTuple):
     problem: Problem
     microseconds: float  # the estimated time of both passes, for one step of one direction
     reason: str
+    fixed_microseconds: float = 0.0  # and the time that does not grow with T, such as that of loading the weights
     loses_to_cudnn: bool = False
     gpu: Gpu | None = None  # what it was planned for
+
+    def time(self, T: int) -> float:
+        """The estimated microseconds of both passes over T steps of one direction."""
+        return self.fixed_microseconds + T * self.microseconds
 
     @property
     def engine(self) -> "Engine":
@@ -108,10 +114,6 @@ class Engine:
     finish_matmul_bwd: Any
     arange: Any = tile.arange
     all_gather_stats: Any = sync.all_gather_stats
-
-    def missing(self, gpu: Gpu | None) -> str:
-        """What this installation lacks, if the engine would otherwise suit the GPU."""
-        return ""
 
     def plan(self, problem: Problem, B: int, gpu: Gpu | None) -> Plan | None:
         """The engine's fastest plan, or None if it cannot run the cell. No `gpu` means Triton's interpreter."""
@@ -187,10 +189,10 @@ class Engine:
         head_span = span if cell.gathers and cell.heads > 1 else 0
         return self.spec(problem, 1, BH, min(max(BH // 128, 4), 16, BH // 32), head_span)
 
-    def independent_plan(self, S: Spec, problem: Problem, B: int, microseconds: float, reason: str) -> Plan:
+    def independent_plan(self, S: Spec, problem: Problem, B: int, step: float, fixed: float, reason: str) -> Plan:
         """A plan in which no program waits for another, so that the grid can have any size."""
         planned = Launch(S, min(cdiv(B, S.shape.BB), MAX_GRID_ROWS), problem.directions == 2 and self.one_launch)
-        return Plan(planned, planned, problem, microseconds, reason)
+        return Plan(planned, planned, problem, step, reason, fixed)
 
     def _workspaces(self, builder: PassBuilder, planned: Launch, backward: bool, feeds: Feeds) -> list[Workspace]:
         """One for each direction, or for each layer of a wavefront."""

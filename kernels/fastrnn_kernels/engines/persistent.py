@@ -29,6 +29,7 @@ from .cooperative import (
     barrier_workspace,
     buffer_sizes,
     gate_rows,
+    time_in_plain_triton,
     would_exhaust_tensor_memory,
 )
 from .engine import Launch, Plan
@@ -115,7 +116,7 @@ class Persistent(CooperativeEngine):
         if problem.gates_padded * BH**2 > MAX_TENSOR_ELEMENTS or S.config.needs_sync:
             return None
         reason = "Triton's interpreter runs programs one after another, so none may wait for another"
-        return self.independent_plan(S, problem, B, 0, reason)
+        return self.independent_plan(S, problem, B, 0, 0, reason)
 
     def candidates(self, problem: Problem, gpu: Gpu, backward: bool) -> Candidates:
         row_bytes = [product.K * problem.element_size for product in problem.cell.products]
@@ -126,7 +127,7 @@ class Persistent(CooperativeEngine):
                 # Four warps are faster forward (2.2 against 2.5), unless the operand spills their registers.
                 warps = 4 if rows == 64 and not backward and max(row_bytes) <= KB else 8
                 S = self.spec(problem, BB, BH, warps, avoids_tensor_memory=avoids)
-                yield S, sum(times[backward] * (1 + size / KB) / 2 for size in row_bytes)
+                yield S, time_in_plain_triton(S, sum(times[backward] * (1 + size / KB) / 2 for size in row_bytes))
 
     def configure(self, shape: Shape, products: Sequence[Product], **choices: int) -> tuple[Config, list[Slices]]:
         slices: list[Slices] = []

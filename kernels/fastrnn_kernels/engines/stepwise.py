@@ -23,7 +23,7 @@ from ..gpu import Gpu
 from ..runtime import gemm
 from ..runtime.prepared import PassBuilder, Ref, Refs
 from ..sizes import GEMM_ALIGN, MB, round_up
-from .engine import DirectionArgs, Engine, Feeds, Gradients, Launch, Plan
+from .engine import CALL_TIME, DirectionArgs, Engine, Feeds, Gradients, Launch, Plan
 
 
 @jit
@@ -84,30 +84,12 @@ class Stepwise(Engine):
     def plan(self, problem: Problem, B: int, gpu: Gpu | None) -> Plan:
         size = f"{problem.weight_bytes / MB:.3g} MiB of recurrent weights at batch {B}"
         reason = f"{size} are too much for one launch, so each step is launched by itself"
-        time = math.inf if gpu is None else self.microseconds(problem, B, gpu)
-        plan = self.independent_plan(self.row_spec(problem, 512), problem, B, time, reason)
-        return plan._replace(loses_to_cudnn=True)
-
-    def microseconds(self, problem: Problem, B: int, gpu: Gpu) -> float:
-        """The time of both passes for one step of one direction, here or in cuDNN, which also calls cuBLAS each step.
-
-        These are cuDNN's times for an LSTM. Unaligned sizes are as slow as tf32. cuDNN partly overlaps the launches of
-        two directions.
-
-        | B x H   | 64 x 512 | 64 x 1024 | 256 x 1024 | 128 x 2048 | 1024 x 1024 | 2048 x 640 |
-        | 16 bits | 15       | 18        | 26         | 39         | 79          | 86         |
-        | tf32    | 29       | 43        | 62         | 106        | 149         | 133        |
-        """
-        time = 0.0
-        for product in problem.cell.products:
-            gates = product.G * product.heads * product.N
-            work = B * gates * product.heads * product.K / gpu.multiprocessors / 1e6
-            is_fast = problem.element_size == 2 and not (product.K % GEMM_ALIGN or product.N % GEMM_ALIGN)
-            launches, time_per_work = (12, 1.0) if is_fast else (26, 2.2)
-            reading_weights = gates * product.heads * product.K * (1.1e-6 if is_fast else 3.8e-6)
-            time += launches * (1 if problem.directions == 1 else 0.75) + max(time_per_work * work, reading_weights)
-            time += B * gates / 1e5  # the pointwise part
-        return time or math.inf  # a cell without products has its own engine
+        cell, on_gpu = problem.cell, math.inf
+        if gpu:  # under graph replay, it has 0.85 of cuDNN's speed
+            on_gpu = max(cudnn_time(problem, B, gpu) / 0.85, problem.streaming_time(B, gpu.multiprocessors))
+        calls = len(cell.forward_stages) + max(1, len(cell.backward_stages)) + 2 * len(cell.products)
+        fixed = CALL_TIME * (1 + 4 * len(cell.states.items))  # each pass copies the states in and out
+        return self.independent_plan(self.row_spec(problem, 512), problem, B, on_gpu + calls * CALL_TIME, fixed, reason)
 
     def configure(self, shape: Shape, products: Sequence[Product], **choices: int) -> tuple[Config, list[None]]:
         """Here `partials_size` is the room for one batch row."""
@@ -182,6 +164,28 @@ class Stepwise(Engine):
             for n in added:
                 multiply(n, running[products[n].state], add=True)
         _copy_states(builder, running, direction.states_out)
+
+
+def cudnn_time(problem: Problem, B: int, gpu: Gpu) -> float:
+    """cuDNN's time for both passes of one step of one direction. It too calls cuBLAS at each step.
+
+    These are its times for an LSTM. Unaligned sizes are as slow as tf32. cuDNN partly overlaps the launches of
+    two directions.
+
+    | B x H   | 64 x 512 | 64 x 1024 | 256 x 1024 | 128 x 2048 | 1024 x 1024 | 2048 x 640 |
+    | 16 bits | 15       | 18        | 26         | 39         | 79          | 86         |
+    | tf32    | 29       | 43        | 62         | 106        | 149         | 133        |
+    """
+    time = 0.0
+    for product in problem.cell.products:
+        gates = product.G * product.heads * product.N
+        work = B * gates * product.heads * product.K / gpu.multiprocessors / 1e6
+        is_fast = problem.element_size == 2 and not (product.K % GEMM_ALIGN or product.N % GEMM_ALIGN)
+        launches, time_per_work = (12, 1.0) if is_fast else (26, 2.2)
+        reading_weights = gates * product.heads * product.K * (1.1e-6 if is_fast else 3.8e-6)
+        time += launches * (1 if problem.directions == 1 else 0.75) + max(time_per_work * work, reading_weights)
+        time += B * gates / 1e5  # the pointwise part
+    return time
 
 
 def _operand_index(step: int, T: int, reverse: int, save: bool) -> int:

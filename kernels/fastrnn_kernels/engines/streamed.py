@@ -33,6 +33,7 @@ from .cooperative import (
     barrier_workspace,
     buffer_sizes,
     gate_rows,
+    time_in_plain_triton,
     would_exhaust_tensor_memory,
 )
 from .engine import Launch
@@ -107,7 +108,8 @@ class Streamed(CooperativeEngine):
             if (BH := rows // problem.gates_padded) >= MMA_ALIGN:
                 for slice_bytes in 256, 128:  # the first wins if it fits: 5.5 + 10.8 against 5.9 + 15.7 at H 1536
                     S = self.spec(problem, BB, BH, rows // 16, BK=slice_bytes // size, avoids_tensor_memory=avoids)
-                    yield S, sum(_time(P.slices.weight_rows, P.product.K, BB, size, backward) for P in S.products)
+                    times = [_time(P.slices.weight_rows, P.product.K, BB, size, backward) for P in S.products]
+                    yield S, time_in_plain_triton(S, sum(times))
 
     def configure(self, shape: Shape, products: Sequence[Product], **choices: int) -> tuple[Config, list[Slices]]:
         BK = choices["BK"]

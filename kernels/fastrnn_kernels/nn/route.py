@@ -56,7 +56,8 @@ def route(module: RecurrentBase, call: Call, config: LayerConfig, weights: Weigh
     plain_step = one_step and _is_plain_inference(module, call)
     if plain_step and (spec := plan_step(problem, call.batch, module.input_size)):
         return Choice("triton-single", "one step without gradients takes one launch a layer", None, spec)
-    plan = planner.plan(problem, call.batch, call.x.device)
+    T = call.x.shape[0] if call.packed is None else len(call.packed.batch_sizes)
+    plan = planner.plan(problem, T, call.batch, call.x.device)
     same_dtype = not call.autocast or call.dtype == torch.float16  # under autocast, cuDNN may pick fp16 regardless
     # With gradients, a step through the loops took 0.8 to 0.9 of cuDNN's time. Without, 1.1, and up to 3.4 on the GPU.
     loses = plan.loses_to_cudnn or (one_step and not _is_trained(call.x, weights))
@@ -64,7 +65,6 @@ def route(module: RecurrentBase, call: Call, config: LayerConfig, weights: Weigh
         size = f"{problem.weight_bytes / 2**20:.3g} MiB of recurrent weights at batch {call.batch}"
         return Choice(CUDNN, f"cuDNN is faster than the kernels for {'a single step of ' * one_step}{size}")
     if is_one_stack := _runs_as_one_stack(module, call.x, weights):
-        T = call.x.shape[0] if call.packed is None else len(call.packed.batch_sizes)
         plan = layer.plan_stack(plan, config, weights, T, call.batch, module.num_layers, _is_trained(call.x, weights))
     return Choice(plan.backend, plan.reason, plan, None, is_one_stack)
 

@@ -59,7 +59,7 @@ def describe(config: LayerConfig, weights: Weights, dtype: torch.dtype, on_gpu: 
 
 
 def plan_layer(config: LayerConfig, x: Tensor, weights: Weights) -> Plan:
-    return planner.plan(describe(config, weights, x.dtype, x.is_cuda), x.shape[1], x.device)
+    return planner.plan(describe(config, weights, x.dtype, x.is_cuda), x.shape[0], x.shape[1], x.device)
 
 
 def plan_stack(plan: Plan, config: LayerConfig, weights: Weights, T: int, B: int, layers: int, save: bool) -> Plan:

@@ -83,7 +83,7 @@ def run_steps(
     )
     cell = _compiled(step, signature)
     # Without a plan, both passes go through the custom operators below, which make one when they run.
-    plan = None if any(map(boundary.is_traced, (*states, *inputs))) else _plan(cell, states[0])
+    plan = None if any(map(boundary.is_traced, (*states, *inputs))) else _plan(cell, T, states[0])
     if save:
         results = FusedSteps.apply(step, cell, plan, T, reverse, *tensors)
     else:
@@ -96,7 +96,7 @@ def explain_steps(step: ir.Step, B: int, dtype: torch.dtype, device: torch.devic
     if cause := unsupported(step):
         return None, cause
     problem = Problem(_typical_cell(step, dtype), planner.precision(dtype, device.type == "cuda", of_matmul=True))
-    plan = planner.plan(problem, B, device)
+    plan = planner.plan(problem, 100, B, device)  # for a typical length
     return plan.backend, plan.reason
 
 
@@ -150,9 +150,9 @@ def _typical_cell(step: ir.Step, dtype: torch.dtype) -> Cell:
     return _compiled(step, Signature(dtype, inputs, params, states, states, outputs, *needs_grad))
 
 
-def _plan(cell: Cell, state: Tensor) -> Plan:
+def _plan(cell: Cell, T: int, state: Tensor) -> Plan:
     precision = planner.precision(cell.signature.dtype, state.is_cuda, of_matmul=True)
-    return planner.plan(Problem(cell, precision), state.shape[0], state.device)
+    return planner.plan(Problem(cell, precision), T, state.shape[0], state.device)
 
 
 def _pruned(step: ir.Step, used: tuple[bool, ...]) -> ir.Step | None:
@@ -237,7 +237,7 @@ _SETTINGS = "Tensor?[] tensors, str cell, SymInt T, bool reverse"
     "fastrnn_kernels::steps_forward", mutates_args=(), schema=f"({_SETTINGS}, bool save) -> Tensor[]"
 )
 def _forward_op(tensors: Sequence[Any], cell: str, T: int, reverse: bool, save: bool) -> list[Tensor]:
-    plan = _plan(CELLS_BY_DIGEST[cell], tensors[0])
+    plan = _plan(CELLS_BY_DIGEST[cell], T, tensors[0])
     return with_placeholders(_run(_build_forward, plan, contiguous(tensors), T, reverse, save), tensors[0])
 
 
@@ -255,7 +255,7 @@ def _(tensors: Sequence[Any], digest: str, T: int, reverse: bool, save: bool) ->
     "fastrnn_kernels::steps_backward", mutates_args=(), schema=f"({_SETTINGS}, bool[] needed) -> Tensor[]"
 )
 def _backward_op(tensors: Sequence[Any], cell: str, T: int, reverse: bool, needed: Sequence[bool]) -> list[Tensor]:
-    plan = _plan(CELLS_BY_DIGEST[cell], tensors[0])
+    plan = _plan(CELLS_BY_DIGEST[cell], T, tensors[0])
     gradients = _run(_build_backward, plan, contiguous(tensors), T, reverse, tuple(needed), False)
     return with_placeholders(gradients, tensors[0])
 

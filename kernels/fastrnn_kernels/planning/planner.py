@@ -1,10 +1,10 @@
-"""Chooses the engine and the tiles for a recurrence, a batch size and a GPU. Nothing is timed at run time.
+"""Chooses the engine and the tiles for a recurrence, its sizes and a GPU. Nothing is timed at run time.
 
-Each engine offers its best plan, with an estimate of its time, and the planner takes the fastest. The engines in plain
-Triton have rougher estimates, so they are asked only while no plan beats launching step by step.
+Each engine bids with its best plan and an estimate of that plan's time. The least estimate wins.
 """
 
 import functools
+import math
 import os
 
 import torch
@@ -16,16 +16,12 @@ from ..engines.diagonal import DIAGONAL
 from ..engines.engine import Engine, Plan
 from ..engines.gluon import GLUON, HOPPER
 from ..engines.persistent import PERSISTENT
-from ..engines.stepwise import STEPWISE
+from ..engines.stepwise import STEPWISE, cudnn_time
 from ..engines.streamed import STREAMED
 from ..engines.tiled import TILED
 from ..gpu import Gpu
 
-ONE_LAUNCH_ENGINES: list[Engine] = [DIAGONAL, HOPPER, GLUON, TILED, PERSISTENT, STREAMED]
-
-# Where cuDNN cannot run a call, a single launch may take this much more GPU time than the stepwise engine, because that
-# engine's launches come from Python.
-ONE_LAUNCH_ALLOWANCE = 1.5
+ENGINES: list[Engine] = [DIAGONAL, HOPPER, GLUON, TILED, PERSISTENT, STREAMED, STEPWISE]
 
 
 def precision(dtype: torch.dtype, on_gpu: bool, of_matmul: bool = False) -> str:
@@ -39,21 +35,25 @@ def precision(dtype: torch.dtype, on_gpu: bool, of_matmul: bool = False) -> str:
     return "tf32" if switch.fp32_precision == "tf32" else "fp32"
 
 
-def plan(problem: Problem, B: int, device: torch.device) -> Plan:
-    return plan_for(problem, B, None if INTERPRETED else gpus.available(device))
+def plan(problem: Problem, T: int, B: int, device: torch.device) -> Plan:
+    return plan_for(problem, T, B, None if INTERPRETED else gpus.available(device))
+
+
+def plan_for(problem: Problem, T: int, B: int, gpu: Gpu | None) -> Plan:
+    """A `gpu` of None means Triton's interpreter."""
+    plans = contenders(problem, B, gpu)
+    return plans[0] if len(plans) == 1 else min(plans, key=lambda plan: plan.time(T))
 
 
 @functools.lru_cache(maxsize=4096)
-def plan_for(problem: Problem, B: int, gpu: Gpu | None) -> Plan:
-    """A `gpu` of None means Triton's interpreter."""
-    best = step_by_step = STEPWISE.plan(problem, B, gpu)
-    limit, notes = ONE_LAUNCH_ALLOWANCE * step_by_step.microseconds, []
-    for engine in ONE_LAUNCH_ENGINES:
-        if engine in (PERSISTENT, STREAMED) and not best.loses_to_cudnn:
-            break
-        if missing := engine.missing(gpu):
-            notes.append(missing)
-        elif (offer := engine.plan(problem, B, gpu)) and offer.microseconds < limit:
-            limit = offer.microseconds
-            best = offer._replace(loses_to_cudnn=limit > step_by_step.microseconds)
-    return best._replace(reason="; ".join([best.reason, *notes]), gpu=gpu)
+def contenders(problem: Problem, B: int, gpu: Gpu | None) -> tuple[Plan, ...]:
+    """The bid with the fastest step, and any bid that beats it on a short sequence."""
+    bids = [bid for engine in ENGINES if (bid := engine.plan(problem, B, gpu))]
+    fastest = min(bids, key=lambda bid: bid.microseconds)
+    # cuDNN has a fixed time of its own, so only the steps are compared.
+    cudnn = cudnn_time(problem, B, gpu) if gpu and problem.cell.products else math.inf
+    return tuple(
+        bid._replace(loses_to_cudnn=bid.microseconds >= cudnn, gpu=gpu)
+        for bid in bids
+        if bid is fastest or bid.time(1) < fastest.time(1)
+    )

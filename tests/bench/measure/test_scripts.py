@@ -24,7 +24,7 @@ from fastrnn_kernels import gpu
 from fastrnn_kernels.planning import planner
 from tests.kernels.helpers import problem_of
 runpy.run_path(sys.argv[1])
-plan = planner.plan_for(problem_of("lstm", 512, "bf16"), 64, gpu.describe(torch.device("cuda", 0)))
+plan = planner.plan_for(problem_of("lstm", 512, "bf16"), 100, 64, gpu.describe(torch.device("cuda", 0)))
 print(triton.knobs.runtime.override_arch, plan.backend)
 """
 

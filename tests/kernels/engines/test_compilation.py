@@ -185,7 +185,7 @@ from tests.kernels.scan_helpers import build_case, run_scan
 from tests.kernels.stub_driver import GPUS, pretend
 with pytest.MonkeyPatch.context() as patch:
     driver = pretend(GPUS["H100"], "bf16", patch)
-    patch.setattr(planner, "ONE_LAUNCH_ENGINES", [STREAMED])
+    patch.setattr(planner, "ENGINES", [STREAMED])
     run_scan(*build_case(TORCHRECURRENT["TLSTMCell"], 2, 24, 72, 256, "cpu", torch.bfloat16))
 print(*[each.metadata.name for each in driver.launches if each.metadata.launch_cooperative_grid])
 """

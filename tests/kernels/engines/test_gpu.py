@@ -159,7 +159,7 @@ def one_program_short(builder, kernel, grid, *args):
     object.__setattr__(args[-1].config, "max_spins", 1 << 16)
     whole(builder, kernel, (grid[0] - 1, *grid[1:]), *args)
 launch.launch = one_program_short
-planner.ONE_LAUNCH_ENGINES = [engine for engine in planner.ONE_LAUNCH_ENGINES if engine.name in sys.argv[1:]]
+planner.ENGINES = [engine for engine in planner.ENGINES if engine.name in sys.argv[1:]]
 fk.LSTM(8, 200).cuda().half()(torch.ones(3, 2, 8).cuda().half())
 torch.cuda.synchronize()
 """

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("uninterpreted")
 
 
 def wavefront_of(precision, B, H, layers, gpu="H100", directions=1):
-    return plan_wavefront(planner.plan_for(problem_of("lstm", H, precision, directions), B, GPUS[gpu]), B, layers)
+    return plan_wavefront(planner.plan_for(problem_of("lstm", H, precision, directions), 100, B, GPUS[gpu]), B, layers)
 
 
 @pytest.mark.parametrize("gpu", GPUS)
@@ -74,7 +74,7 @@ def test_each_pass_is_one_launch_that_compiles_and_fits(gpu, name, precision, mo
     run(module, x, states)
     loops = [launch for launch in driver.launches if launch.metadata.name.endswith("_loop")]
     assert [launch.grid[2] for launch in loops] == [3, 3]
-    plan = plan_wavefront(planner.plan_for(problem_of(name, 200, precision), 3, GPUS[gpu]), 3, 3).plan
+    plan = plan_wavefront(planner.plan_for(problem_of(name, 200, precision), 100, 3, GPUS[gpu]), 3, 3).plan
     for backward, (launch, planned) in enumerate(zip(loops, (plan.forward, plan.backward), strict=True)):
         assert launch.metadata.launch_cooperative_grid
         assert launch.metadata.shared <= plan.engine.shared_bytes(planned.spec, bool(backward))

@@ -1,11 +1,11 @@
 """The planner's rules, for GPUs that need not be present."""
 
 import itertools
+import math
 
 import pytest
 import torch
 
-from fastrnn_kernels import _compat
 from fastrnn_kernels import gpu as gpus
 from fastrnn_kernels.gpu import Gpu
 from fastrnn_kernels.planning import planner
@@ -21,7 +21,7 @@ CUDA = torch.device("cuda", 0)
 def test_programs_that_wait_are_all_resident_and_few_kernels_cover_every_batch(gpu):
     for H, directions in itertools.product([1, 17, 72, 256, 650, 1150, 4096], [1, 2]):
         problem = problem_of("lstm", H, "bf16", directions)
-        plans = [planner.plan_for(problem, B, gpu) for B in [*range(1, 300), 1000, 10**6]]
+        plans = [planner.plan_for(problem, 100, B, gpu) for B in [*range(1, 300), 1000, 10**6]]
         for spec, rows, bidirectional in (launch for plan in plans for launch in (plan.forward, plan.backward)):
             assert 1 <= rows <= 65535
             places = gpu.multiprocessors * spec.config.programs_per_multiprocessor
@@ -32,7 +32,7 @@ def test_programs_that_wait_are_all_resident_and_few_kernels_cover_every_batch(g
 @pytest.mark.parametrize("name", GPUS)
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16"])
 def test_every_gpu_gets_the_gluon_engine_and_only_hopper_gets_wgmma(name, precision):
-    small, large = (planner.plan_for(problem_of("lstm", 256, precision), B, GPUS[name]) for B in (64, 512))
+    small, large = (planner.plan_for(problem_of("lstm", 256, precision), 100, B, GPUS[name]) for B in (64, 512))
     assert small.backend == ("triton-hopper" if name == "H100" else "triton-gluon")
     assert large.forward.spec.config.uses_wgmma == (name == "H100" and precision != "fp32")
 
@@ -40,14 +40,25 @@ def test_every_gpu_gets_the_gluon_engine_and_only_hopper_gets_wgmma(name, precis
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
 @pytest.mark.parametrize(("B", "H"), [(128, 1024), (256, 1024), (128, 2048), (2048, 640)])
 def test_large_batches_and_wide_layers_get_the_tiled_engine(B, H, precision):
-    plan = planner.plan_for(problem_of("lstm", H, precision), B, GPUS["H100"])
+    plan = planner.plan_for(problem_of("lstm", H, precision), 100, B, GPUS["H100"])
     assert plan.backend == "triton-tiled" and not plan.loses_to_cudnn
 
 
-def test_without_gluon_the_portable_engine_runs_and_says_why(monkeypatch):
-    monkeypatch.setattr(_compat.triton, "GLUON_MISSING", "there is no Gluon")
-    plan = planner.plan_for.__wrapped__(problem_of("lstm", 512, "fp16"), 64, GPUS["H100"])
-    assert plan.backend == "triton-persistent" and "there is no Gluon" in plan.reason
+@pytest.mark.parametrize("gpu", GPUS.values())
+def test_every_engine_bids_a_time_and_the_least_wins(gpu):
+    for name, H, B in itertools.product(["lstm", "ln_indrnn"], [64, 1024, 2048], [1, 128, 4096]):
+        problem = problem_of(name, H, "fp16")
+        bids = [bid for engine in planner.ENGINES if (bid := engine.plan(problem, B, gpu))]
+        assert all(0 < bid.time(0) < bid.time(1) < math.inf for bid in bids)
+        for T in 1, 10, 10_000:
+            assert planner.plan_for(problem, T, B, gpu).time(T) == min(bid.time(T) for bid in bids)
+
+
+def test_a_new_length_as_a_rule_gets_the_same_plan():
+    sizes = itertools.product(["fp16", "tf32", "fp32"], [32, 256, 512, 1024], [1, 16, 64, 256])
+    for precision, H, B in sizes:
+        short, long = (planner.plan_for(problem_of("lstm", H, precision), T, B, GPUS["H100"]) for T in (2, 10_000))
+        assert short is long
 
 
 def test_nvidia_s_override_turns_tf32_off(monkeypatch):
@@ -69,7 +80,7 @@ def h100(monkeypatch):
 def test_a_plan_uses_only_the_multiprocessors_that_it_may(in_context, reserved, left, h100, monkeypatch):
     monkeypatch.setattr(gpus, "_context_multiprocessors", lambda device: in_context)
     monkeypatch.setenv("FASTRNN_RESERVED_SMS", reserved)
-    forward = planner.plan(problem_of("lstm", 256, "fp16"), 128, CUDA).forward
+    forward = planner.plan(problem_of("lstm", 256, "fp16"), 100, 128, CUDA).forward
     assert gpus.available(CUDA).multiprocessors == left
     programs = forward.spec.shape.programs * forward.grid_rows
     assert left / 2 < programs <= left * forward.spec.config.programs_per_multiprocessor
@@ -78,9 +89,9 @@ def test_a_plan_uses_only_the_multiprocessors_that_it_may(in_context, reserved, 
 def test_programs_do_not_share_multiprocessors_while_some_are_reserved(h100, monkeypatch):
     """The GPU would spread them over the reserved ones first."""
     problem = problem_of("gru", 256, "fp16")
-    assert planner.plan(problem, 4096, CUDA).forward.spec.config.programs_per_multiprocessor == 2
+    assert planner.plan(problem, 100, 4096, CUDA).forward.spec.config.programs_per_multiprocessor == 2
     monkeypatch.setenv("FASTRNN_RESERVED_SMS", "4")
-    assert planner.plan(problem, 4096, CUDA).forward.spec.config.programs_per_multiprocessor == 1
+    assert planner.plan(problem, 100, 4096, CUDA).forward.spec.config.programs_per_multiprocessor == 1
 
 
 @pytest.mark.parametrize("reserved", ["-1", "many", "1.5", "132"])

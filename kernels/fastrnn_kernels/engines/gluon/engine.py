@@ -93,14 +93,8 @@ class Gluon(CooperativeEngine):
     feed = feeding.feed
     report = feeding.report
 
-    def missing(self, gpu: Gpu | None) -> str:
-        return _compat.triton.GLUON_MISSING if gpu is not None and self._suits(gpu) else ""
-
-    def _suits(self, gpu: Gpu) -> bool:
-        return (gpu.capability == 90) == self.is_for_hopper
-
     def candidates(self, problem: Problem, gpu: Gpu, backward: bool) -> Candidates:
-        if not self._suits(gpu):
+        if (gpu.capability == 90) != self.is_for_hopper:
             return
         products, gates, width = problem.cell.products, problem.gates_padded, problem.head_width
         # One program for a whole head needs no exchange. At H 128 it takes 0.7 + 0.6 against 0.8 + 0.7, and with norms

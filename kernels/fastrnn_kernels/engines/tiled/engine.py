@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ... import _compat
-from ...compiler.backend import Cell, Product
-from ...device.spec import Config, Problem, Shape, Slices, Spec
+from ...compiler.backend import Product
+from ...device.spec import Config, Problem, Shape, Slices, Spec, values_moved
 from ...device.sync import COUNTER_STRIDE, Workspace
 from ...gpu import Gpu
 from ...sizes import KB, MMA_ALIGN, cdiv, next_power_of_2, round_up
@@ -84,7 +84,7 @@ class Tiled(CooperativeEngine):
     unfold = layouts.unfold
 
     def candidates(self, problem: Problem, gpu: Gpu, backward: bool) -> Candidates:
-        if _compat.triton.GLUON_MISSING or problem.precision == "fp32":
+        if problem.precision == "fp32":
             return
         for tiling in TILINGS:
             share = (gpu.shared_bytes + KB) // tiling.programs_per_multiprocessor - KB  # the driver takes 1 KB of each
@@ -166,7 +166,7 @@ def _suits(tiling: Tiling, team: int, problem: Problem, gpu: Gpu, backward: bool
         return False
     units = tiling.BB * tiling.BH // (32 * tiling.warps)
     accumulators, limit = (units * team, 32) if backward else (units * problem.gates_padded, 64)
-    is_light = _values_moved(problem.cell, backward) <= 12 and not problem.cell.gathers  # an LSTM moves 10
+    is_light = values_moved(problem.cell, backward) <= 12 and not problem.cell.gathers  # an LSTM moves 10
     return accumulators <= limit and (units <= 8 or is_light)
 
 
@@ -202,7 +202,7 @@ def _time(S: Spec, backward: bool) -> float:
     latency, per_megabyte, per_million_products, agreeing = (1.1, 12.4, 0.29, 2.4) if backward else (1.5, 6, 0.36, 1.35)
     elements, waiting = shape.BB * shape.BH, 2.0 * shape.gathers
     working = elements * (
-        _values_moved(S.cell, backward) * (4 if config.scales else 2) / 18700 + (shape.team - 1) / 3600
+        values_moved(S.cell, backward) * (4 if config.scales else 2) / 18700 + (shape.team - 1) / 3600
     )
     for each in _all_slices(S):
         waiting += latency + agreeing * config.scales
@@ -211,12 +211,6 @@ def _time(S: Spec, backward: bool) -> float:
         working += per_million_products * products * (1 if config.uses_wgmma else 2)
     sharing: int = config.programs_per_multiprocessor
     return float(waiting + sharing * working - 0.5 * (sharing - 1))
-
-
-def _values_moved(cell: Cell, backward: bool) -> int:
-    """How many values a step loads and stores for each unit."""
-    tables = (cell.saved, cell.early_gradients, cell.late_gradients) if backward else (cell.inputs, cell.stored)
-    return sum(len(table.items) for table in (*tables, cell.outputs))
 
 
 def _all_slices(S: Spec) -> list[TiledSlices]:
