@@ -61,6 +61,8 @@ DYNAMO_SETTINGS = {
 # The names of nodes in Dynamo's graphs.
 APPLY_FUNCTION, ENTER_AUTOCAST, EXIT_AUTOCAST = "autograd_function_apply", "_enter_autocast", "_exit_autocast"
 
+_HIDES_ATTRIBUTES = torch.__version__ < "2.12"
+PYTREE_NODES: dict[Any, Any] = find(torch, "utils._pytree.SUPPORTED_NODES", {})
 DispatchMode: Any = find(torch, "utils._python_dispatch.TorchDispatchMode", object)
 
 
@@ -72,6 +74,11 @@ def capture_missing() -> str:
         except (ImportError, AttributeError):
             return f"capturing a cell needs {name}, which this version of torch lacks"
     return ""
+
+
+def attributes_of(container: Any) -> dict[str, Any]:
+    """An older Dynamo cannot read the `__dict__` of a subclass of dict, list or tuple."""
+    return {} if _HIDES_ATTRIBUTES and torch.compiler.is_dynamo_compiling() else getattr(container, "__dict__", {})
 
 
 def without_dispatch_modes() -> AbstractContextManager[Any]:

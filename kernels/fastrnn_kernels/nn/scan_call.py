@@ -50,7 +50,7 @@ def read_scan_call(xs: Any, state: Any, lengths: Any, resets: Any, reverse: bool
     return ScanCall(sequences, states, lengths, resets, reverse)
 
 
-def run_loop(cell: Callable[..., Any], nesting: tuple[Any, Any], call: ScanCall) -> tuple[Any, list[Tensor]]:
+def run_loop(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> tuple[Any, list[Tensor]]:
     """The outputs, nested as the cell nests them, and the leaves of the last state."""
     sequences, states, lengths, resets, reverse = call
     T = sequences[0].shape[0]
@@ -59,8 +59,7 @@ def run_loop(cell: Callable[..., Any], nesting: tuple[Any, Any], call: ScanCall)
     steps = []
     for t in reversed(range(T)) if reverse else range(T):
         entering = states if resets is None else [padding.zero(state, ~resets[t]) for state in states]
-        x, state = trees.with_leaves(nesting, [*(row[t] for row in rows), *entering])
-        output, new_states = trees.split_result(cell(x, state), nesting[1])
+        output, new_states = trees.call_cell(cell, nesting, [*(row[t] for row in rows), *entering])
         states = new_states if active is None else _select(active[t], new_states, states)
         steps.append(trees.leaves(output))
     ys = [torch.stack(leaves[::-1] if reverse else leaves) for leaves in zip(*steps, strict=True)]

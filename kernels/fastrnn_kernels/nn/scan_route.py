@@ -35,7 +35,7 @@ Results = tuple[Any, list[Tensor]]  # the outputs, nested as the cell nests them
 _fusions: weakref.WeakKeyDictionary[fx.GraphModule, dict[Any, Fusion | tuple[str, str]]] = weakref.WeakKeyDictionary()
 
 
-def run_scan(cell: Callable[..., Any], nesting: tuple[Any, Any], call: ScanCall, engine: str) -> Results:
+def run_scan(cell: Callable[..., Any], nesting: Any, call: ScanCall, engine: str) -> Results:
     if loop_reason(call, engine):
         return run_loop(cell, nesting, call)
     if torch.compiler.is_dynamo_compiling():
@@ -46,7 +46,7 @@ def run_scan(cell: Callable[..., Any], nesting: tuple[Any, Any], call: ScanCall,
         _report(refusal, engine)
     else:
         outputs, states = fusion.run(captured, call)
-        return trees.with_leaves(output_nesting, outputs), states
+        return trees.nest(output_nesting, iter(outputs)), states
     return run_loop(cell, nesting, call)
 
 
@@ -67,9 +67,7 @@ def refused(cause: object) -> RuntimeError:
     return RuntimeError(f'engine="triton" cannot serve this call: {cause}. engine="auto" would run the loop.')
 
 
-def fuse_cell(
-    cell: Callable[..., Any], nesting: tuple[Any, Any], call: ScanCall, retry: bool
-) -> tuple[Fusion, list[Any], Any]:
+def fuse_cell(cell: Callable[..., Any], nesting: Any, call: ScanCall, retry: bool) -> tuple[Fusion, list[Any], Any]:
     """The cell's fusion, the tensors that the cell captures, and how its outputs are nested. Raises a `Refusal`."""
     from ..compiler.frontend import capture
 
@@ -123,7 +121,7 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, stacklevel=2)
 
 
-def _run_in_graph(cell: Callable[..., Any], nesting: tuple[Any, Any], call: ScanCall, engine: str) -> Results:
+def _run_in_graph(cell: Callable[..., Any], nesting: Any, call: ScanCall, engine: str) -> Results:
     """Under torch.compile, the caller's Dynamo captures the step and guards it. `_scan_graph` gets the step's graph.
 
     If the cell breaks the graph, the whole scan runs outside it.
@@ -141,7 +139,7 @@ def _run_in_graph(cell: Callable[..., Any], nesting: tuple[Any, Any], call: Scan
     )
     if results is None:
         return torch.compiler.disable(run_scan)(cell, nesting, call, engine)
-    return trees.with_leaves(output_nesting, results[: -len(states)]), results[-len(states) :]
+    return trees.nest(output_nesting, iter(results)), results[-len(states) :]
 
 
 def _static_row(tensor: Tensor, start: int) -> Row:

@@ -1,27 +1,65 @@
-"""Tensors nested in tuples, lists and dicts. torch.compile can trace all of this."""
+"""Tensors nested in the containers of torch's pytree, or in any subclass of tuple, list or dict. Dynamo traces this.
 
-from collections.abc import Callable, Iterable
+pytree's own functions take a subclass for a leaf, and cost several times as much, so only its registry is used.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
 
+from ..._compat.dynamo import PYTREE_NODES, attributes_of
+
+Nesting = Any  # None for a leaf, or (the container's type, what it holds besides its branches, their nestings)
+
+
+def _is_leaf(tree: Any) -> bool:
+    return type(tree) is Tensor or not (isinstance(tree, (tuple, list, dict)) or type(tree) in PYTREE_NODES)
+
+
+def _take_apart(tree: Any) -> tuple[Iterable[Any], Any]:
+    """A container's branches, and its context."""
+    kind = type(tree)
+    if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(tree, "_fields")):
+        return tree, None
+    if kind in PYTREE_NODES:
+        return PYTREE_NODES[kind].flatten_fn(tree)
+    keys, attributes = list(tree) if isinstance(tree, dict) else [], attributes_of(tree)
+    mirrors = [name for name in attributes if name in keys]  # attributes that repeat an item
+    others = {name: value for name, value in attributes.items() if name not in keys}
+    return tree.values() if isinstance(tree, dict) else tree, (keys, mirrors, others, attributes is tree)
+
+
+def _put_together(kind: Any, context: Any, branches: list[Any]) -> Any:
+    if kind is tuple or kind is list:
+        return kind(branches)
+    if kind in PYTREE_NODES:
+        return PYTREE_NODES[kind].unflatten_fn(branches, context)
+    if context is None:  # a named tuple
+        return kind(*branches)
+    keys, mirrors, attributes, is_own_dict = context
+    tree = kind.__new__(kind) if issubclass(kind, dict) else kind(branches)  # a dict's constructor may take anything
+    if is_own_dict:
+        tree.__dict__ = tree
+    for name, value in attributes.items():
+        object.__setattr__(tree, name, value)
+    for key, branch in zip(keys, branches, strict=False):
+        tree[key] = branch
+    for name in mirrors:
+        object.__setattr__(tree, name, tree[name])
+    return tree
+
 
 def leaves(tree: Any) -> list[Any]:
     """A dict's leaves come in the dict's own order."""
-    if isinstance(tree, dict):
-        return leaves(list(tree.values()))
-    if isinstance(tree, (tuple, list)):
-        return [leaf for branch in tree for leaf in leaves(branch)]
-    return [tree]
+    return [tree] if _is_leaf(tree) else [leaf for branch in _take_apart(tree)[0] for leaf in leaves(branch)]
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: map_leaves(function, branch) for key, branch in tree.items()}
-    if isinstance(tree, (tuple, list)):
-        branches = [map_leaves(function, branch) for branch in tree]
-        return type(tree)(*branches) if hasattr(tree, "_fields") else type(tree)(branches)
-    return function(tree)
+    if _is_leaf(tree):
+        return function(tree)
+    branches, context = _take_apart(tree)
+    return _put_together(type(tree), context, [map_leaves(function, branch) for branch in branches])
 
 
 def with_leaves(tree: Any, new_leaves: Iterable[Any]) -> Any:
@@ -29,48 +67,57 @@ def with_leaves(tree: Any, new_leaves: Iterable[Any]) -> Any:
     return map_leaves(lambda _: next(remaining), tree)
 
 
-def nesting_of(tree: Any) -> Any:
-    """The tree with None for each leaf."""
-    return map_leaves(lambda _: None, tree)
-
-
-def in_order_of(model: Any, tree: Any) -> list[Any] | None:
-    """The tree's tensors in the order of the model's, or None if they are nested differently. Lists count as tuples."""
-    if isinstance(model, dict):
-        if not isinstance(tree, dict) or set(tree) != set(model):
-            return None
-        return in_order_of(list(model.values()), [tree[key] for key in model])
-    if not isinstance(model, (tuple, list)):
-        return [tree] if isinstance(tree, Tensor) else None
-    if not isinstance(tree, (tuple, list)) or len(tree) != len(model):
+def nesting_of(tree: Any) -> Nesting:
+    if _is_leaf(tree):
         return None
-    found = []
-    for model_branch, branch in zip(model, tree, strict=True):
-        branch_leaves = in_order_of(model_branch, branch)
-        if branch_leaves is None:
-            return None
-        found += branch_leaves
-    return found
+    branches, context = _take_apart(tree)
+    return type(tree), context, [nesting_of(branch) for branch in branches]
 
 
-def split_result(result: Any, state: Any) -> tuple[Any, list[Any]]:
-    """A cell's output, and the leaves of its new state. The result is a new state, or else (output, new state)."""
-    new_state = in_order_of(state, result)
+def nest(nesting: Nesting, remaining: Iterator[Any]) -> Any:
+    """The tree with that nesting and the next leaves."""
+    if nesting is None:
+        return next(remaining)
+    return _put_together(nesting[0], nesting[1], [nest(branch, remaining) for branch in nesting[2]])
+
+
+def _in_order_of(model: Any, tree: Any) -> list[Any] | None:
+    """The tree's tensors in the order of the model's, or None if they are nested differently. Lists count as tuples."""
+    if _is_leaf(model) or _is_leaf(tree):
+        return [tree] if _is_leaf(model) and isinstance(tree, Tensor) else None
+    (models, context), (branches, given) = _take_apart(model), _take_apart(tree)
+    are_sequences = isinstance(model, (tuple, list)) and isinstance(tree, (tuple, list))
+    if isinstance(model, dict) and isinstance(tree, dict) and set(tree) == set(model):
+        branches = [tree[key] for key in model]
+    elif not are_sequences and (type(tree) is not type(model) or given != context):
+        return None
+    if type(tree) is type(model) and type(model) not in PYTREE_NODES and context and given[2] != context[2]:
+        return None
+    found = [_in_order_of(*pair) for pair in zip(models, branches, strict=False)]
+    if len(list(models)) != len(list(branches)) or any(part is None for part in found):
+        return None
+    return [leaf for part in found for leaf in part or ()]
+
+
+def call_cell(cell: Callable[..., Any], nesting: Nesting, tensors: list[Any]) -> tuple[Any, list[Any]]:
+    """One step on the leaves of (input, state). Returns the output, and the leaves of the new state."""
+    result, state = cell(*nest(nesting, iter(tensors))), nest(nesting, iter(tensors))[1]  # the cell may change its own
+    new_state = _in_order_of(state, result)
     if new_state is not None:
         return new_state[0], new_state
     if isinstance(result, (tuple, list)) and len(result) == 2:
-        new_state = in_order_of(state, result[1])
+        new_state = _in_order_of(state, result[1])
         if new_state is not None and all(isinstance(leaf, Tensor) for leaf in leaves(result[0])):
             return result[0], new_state
     raise TypeError(
-        f"a cell must return tensors, as its new state or as (output, new state), but for the state "
-        f"{_as_text(map_leaves(lambda _: 'Tensor', state))} it returned {outline(result)}"
+        f"a cell must return tensors, as its new state or as (output, new state), and may change only a state's "
+        f"tensors, but for the state {outline(state)} it returned {outline(result)}"
     )
 
 
 def outline(tree: Any) -> str:
-    return _as_text(map_leaves(lambda leaf: "Tensor" if isinstance(leaf, Tensor) else type(leaf).__name__, tree))
-
-
-def _as_text(names: Any) -> str:
-    return str(names).replace("'", "")
+    if _is_leaf(tree):
+        return "Tensor" if isinstance(tree, Tensor) else type(tree).__name__
+    if isinstance(tree, dict):
+        return "{" + ", ".join(f"{key}: {outline(branch)}" for key, branch in tree.items()) + "}"
+    return "(" + ", ".join(outline(branch) for branch in _take_apart(tree)[0]) + ")"

@@ -29,7 +29,7 @@ MAX_VARIANTS = 32
 
 
 def capture(
-    cell: Callable[..., Any], nesting: tuple[Any, Any], inputs: tuple[Row, ...], states: tuple[Row, ...], retry: bool
+    cell: Callable[..., Any], nesting: Any, inputs: tuple[Row, ...], states: tuple[Row, ...], retry: bool
 ) -> tuple[StepModule, list[Any], Any]:
     """The step, the values that it captures, and how its outputs are nested. An unchanged cell gives the same module.
 

@@ -49,16 +49,14 @@ def _leave(outputs: list[Tensor], new_states: list[Tensor], passed: Any) -> list
 
 
 def trace_step(
-    cell: Callable[..., Any], nesting: tuple[Any, Any], inputs: Sequence[Row], states: Sequence[Row], passed: Any = ()
+    cell: Callable[..., Any], nesting: Any, inputs: Sequence[Row], states: Sequence[Row], passed: Any = ()
 ) -> tuple[list[Tensor], Any]:
     """For Dynamo to trace. Returns tensors like the scan's outputs and last states, and how the outputs are nested.
 
     A state may change its dtype in the first steps, as under autocast. The step that counts is the one that keeps it.
     """
     for _ in range(len(states) + 1):
-        tensors = _enter(inputs, states)
-        x, state = trees.with_leaves(nesting, tensors)
-        output, new_states = trees.split_result(cell(x, state), nesting[1])
+        output, new_states = trees.call_cell(cell, nesting, _enter(inputs, states))
         if [new.dtype for new in new_states] == [dtype for _, dtype, _ in states]:
             break
         states = [(row[0], new.dtype, row[2]) for row, new in zip(states, new_states, strict=True)]
