@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Measures configs/nightly.toml, gates it against the history, adds it there and writes the report.
-# Arguments go to `bench run`. docs/nightly.md describes the variables. The exit status is the gate's.
+# Arguments go to `bench run`. docs/regressions.md describes the variables. The exit status is the gate's.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 

@@ -1,4 +1,4 @@
-"""The regression gate. docs/gate.md explains the method.
+"""The regression gate. docs/regressions.md explains the method.
 
 `history` reads the earlier runs, and `timeline` feeds them to a `tracker`, one night at a time. The tracker sets each
 series' limit from its level (`levels`), its noise (`noise`) and the machine's shift (`shift`). `verdicts` holds the

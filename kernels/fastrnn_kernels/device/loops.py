@@ -1,4 +1,4 @@
-"""The two loops over time, forward and backward, for every cell and engine. docs/kernels.md has a diagram.
+"""The two loops over time, forward and backward, for every cell and engine. docs/internals.md has a diagram.
 
 A *product* is a matmul inside the step, such as h R, and its *operand* is the factor that changes, such as h. Programs
 *publish* their parts of an operand by storing them where the others wait. A *unit* is one index of the hidden axis.

@@ -83,7 +83,7 @@ def test_what_a_machine_lacks_is_named(monkeypatch):
 
 
 def test_the_docs_list_every_model():
-    page = (ROOT / "docs/models.md").read_text()
+    page = (ROOT / "docs/method.md").read_text()
     assert [name for name in MODELS if f"`{name}`" not in page] == []
 
 

@@ -1,4 +1,4 @@
-"""A converted model among tools that were written for torch's modules. docs/convert.md has a row for each."""
+"""A converted model among tools that were written for torch's modules. docs/modules.md names each."""
 
 import pytest
 import torch

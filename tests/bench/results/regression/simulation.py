@@ -1,7 +1,8 @@
 """Simulated nights through the gate's own tracker, rules and comparison with the last good commit.
 
-`python -m tests.bench.results.regression.simulation SEEDS` prints the tables of docs/gate.md. The simulation skips only
-the files and frames around that code; test_simulation.py shows that `bench gate` gives the same verdicts from files.
+`python -m tests.bench.results.regression.simulation SEEDS` prints the figures of docs/regressions.md. The simulation
+skips only the files and frames around that code; test_simulation.py shows that `bench gate` gives the same verdicts
+from files.
 
 Every night has a new commit, numbered like the night. Repeats and the last good commit's run share their night's noise.
 """

@@ -1,4 +1,4 @@
-"""The gate's targets, on simulated years. docs/gate.md has the figures over more seeds."""
+"""The gate's targets, on simulated years. docs/regressions.md has the figures over more seeds."""
 
 import pytest
 
