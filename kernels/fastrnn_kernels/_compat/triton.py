@@ -17,6 +17,8 @@ def _undecorated(function: Any = None, **options: Any) -> Any:
     return function or _undecorated
 
 
+_ABSENT: Any = None
+
 try:
     import triton
     import triton.language as tl
@@ -28,7 +30,7 @@ except ImportError as error:
     TRITON_MISSING, INTERPRETED = f"Triton cannot be imported ({error})", False
     jit = gluon_jit = constexpr_function = _undecorated
     tl = gl = mma_v2 = fence_async_shared = warpgroup_mma = warpgroup_mma_wait = None
-    async_load = commit_loads = wait_for_loads = _undecorated
+    async_load = commit_loads = wait_for_loads = _ABSENT
 else:
     TRITON_MISSING = ""
     INTERPRETED = bool(find(triton, "knobs.runtime.interpret", os.environ.get("TRITON_INTERPRET") == "1"))
