@@ -120,4 +120,5 @@ def outline(tree: Any) -> str:
         return "Tensor" if isinstance(tree, Tensor) else type(tree).__name__
     if isinstance(tree, dict):
         return "{" + ", ".join(f"{key}: {outline(branch)}" for key, branch in tree.items()) + "}"
-    return "(" + ", ".join(outline(branch) for branch in _take_apart(tree)[0]) + ")"
+    text = ", ".join(outline(branch) for branch in _take_apart(tree)[0])
+    return f"[{text}]" if isinstance(tree, list) else f"({text})"
