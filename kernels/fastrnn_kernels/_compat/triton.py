@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
+import torch
+
 from .lookup import find
 
 
@@ -26,10 +28,11 @@ try:
     from triton.experimental.gluon import language as gl
     from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
     from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+    from triton.language.extra.cuda import libdevice
 except ImportError as error:
     TRITON_MISSING, INTERPRETED = f"Triton cannot be imported ({error})", False
     jit = gluon_jit = constexpr_function = _undecorated
-    tl = gl = mma_v2 = fence_async_shared = warpgroup_mma = warpgroup_mma_wait = None
+    tl = gl = libdevice = mma_v2 = fence_async_shared = warpgroup_mma = warpgroup_mma_wait = None
     async_load = commit_loads = wait_for_loads = _ABSENT
 else:
     TRITON_MISSING = ""
@@ -42,6 +45,24 @@ else:
     gl.BlockedLayout.modules_to_empty_at_exit = [
         module for name, module in list(sys.modules.items()) if name.startswith(gluon.__name__)
     ]
+
+
+class _InterpretedLibdevice:
+    """Triton's interpreter cannot call libdevice. It stands for the CPU, so torch's functions for the CPU serve."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        function = getattr(torch, "round" if name == "rint" else name)
+
+        def call(*tensors: Any) -> Any:
+            result: Any = sum(tensors)  # a new tensor of the right shape
+            result.handle.data[...] = function(*(torch.tensor(x.handle.data, device="cpu") for x in tensors)).numpy()
+            return result
+
+        return call
+
+
+if INTERPRETED:
+    libdevice = _InterpretedLibdevice()
 
 
 def can_relaunch(kernel: Any) -> bool:

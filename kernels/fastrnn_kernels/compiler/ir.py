@@ -24,17 +24,19 @@ computed in fp32, or are boolean, whatever the dtype of the tensors that they ar
 
 The other operators are those in `POINTWISE`. Each means what torch's function of that name means, in its gradient and
 for NaN, infinity and ties. `to_float` turns a boolean into 0 or 1, and arithmetic takes no booleans. At a tie,
-`clamp_min` and `clamp_max` give the gradient to the value and none to the bound, which not every torch does.
+`clamp_min` and `clamp_max` give the gradient to the value and none to the bound, which not every torch does. A
+`constant` divisor is a Python number, by whose reciprocal torch multiplies on a GPU.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 ARITHMETIC = {
-    1: "neg abs sign floor ceil round exp expm1 log log1p sqrt rsqrt sin cos atan erf sigmoid tanh relu to_float",
+    1: "neg abs sign floor ceil round exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan sinh cosh atan erf "
+    "sigmoid tanh relu to_float",
     2: "add sub mul div pow maximum minimum clamp_min clamp_max",
     3: "where",
 }
@@ -115,16 +117,16 @@ def pointwise(op: str, *operands: Node | float) -> Node:
     return Node(op, args, None, max(widths, default=0), is_bool)
 
 
-def topological_order(results: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]:
+def topological_order(results: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
     """The nodes that the results depend on, each after its arguments. The search does not go past `known` nodes."""
     order: list[Node] = []
-    seen = set(known)
+    seen: set[Node] = set()
     stack = [(node, False) for node in reversed(list(results))]
     while stack:
         node, arguments_done = stack.pop()
         if arguments_done:
             order.append(node)
-        elif node not in seen:
+        elif node not in seen and node not in known:
             seen.add(node)
             stack += [(node, True), *((arg, False) for arg in reversed(node.args))]
     return order

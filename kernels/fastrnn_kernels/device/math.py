@@ -1,12 +1,12 @@
 """The pointwise functions that Triton lacks, or has with another meaning than torch's.
 
-All are accurate to a few roundings of fp32, and treat NaN and infinity as torch does. They do not call libdevice, which
-Triton's interpreter cannot run.
+`sigmoid` and `tanh` are accurate to a few roundings of fp32. The others are exact. All treat NaN and infinity as torch
+does. A generated cell takes the remaining functions from libdevice, as torch's own kernels do.
 """
 
 from __future__ import annotations
 
-from .._compat.triton import INTERPRETED, jit, tl
+from .._compat.triton import INTERPRETED, jit, libdevice, tl  # noqa: F401 (generated cells call it)
 
 _INTERPRETED = tl and tl.constexpr(INTERPRETED)
 
@@ -18,8 +18,36 @@ def column(number: tl.constexpr, tile):
 
 
 @jit
+def add(a, b):
+    return a + b if _INTERPRETED else _rounded("add.rn.f32 $0, $1, $2;", a, b)
+
+
+@jit
+def sub(a, b):
+    return a - b if _INTERPRETED else _rounded("sub.rn.f32 $0, $1, $2;", a, b)
+
+
+@jit
+def mul(a, b):
+    return a * b if _INTERPRETED else _rounded("mul.rn.f32 $0, $1, $2;", a, b)
+
+
+@jit
+def _rounded(PTX: tl.constexpr, a, b):
+    """An instruction that names its rounding is never contracted to an FMA, in which a * b - a * b is not zero."""
+    return tl.inline_asm_elementwise(PTX, "=f,f,f", [a, b], tl.float32, is_pure=True, pack=1)
+
+
+@jit
 def sigmoid(x):
-    return _reciprocal(1 + tl.exp2(x * -1.4426950408889634))  # log2(e)
+    """Dividing by a quarter of the sum keeps the results below 2^-126."""
+    return 0.25 * _reciprocal(0.25 + 0.25 * tl.exp2(x * -1.4426950408889634))  # log2(e)
+
+
+@jit
+def flushed_sigmoid(x):
+    """It is zero below 2^-126, which saves an instruction."""
+    return _reciprocal(1 + tl.exp2(x * -1.4426950408889634))
 
 
 @jit
@@ -36,7 +64,7 @@ def tanh(x):
 
 @jit
 def _reciprocal(x):
-    """For an x of at least 1. A division takes five more instructions, to keep results below 2^-126."""
+    """For an x of at least 1/4. A division takes five more instructions, to keep results below 2^-126."""
     if _INTERPRETED:
         return 1 / x
     else:
@@ -62,49 +90,3 @@ def minimum(a, b):
 @jit
 def sign(x):
     return (x > 0).to(tl.float32) - (x < 0).to(tl.float32)
-
-
-@jit
-def round(x):
-    """Ties go to the even number. From 2^23 on, an fp32 has no fraction, so adding that much rounds it away."""
-    size = tl.abs(x)
-    whole = tl.where(size < 8388608.0, (size + 8388608.0) - 8388608.0, size)
-    return tl.where(x < 0, whole * -1.0, whole)
-
-
-@jit
-def log1p(x):
-    """Kahan's correction for the rounding of 1 + x."""
-    rounded = 1 + x
-    kept = rounded - 1
-    return tl.where(kept == 0, x, tl.log(rounded) * tl.where(tl.abs(x) < 1, x / kept, 1.0))
-
-
-@jit
-def expm1(x):
-    """exp(x) - 1 cancels near zero, so its Taylor series serves there."""
-    tail = 1 / 24 + x * (1 / 120 + x * (1 / 720 + x * (1 / 5040 + x * (1 / 40320))))
-    return tl.where(tl.abs(x) < 0.5, x + x * x * (1 / 2 + x * (1 / 6 + x * tail)), tl.exp(x) - 1)
-
-
-@jit
-def atan(x):
-    """Halves the angle twice, which brings its tangent below 0.2, where the Taylor series converges fast."""
-    is_steep = tl.abs(x) > 1
-    z = tl.where(is_steep, 1 / x, x)
-    z = z / (1 + tl.sqrt(1 + z * z))
-    z = z / (1 + tl.sqrt(1 + z * z))
-    square = z * z
-    angle = 4 * z * (1 - square * (1 / 3 - square * (1 / 5 - square * (1 / 7 - square * (1 / 9)))))
-    return tl.where(is_steep, sign(x) * 1.5707963267948966 - angle, angle)
-
-
-@jit
-def pow(base, exponent):
-    """A finite negative base needs a whole exponent."""
-    size = tl.abs(base)
-    power = tl.where(size == 1, 1.0, tl.exp2(exponent * tl.log2(size)))
-    is_whole = tl.floor(exponent) == exponent
-    is_odd = is_whole & (tl.floor(exponent * 0.5) != exponent * 0.5)
-    of_negative = tl.where(is_odd, power * -1.0, tl.where(is_whole | (size == float("inf")), power, float("nan")))
-    return tl.where(exponent == 0, 1.0, tl.where(base < 0, of_negative, power))

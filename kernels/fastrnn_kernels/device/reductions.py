@@ -26,28 +26,34 @@ def row_sums(a, b, GATHER: tl.constexpr, tile, at, S: tl.constexpr):
 
 
 @jit
-def moments(blocks, WIDTH: tl.constexpr, GATHER: tl.constexpr, tile, at, S: tl.constexpr):
+def moments(blocks, WIDTH: tl.constexpr, EXACT: tl.constexpr, GATHER: tl.constexpr, tile, at, S: tl.constexpr):
     """The mean and the variance of a row that consists of these blocks.
 
     This is the parallel variance of Chan et al.: each program publishes its sum and its centred sum of squares. Unlike
     raw squares, those do not cancel when the mean is large, and one all-gather is enough.
     """
     N: tl.constexpr = len(blocks)
+    COUNT: tl.constexpr = 1.0 * N * WIDTH
     total = tile_sum(_sum(blocks), WIDTH, tile, S)
     if S.shape.programs == 1:
-        own_mean = total / (N * WIDTH)
+        own_mean = _divide(total, COUNT, EXACT)
     else:
-        own_mean = total / tl.maximum(_count(own_tile(S), N, WIDTH, S), 1.0)
+        own_mean = _divide(total, tl.maximum(_count(own_tile(S), N, WIDTH, S), 1.0), EXACT)
     squares = tile_sum(_sum([(block - own_mean) * (block - own_mean) for block in blocks]), WIDTH, tile, S)
     if S.shape.programs == 1:
-        return own_mean, squares / (N * WIDTH)
+        return own_mean, _divide(squares, COUNT, EXACT)
     else:
         totals, all_squares = S.engine.all_gather_stats(total, squares, at.workspace, at.sync_step, GATHER, S)
         programs = S.engine.arange(S.shape.programs_padded, 1, S)
         counts = tl.where(programs < S.shape.programs, _count(programs % S.shape.tiles, N, WIDTH, S), 0.0)
-        mean = tl.sum(totals, 1, keep_dims=True) / (N * WIDTH)
-        offsets = totals / tl.maximum(counts, 1.0) - mean
-        return mean, tl.sum(all_squares + counts * offsets * offsets, 1, keep_dims=True) / (N * WIDTH)
+        mean = _divide(tl.sum(totals, 1, keep_dims=True), COUNT, EXACT)
+        offsets = _divide(totals, tl.maximum(counts, 1.0), EXACT) - mean
+        return mean, _divide(tl.sum(all_squares + counts * offsets * offsets, 1, keep_dims=True), COUNT, EXACT)
+
+
+@jit
+def _divide(a, b, EXACT: tl.constexpr):
+    return tl.div_rn(a, b) if EXACT else a / b
 
 
 @jit

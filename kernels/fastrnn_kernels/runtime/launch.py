@@ -101,5 +101,6 @@ class Launcher:
         pairs = zip(self._types, self._cut(self._spread((*views, None))), strict=True)
         S, groups = self._spec, tuple([make(group) for make, group in pairs])
         options = {"num_warps": S.shape.warps, "launch_cooperative_grid": S.config.needs_sync, "enable_fp_fusion": True}
+        options["enable_reflect_ftz"] = not S.cell.signature.is_users  # whether libdevice takes denormals for zero
         with _compat.triton.without_slp_vectorizer():
             return self._function[self._grid](self._split(groups), *numbers, *self._constants, **options)

@@ -11,7 +11,8 @@ from ..ir import Node
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, is_users: bool = True) -> None:
+        self._is_users = is_users
         self._nodes: dict[Hashable, Node] = {}
 
     def node(self, op: str, args: Sequence[Node] = (), attr: Any = None, width: int = 0, is_bool: bool = False) -> Node:
@@ -29,9 +30,11 @@ class Builder:
         if op in ("mul", "div") and _is_one(args[1]):
             return args[0]
         if op == "add" and all(arg.op == "add" and arg.args[1].op == "param" for arg in args):
-            # Two biases become one, which takes half the registers and is added once before the loop.
             (a, bias), (b, other_bias) = args[0].args, args[1].args
-            return self.apply("add", self.apply("add", a, self.apply("add", bias, other_bias)), b)
+            # Two biases become one, which takes half the registers and is added once before the loop.
+            # That changes the order of a sum, which a user's cell can rely on only where no product is in it.
+            if not self._is_users or _is_gate(a) or _is_gate(b):
+                return self.apply("add", self.apply("add", a, self.apply("add", bias, other_bias)), b)
         made = ir.pointwise(op, *args)
         return self.node(op, args, None, made.width, made.is_bool)
 
@@ -90,6 +93,10 @@ class Builder:
         if exponent in (-1, -2):
             return self.apply("div", 1, self.apply("pow", base, -exponent))
         return None
+
+
+def _is_gate(node: Node) -> bool:
+    return node.op == "item" and node.args[0].op == "matmul"
 
 
 def _is_one(node: Node) -> bool:

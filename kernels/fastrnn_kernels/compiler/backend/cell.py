@@ -87,7 +87,7 @@ def unsupported(step: ir.Step) -> str:
 
 def compile_cell(step: ir.Step, signature: Signature) -> Cell:
     """Equal steps give the same object, and so share their plans and kernels."""
-    graph = differentiate(step, signature.input_needs_grad, signature.param_needs_grad)
+    graph = differentiate(step, signature.input_needs_grad, signature.param_needs_grad, signature.is_users)
     layout = Layout(step, graph, signature)
     code = codegen.generate(graph, layout)
     heads = step.weights[0].heads if step.weights else 1

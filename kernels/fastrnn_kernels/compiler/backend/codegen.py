@@ -15,10 +15,11 @@ from __future__ import annotations
 
 import math
 import struct
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import ChainMap, Counter
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from ..._compat.triton import INTERPRETED
 from .. import ir
 from ..ir import Node
 from . import schedule
@@ -27,18 +28,31 @@ from .layout import Layout, Slot
 
 FUNCTIONS = ("first_operands", "step", "recompute", "gradient", "finish")
 
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">"}
-_INFIX |= {"ge": ">=", "logical_and": "&", "logical_or": "|", "logical_xor": "^"}
-_TEMPLATES = {op: f"{{}} {symbol} {{}}" for op, symbol in _INFIX.items()}
+_INFIX = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_INFIX |= {"logical_and": "&", "logical_or": "|", "logical_xor": "^"}
+_TAKE_NUMBERS = {*_INFIX, "add", "sub", "mul", "div", "where"}
+_LIBDEVICE = "floor ceil exp exp2 expm1 log log2 log10 log1p pow sin cos tan sinh cosh atan erf"
+
+# Torch's arithmetic. An operator that is not here is the function of its name in device/math.py.
+_TEMPLATES = {op: f"{{0}} {symbol} {{1}}" for op, symbol in _INFIX.items()}
+_TEMPLATES |= {op: f"math.libdevice.{op}({{all}})" for op in _LIBDEVICE.split()}
 _TEMPLATES |= {
-    op: f"tl.{op}({{}})" for op in ("abs", "floor", "ceil", "exp", "log", "sqrt", "rsqrt", "sin", "cos", "erf")
+    "abs": "tl.abs({0})",
+    "broadcast": "{0}",
+    "clamp_max": "math.minimum({all})",
+    "clamp_min": "math.maximum({all})",
+    "div": "tl.div_rn({all})",
+    "logical_not": "{0} == 0",
+    "neg": "{0} * -1.0",
+    "round": "math.libdevice.rint({0})",
+    "rsqrt": "tl.rsqrt({0})",
+    "sqrt": "tl.sqrt_rn({0})",
+    "to_float": "{0}.to(tl.float32)",
+    "where": "tl.where({all})",
 }
-_TEMPLATES |= {"neg": "{} * -1.0", "logical_not": "{} == 0", "to_float": "{}.to(tl.float32)", "broadcast": "{}"}
-_TEMPLATES |= {
-    "where": "tl.where({}, {}, {})",
-    "clamp_min": "math.maximum({}, {})",
-    "clamp_max": "math.minimum({}, {})",
-}
+# Nothing in a built-in cell depends on the last bit, so the compiler may contract its arithmetic to FMAs.
+_BUILT_IN_TEMPLATES = _TEMPLATES | {"add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}"}
+_BUILT_IN_TEMPLATES |= {"sigmoid": "math.flushed_sigmoid({0})"}
 _SMALLEST_NORMAL, _LARGEST = struct.unpack("2f", struct.pack("2I", 0x00800000, 0x7F7FFFFF))
 
 
@@ -64,9 +78,9 @@ def generate(graph: Graph, layout: Layout) -> Code:
     gradients, sums = _split(layout.gradients.items(), late), _split(((s, n) for n, s in layout.sums.items()), late)
 
     functions = [
-        _first_operands(layout, first),
+        _first_operands(graph, layout, first),
         _step(graph, layout, first, later),
-        _recompute(layout),
+        _recompute(graph, layout),
         *_gradient_and_finish(graph, layout, stages[:last], stages[last:], late, gradients, sums),
     ]
     return Code(
@@ -81,7 +95,7 @@ def generate(graph: Graph, layout: Layout) -> Code:
 Split = tuple[dict[Slot, Node], dict[Slot, Node]]
 
 
-def _split(stores: Iterable[tuple[Slot, Node]], late: Sequence[Node]) -> Split:
+def _split(stores: Iterable[tuple[Slot, Node]], late: Collection[Node]) -> Split:
     parts: Split = {}, {}
     for slot, node in stores:
         parts[node in late][slot] = node
@@ -92,14 +106,14 @@ def _indices(stage: Sequence[Node]) -> tuple[int, ...]:
     return tuple(node.attr for node in schedule.products(stage))
 
 
-def _first_operands(layout: Layout, first: Sequence[Node]) -> str:
-    function = _Function("first_operands(inputs, states, params, tile)", layout)
+def _first_operands(graph: Graph, layout: Layout, first: Sequence[Node]) -> str:
+    function = _Function("first_operands(inputs, states, params, tile)", graph, layout)
     function.take("inputs", layout.inputs, loaded=True)
     return function.returning([matmul.args[0] for matmul in first])
 
 
 def _step(graph: Graph, layout: Layout, first: Sequence[Node], stages: Sequence[Sequence[Node]]) -> str:
-    function = _Function("step(inputs, products, states, params, tile, at, S: tl.constexpr)", layout)
+    function = _Function("step(inputs, products, states, params, tile, at, S: tl.constexpr)", graph, layout)
     function.take("inputs", layout.inputs, loaded=True)
     function.names |= {matmul: f"products[{n}]" for n, matmul in enumerate(first)}
     for stage in stages:
@@ -108,8 +122,8 @@ def _step(graph: Graph, layout: Layout, first: Sequence[Node], stages: Sequence[
     return function.returning(graph.new_states, graph.outputs, layout.stored)
 
 
-def _recompute(layout: Layout) -> str:
-    function = _Function("recompute(saved, params, tile)", layout)
+def _recompute(graph: Graph, layout: Layout) -> str:
+    function = _Function("recompute(saved, params, tile)", graph, layout)
     function.take("saved", layout.saved, loaded=True)
     return function.returning(layout.residuals)
 
@@ -119,11 +133,11 @@ def _gradient_and_finish(
     layout: Layout,
     early_stages: Sequence[Sequence[Node]],
     late_stages: Sequence[Sequence[Node]],
-    late: Sequence[Node],
+    late: Collection[Node],
     gradients: Split,
     sums: Split,
 ) -> tuple[str, str]:
-    gradient = _Function("gradient(residuals, d_outputs, d_states, params, tile, at, S: tl.constexpr)", layout)
+    gradient = _Function("gradient(residuals, d_outputs, d_states, params, tile, at, S: tl.constexpr)", graph, layout)
     gradient.take("residuals", layout.residuals)
     for stage in early_stages:
         gradient.start(stage)
@@ -135,7 +149,7 @@ def _gradient_and_finish(
     carried = [node for node in dict.fromkeys(read) if node not in late and node not in fixed]
     handles = [f"pending_{node.attr}" for node in pending]
 
-    finish = _Function("finish(carried, params, tile, at, S: tl.constexpr)", layout)
+    finish = _Function("finish(carried, params, tile, at, S: tl.constexpr)", graph, layout)
     finish.gathers = gradient.gathers
     finish.take("carried", carried)
     finish.lines += [f"{handle} = carried[{len(carried) + n}]" for n, handle in enumerate(handles)]
@@ -151,8 +165,8 @@ def _gradient_and_finish(
 class _Function:
     """The source of one function. A value gets its line when it is first asked for."""
 
-    def __init__(self, header: str, layout: Layout) -> None:
-        self.header = header
+    def __init__(self, header: str, graph: Graph, layout: Layout) -> None:
+        self.header, self._is_users = header, graph.is_users
         self.lines: list[str] = []
         self.names: dict[Node, str] = {}
         self.gathers = 0
@@ -183,7 +197,7 @@ class _Function:
 
     def value(self, result: Node) -> str:
         """The name of a tensor that holds the value."""
-        for node in ir.topological_order([result], [*self.names, *self._arguments]):
+        for node in ir.topological_order([result], ChainMap(self.names, self._arguments)):
             if node not in self.names and (node.op != "constant" or node is result):
                 self._assign(node, self._expression(node))
         if result not in self.names:
@@ -215,19 +229,23 @@ class _Function:
             return f"{self.names[node.args[0]]}[{node.attr}]"
         if node.op == "constant":
             return f"math.column({_literal(node.attr)}, tile)" + " != 0" * node.is_bool
-        if _cancels(node):  # with a product, a fused multiply-add would give its rounding error, and not zero
-            return f"{self.value(node.args[0])} * 0.0 + 0.0"
+        op, operands = node.op, node.args
+        if op == "div" and operands[1].op == "constant" and operands[1].attr and not INTERPRETED:
+            # On a GPU, torch divides by a Python number, and takes a mean, by multiplying with the reciprocal.
+            op, operands = "mul", (operands[0], ir.constant(1 / operands[1].attr))
         # In Gluon a tensor needs a layout, so a number is written as such only beside a tensor.
-        takes_numbers = (node.op in _INFIX or node.op == "where") and any(arg.op != "constant" for arg in node.args)
-        args = [_literal(x.attr) if takes_numbers and _is_plain_number(x) else self.value(x) for x in node.args]
-        return _TEMPLATES.get(node.op, f"math.{node.op}({', '.join(['{}'] * len(args))})").format(*args)
+        takes_numbers = op in _TAKE_NUMBERS and any(x.op != "constant" for x in operands)
+        args = [_literal(x.attr) if takes_numbers and _is_plain_number(x) else self.value(x) for x in operands]
+        templates = _TEMPLATES if self._is_users else _BUILT_IN_TEMPLATES
+        return templates.get(op, f"math.{op}({{all}})").format(*args, all=", ".join(args))
 
     def _gather(self, nodes: Sequence[Node]) -> None:
         where = f"{self.gathers}, tile, at, S"
         self.gathers += 1
         if nodes[0].op == "moments":
             blocks = nodes[0].args
-            self._assign(nodes[0], f"reductions.moments({self._tuple(blocks)}, {blocks[0].width}, {where})")
+            row = f"{self._tuple(blocks)}, {blocks[0].width}"
+            self._assign(nodes[0], f"reductions.moments({row}, {self._is_users}, {where})")
             return
         parts = [
             " + ".join(f"reductions.tile_sum({self.value(block)}, {block.width}, tile, S)" for block in node.args)
@@ -238,19 +256,6 @@ class _Function:
         self.lines.append(f"{name} = reductions.row_sums(part_0, part_{len(parts) - 1}, {where})")
         for n, node in enumerate(nodes):
             self._assign(node, f"{name}[{n}]")
-
-
-def _cancels(node: Node) -> bool:
-    """Whether it takes a value from itself, as `x - x.detach()` does."""
-    if node.op == "add":
-        return _negated(node.args[0]) is node.args[1] or _negated(node.args[1]) is node.args[0]
-    return node.op == "sub" and node.args[0] is node.args[1]
-
-
-def _negated(node: Node) -> Node | None:
-    """x, if the node is -x."""
-    is_times_minus_one = node.op == "mul" and node.args[1].op == "constant" and node.args[1].attr == -1
-    return node.args[0] if node.op == "neg" or is_times_minus_one else None
 
 
 def _is_plain_number(node: Node) -> bool:

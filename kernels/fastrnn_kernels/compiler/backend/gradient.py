@@ -4,7 +4,8 @@ It adds three operators to the IR. `d_output` and `d_state` are the gradients th
 state. `matmul_grad` takes the gradients of a product's gates, and gives that of its operand.
 
 A backward step is bound by the chain of operations that need an arriving gradient. So each rule multiplies that
-gradient once, by a factor that is computed from the forward values alone.
+gradient once, by a factor that is computed from the forward values alone. It divides only where that factor would
+be a reciprocal that can overflow, as in the gradient of p log p at a tiny p.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from typing import Any, NamedTuple
 from .. import ir
 from ..ir import Node
 from .builder import Builder
+from .zero_gradients import ZeroGradients
 
 Blocks = tuple[Node, ...]
 
@@ -32,6 +34,7 @@ class Graph(NamedTuple):
     d_params: tuple[Blocks, ...]  # this step's terms of the sums over time
     d_products: tuple[Blocks, ...]
     multiplied_states: tuple[int | None, ...]  # for each product, the state that is its operand, if one is
+    is_users: bool  # see `Signature`
 
     @property
     def forward(self) -> list[Node]:
@@ -43,13 +46,16 @@ class Graph(NamedTuple):
         return [node for blocks in groups for node in blocks]
 
 
-def differentiate(step: ir.Step, input_needs_grad: Sequence[bool], param_needs_grad: Sequence[bool]) -> Graph:
+def differentiate(
+    step: ir.Step, input_needs_grad: Sequence[bool], param_needs_grad: Sequence[bool], is_users: bool = True
+) -> Graph:
     needs_grad = {"input": input_needs_grad, "param": param_needs_grad}
-    tape = _Tape(step, needs_grad)
-    build, plain = tape.build, dict[Node, Any]()
+    tape = _Tape(step, needs_grad, Builder(is_users))
+    build, plain, zeros = tape.build, dict[Node, Any](), ZeroGradients(tape.build)
 
     def finished(nodes: Sequence[Node]) -> Blocks:
-        return tuple(build.copy(nodes, plain, values_only=True))
+        values = build.copy(nodes, plain, values_only=True)
+        return tuple(zeros.keep_zero(values) if is_users else values)
 
     def of_tensors(op: str, tensors: Sequence[ir.Input | ir.Param]) -> tuple[Blocks, ...]:
         return tuple(
@@ -67,14 +73,15 @@ def differentiate(step: ir.Step, input_needs_grad: Sequence[bool], param_needs_g
         d_params=of_tensors("param", step.params),
         d_products=tuple(finished(tape.of_gates(matmul)) for matmul in matmuls),
         multiplied_states=tuple(node.args[0].attr if node.args[0].op == "state" else None for node in matmuls),
+        is_users=is_users,
     )
 
 
 class _Tape:
     """Goes backwards through a step, and keeps the gradient of each node."""
 
-    def __init__(self, step: ir.Step, needs_grad: dict[str, Sequence[bool]]) -> None:
-        self.build, self._weights, self._copies = Builder(), step.weights, dict[Node, Any]()
+    def __init__(self, step: ir.Step, needs_grad: dict[str, Sequence[bool]], build: Builder) -> None:
+        self.build, self._weights, self._copies = build, step.weights, dict[Node, Any]()
         self.new_states = self.build.copy(step.new_states, self._copies)
         self.outputs = self.build.copy(step.outputs, self._copies)
         self.order = ir.topological_order([*self.new_states, *self.outputs])
@@ -154,7 +161,11 @@ class _Tape:
             case "mul":
                 return [self._times(g, other), self._times(g, x)]
             case "div":
-                return [self._times(g, f("div", 1, other)), self._times(g, f("neg", f("div", y, other)))]
+                return [f("div", g, other), self._times(g, f("neg", f("div", y, other)))]
+            case "log":
+                return [f("div", g, x)]
+            case "log2" | "log10":
+                return [f("div", g, f("mul", x, math.log(2 if y.op == "log2" else 10)))]
             case "sigmoid":
                 return [self._times_slope(g, f("mul", y, f("sub", 1, y)))]
             case "tanh":
@@ -185,13 +196,16 @@ class _Tape:
         slopes = {
             "abs": lambda: f("sign", x),
             "exp": lambda: y,
+            "exp2": lambda: f("mul", y, math.log(2)),
             "expm1": lambda: f("add", y, 1),
-            "log": lambda: f("div", 1, x),
             "log1p": lambda: f("div", 1, f("add", x, 1)),
             "sqrt": lambda: f("div", 0.5, y),
             "rsqrt": lambda: f("mul", f("pow", y, 3), -0.5),
             "sin": lambda: f("cos", x),
             "cos": lambda: f("neg", f("sin", x)),
+            "tan": lambda: f("add", f("mul", y, y), 1),
+            "sinh": lambda: f("cosh", x),
+            "cosh": lambda: f("sinh", x),
             "atan": lambda: f("div", 1, f("add", f("mul", x, x), 1)),
             "erf": lambda: f("mul", f("exp", f("neg", f("mul", x, x))), 2 / math.sqrt(math.pi)),
         }

@@ -61,7 +61,7 @@ def choose_saved(needed: Sequence[Node], dtypes: dict[Node, torch.dtype], in_mem
     """
     fixed = schedule.fixed_nodes(needed)
     roots = [node for node in ir.topological_order(needed, fixed) if _cannot_be_recomputed(node)]
-    computed = ir.topological_order(needed, [*fixed, *roots])
+    computed = ir.topological_order(needed, {*fixed, *roots})
     read = {*needed, *(arg for node in computed for arg in node.args)}
     roots = [node for node in roots if node in read]
 

@@ -19,7 +19,7 @@ def stages(results: Iterable[Node], known: Collection[Node] = ()) -> list[list[N
     """The exchanges that the results need, each in the earliest stage that has its arguments."""
     depths: dict[Node, int] = {}
     found: list[list[Node]] = []
-    for node in ir.topological_order(results, known):
+    for node in ir.topological_order(results, set(known)):
         depth = depths[node] = max((depths.get(arg, 0) for arg in node.args), default=0)
         if node.op in EXCHANGES:
             if depth == len(found):
@@ -39,13 +39,14 @@ def gathers(stage: Sequence[Node]) -> list[list[Node]]:
     return [[node] for node in stage if node.op == "moments"] + [sums[n : n + 2] for n in range(0, len(sums), 2)]
 
 
-def dependents(results: Iterable[Node], sources: Collection[Node], known: Collection[Node] = ()) -> list[Node]:
+def dependents(results: Iterable[Node], sources: Iterable[Node], known: Collection[Node] = ()) -> Collection[Node]:
     """The sources and the nodes that depend on them, as far as the results need them, each after its arguments."""
     found: dict[Node, None] = {}
-    for node in ir.topological_order(results, known):
+    sources = set(sources)
+    for node in ir.topological_order(results, set(known)):
         if node in sources or any(arg in found for arg in node.args):
             found[node] = None
-    return list(found)
+    return found.keys()
 
 
 def fixed_nodes(results: Iterable[Node]) -> set[Node]:

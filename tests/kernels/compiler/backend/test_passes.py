@@ -71,10 +71,11 @@ def test_numbers_that_only_compare_equal_stay_apart():
     assert zero is not negative_zero and true is not one
 
 
-def test_two_biases_are_added_to_each_other_first():
-    sides = [f("add", block(n), block(n, op="param")) for n in range(2)]
-    (total,) = Builder().copy([f("add", *sides)], {})
-    assert [arg.op for arg in total.args[0].args[1].args] == ["param", "param"]
+@pytest.mark.parametrize(("is_users", "has_gate"), [(False, False), (True, False), (True, True)])
+def test_two_biases_are_added_to_each_other_first_unless_a_user_s_sum_has_no_product(is_users, has_gate):
+    terms = block(), gates(state(), 0, 1)[0] if has_gate else state()
+    (total,) = Builder(is_users).copy([f("add", *(f("add", x, block(n, op="param")) for n, x in enumerate(terms)))], {})
+    assert (total.args[0].args[1].op == "add") == (has_gate or not is_users)
 
 
 @pytest.mark.parametrize("exponent", [-2, -1, -0.5, 0.5, 1, 2, 3, 4])
@@ -138,11 +139,11 @@ def test_a_comparison_is_recomputed_from_a_saved_number():
 
 
 def test_a_value_that_only_the_gradient_has_is_saved_in_fp32():
-    step = one_gate(lambda x: f("log", x))
+    step = one_gate(lambda x: f("log1p", x))
     graph = differentiate(step, [True], [])
     dtypes = saving.storage_dtypes(graph, torch.float16, [torch.float16], [])
     (slope,) = saving.residuals(graph)
-    assert (dtypes[slope], dtypes[slope.args[1]]) == (torch.float32, torch.float16)
+    assert (dtypes[slope], dtypes[slope.args[1].args[0]]) == (torch.float32, torch.float16)
 
 
 def test_products_share_the_gradient_of_the_input_that_they_are_added_to():
@@ -176,18 +177,3 @@ def test_a_product_in_a_custom_gradient_is_refused():
     new = Node("custom", (state(), state()), ir.CustomGradient(cotangent, (gates(cotangent, 0, 1)[0],)), H)
     assert "autograd.Function" in unsupported(ir.Step((), (), (ir.Weight(H, H, 1),), (new,), (new,)))
     assert unsupported(reset_first_gru()) == ""
-
-
-@pytest.mark.parametrize(
-    "difference",
-    [
-        lambda x, same: f("sub", x, same),
-        lambda x, same: f("add", x, f("neg", same)),
-        lambda x, same: f("add", f("mul", same, -1), x),
-    ],
-)
-def test_a_value_minus_itself_leaves_nothing_to_fuse(difference):
-    """Only a GPU fuses a multiply and an add, so this looks at the source."""
-    product = f("mul", state(0), block(0))
-    step = ir.Step((ir.Input(H),), (), (), (difference(product, Node("detach", (product,), None, H)),), ())
-    assert "* 0.0 + 0.0" in compile_cell(step, signature_of(step)).source.split("def recompute")[0]

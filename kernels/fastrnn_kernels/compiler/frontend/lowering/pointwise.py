@@ -7,7 +7,7 @@ replaced first: autograd multiplies the unused branch's derivative by zero, and 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -159,8 +159,9 @@ def _logaddexp(a: Term, b: Term) -> Term:
     return apply("maximum", a, b) + apply("log1p", apply("exp", -apply("abs", where(same_infinity, 0, a - b))))
 
 
-def _sinh(x: Term) -> Term:
-    return (apply("expm1", x) - apply("expm1", -x)) * 0.5
+def _div(a: Any, b: Any, rounding_mode: None = None) -> Term:
+    """The IR would take a constant divisor for a Python number. So a tensor that is full of one is computed."""
+    return apply("div", a, apply("maximum", b, b) if isinstance(b, Term) and b.node.op == "constant" else b)
 
 
 RULES: dict[str, Callable[..., Term]] = {
@@ -173,9 +174,9 @@ RULES: dict[str, Callable[..., Term]] = {
     "add": lambda a, b, alpha=1: a + b * alpha,
     "sub": lambda a, b, alpha=1: a - b * alpha,
     "rsub": lambda a, b, alpha=1: b - a * alpha,
-    "div": lambda a, b, rounding_mode=None: apply("div", a, b),
+    "div": _div,
     "addcmul": lambda x, a, b, value=1: x + a * value * b,
-    "addcdiv": lambda x, a, b, value=1: x + a * value / b,
+    "addcdiv": lambda x, a, b, value=1: x + _div(a, b) * value,
     "reciprocal": lambda x: apply("div", 1, x),
     "pow": _pow,
     "lerp": _lerp,
@@ -187,12 +188,6 @@ RULES: dict[str, Callable[..., Term]] = {
     "isnan": lambda x: apply("ne", x, x),
     "isinf": lambda x: apply("eq", apply("abs", x), math.inf),
     "heaviside": lambda x, at_zero: where(apply("eq", x, 0), at_zero, x > 0),
-    "exp2": lambda x: apply("pow", 2, x),
-    "log2": lambda x: apply("log", x) / math.log(2),
-    "log10": lambda x: apply("log", x) / math.log(10),
-    "tan": lambda x: apply("sin", x) / apply("cos", x),
-    "sinh": _sinh,
-    "cosh": lambda x: (apply("exp", x) + apply("exp", -x)) * 0.5,
     "logaddexp": _logaddexp,
     "softplus": _softplus,
     "log_sigmoid_forward": _log_sigmoid,
@@ -218,18 +213,29 @@ def has_rule(value: Value) -> bool:
     if value.name not in RULES or value.kwargs.get("rounding_mode") or "decimals" in value.kwargs:
         return False
     if value.dtype in COUNTS:
-        return value.name in COUNTING and all(map(_is_count, value.operands))
+        return value.name in COUNTING and _are_counts(value.operands)
     numbers = [given for given in value.args if isinstance(given, complex)]
     return value.dtype in (*FLOATS, torch.bool) and not numbers and not any(x.dtype.is_complex for x in value.operands)
 
 
-def _is_count(value: Value) -> bool:
+def _are_counts(values: Iterable[Value]) -> bool:
     """Integers from outside the step, such as ids or time stamps, may be too large for fp32."""
-    if value.dtype not in COUNTS:
-        return value.dtype == torch.bool
-    if value.op == "full":
-        return bool(abs(value.args[0]) < 2**24)
-    return value.kind == Kind.RECURRENT or (value.name in (*VIEWS, *COUNTING) and all(map(_is_count, value.operands)))
+    pending = list(values)
+    seen = set(pending)
+    while pending:
+        value = pending.pop()
+        if value.dtype not in COUNTS:
+            if value.dtype != torch.bool:
+                return False
+        elif value.op == "full":
+            if abs(value.args[0]) >= 2**24:
+                return False
+        elif value.kind != Kind.RECURRENT:
+            if value.name not in (*VIEWS, *COUNTING):
+                return False
+            pending += set(value.operands) - seen
+            seen.update(value.operands)
+    return True
 
 
 def lower_pointwise(value: Value, operand: Callable[[Value], Node]) -> Node:
