@@ -1,6 +1,5 @@
 """Reads text files as editors and spreadsheets save them, and writes them atomically."""
 
-import math
 import re
 import tomllib
 from collections.abc import Iterator
@@ -8,11 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+import chardet
 
 from fastrnn_bench.errors import InputError
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]  # in order of preference; the last decodes any bytes
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252", "latin-1"]  # a few accents are too little to tell others apart
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -36,12 +35,8 @@ def read_text(path: Path, limit_mb: int) -> str:
     if max(size, len(data)) > limit:
         raise InputError(f"{path} is larger than the limit of {limit_mb} MB")
 
-    # The library's own ranking judges prose, and would read the "€5" of a short UTF-8 file as cp1252.
-    matches = charset_normalizer.from_bytes(
-        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    )
-    text = str(min(matches, key=lambda match: _ENCODINGS.index(match.encoding)))
-    if "\0" in text:
+    encoding = chardet.detect(data, max_bytes=limit, include_encodings=_ENCODINGS, prefer_superset=True)["encoding"]
+    if encoding is None or "\0" in (text := data.decode(encoding, "replace")):  # it may be cut off inside a character
         raise InputError(f"{path} is not a text file that can be read. Save it as plain text in UTF-8.")
     return text
 

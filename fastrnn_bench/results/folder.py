@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from fastrnn_bench.errors import InputError
-from fastrnn_bench.results.read import read_rows, read_samples
-from fastrnn_bench.results.schema import KEY, SAMPLE_TYPES, SCHEMA_VERSION, Key, Row, key_of
+from fastrnn_bench.results.read import read_table
+from fastrnn_bench.results.schema import KEY, ROW_TYPES, SAMPLE_TYPES, SCHEMA_VERSION, Key, Row, key_of
 from fastrnn_bench.results.stats import Outcome, with_outcome, with_speedups
-from fastrnn_bench.results.write import csv_text, rows_text
+from fastrnn_bench.results.write import csv_text, records_of, rows_text
 from fastrnn_bench.text import read_text, replace_text, writing
 
 RESULTS, SAMPLES, RUN = "results.csv", "samples.csv", "run.json"
@@ -93,11 +93,13 @@ class RunFolder:
         """Loads the finished rows of this run's folder, or of a folder with a part of the run. `save` writes them."""
         if not (folder / RESULTS).exists():  # stopped before its first row
             return
-        rows, samples = read_rows(folder / RESULTS), read_samples(folder / SAMPLES, interrupted=True)
+        rows = read_table([folder / RESULTS], ROW_TYPES)[list(ROW_TYPES)]
+        samples = read_table([folder / SAMPLES], SAMPLE_TYPES, interrupted=[folder / SAMPLES])
         found = defaultdict(list)
-        for *values, number, time in zip(*(samples[name] for name in (*KEY, "round", "time_ms")), strict=True):
+        for *values, number, time in records_of(samples[[*KEY, "round", "time_ms"]]):
             found[tuple(values), number].append(time)
-        for row in rows:
+        for record in records_of(rows):
+            row = Row(**dict(zip(ROW_TYPES, record, strict=True)))
             if (key := key_of(row)) not in self.planned:
                 raise InputError(f"{folder / RESULTS} has a row for {row.model} that its run does not plan")
             self._rows[key] = replace(row, **{name: getattr(self.planned[key], name) for name in IDENTITY})

@@ -3,26 +3,20 @@
 import math
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from fastrnn_bench.errors import InputError
 from fastrnn_bench.results.folder import RESULTS, RUN, SAMPLES, is_incomplete
-from fastrnn_bench.results.read import Columns, read_results, read_samples
-from fastrnn_bench.results.schema import KEY, ROW_TYPES, SAMPLE_TYPES
-from fastrnn_bench.results.throughput import THROUGHPUT
+from fastrnn_bench.results.read import read_results, read_table
+from fastrnn_bench.results.schema import KEY, SAMPLE_TYPES
 
 Source = str | os.PathLike[str]
 Sources = Source | Iterable[Source]
 
 SERIES = ["device_name", *KEY]  # rows of different runs that agree on these measure the same thing
-RESULT_TYPES = ROW_TYPES | dict.fromkeys(THROUGHPUT, float | None)
-
-_DTYPES: dict[Any, Any] = {int: "int64", int | None: "Int64", float: "float64", float | None: "float64", bool: "bool"}
 
 
 def load_results(source: Sources) -> pd.DataFrame:
@@ -31,21 +25,15 @@ def load_results(source: Sources) -> pd.DataFrame:
     Text that is absent is "", and a number that was not measured is missing. Columns that this version does not know
     are kept. A file that cannot be read raises ValueError, naming it and the cause; an unfinished run gives a warning.
     """
-    tables = []
-    for file in named_files(source, RESULTS):
-        tables.append(read_results(file))
-        if not tables[-1]["run_id"]:
-            raise InputError(f"{file} has a header but no rows")
-        _warn_if_incomplete(file)
-    return to_frame(tables, RESULT_TYPES)
+    files = named_files(source, RESULTS)
+    _warn_of_incomplete(files)
+    return read_results(files, needs_rows=True)
 
 
 def load_samples(path: Sources) -> pd.DataFrame:
     """Every timed iteration in a samples.csv, a run folder, a folder of runs, or a list of those."""
-    tables = []
-    for file in named_files(path, SAMPLES):
-        tables.append(read_samples(file, interrupted=_warn_if_incomplete(file)))
-    return to_frame(tables, SAMPLE_TYPES)
+    files = named_files(path, SAMPLES)
+    return read_table(files, SAMPLE_TYPES, interrupted=_warn_of_incomplete(files))
 
 
 def load_run(source: Sources | pd.DataFrame, name: str = "") -> pd.DataFrame:
@@ -90,25 +78,9 @@ def files_under(folder: Path, name: str, seen: frozenset[Path] = frozenset()) ->
                 yield from files_under(child, name, seen | {real})
 
 
-def to_frame(tables: Sequence[Columns], types: dict[str, Any]) -> pd.DataFrame:
-    series = {}
-    for name in dict.fromkeys(chain(types, *tables)):
-        values = list(chain.from_iterable(table.get(name) or [""] * len(table["run_id"]) for table in tables))
-        if name not in types:
-            series[name] = _numbers_or_text(pd.Series(values, dtype=str))
-        elif name == "timestamp":
-            series[name] = pd.to_datetime(pd.Series(values), utc=True, format="ISO8601")
-        else:
-            series[name] = pd.Series(values, dtype=_DTYPES.get(types[name], str))
-    return pd.DataFrame(series, copy=False)
-
-
-def _warn_if_incomplete(file: Path) -> bool:
-    if incomplete := is_incomplete(file):
+def _warn_of_incomplete(files: list[Path]) -> list[Path]:
+    """Returns the files of runs that have not finished."""
+    incomplete = list(filter(is_incomplete, files))
+    for file in incomplete:
         warnings.warn(f"the run in {file.parent} is incomplete", stacklevel=3)
     return incomplete
-
-
-def _numbers_or_text(column: pd.Series) -> pd.Series:
-    numbers = pd.to_numeric(column, errors="coerce")
-    return numbers if (numbers.notna() == (column != "")).all() else column

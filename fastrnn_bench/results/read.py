@@ -1,86 +1,74 @@
-"""Parses a result file into typed columns, or says exactly what is wrong with it."""
+"""Reads result files into a typed frame, or says exactly what is wrong with one."""
 
 import csv
 import io
 import re
-from collections.abc import Collection, Sequence
+import sys
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from fastrnn_bench.errors import InputError
-from fastrnn_bench.results.csv_values import field_parser
-from fastrnn_bench.results.schema import OPTIONAL_COLUMNS, ROW_TYPES, SAMPLE_TYPES, SCHEMA_VERSION, Row
+from fastrnn_bench.results.columns import NUMBER_DTYPES, parse_column, with_decimal_points
+from fastrnn_bench.results.schema import OPTIONAL_COLUMNS, ROW_TYPES, SCHEMA_VERSION
 from fastrnn_bench.results.throughput import DERIVED_FROM, THROUGHPUT, throughput
+from fastrnn_bench.results.write import records_of
 from fastrnn_bench.text import read_text
 
 LIMIT_MB = 512
 _TITLE_LINES = 20  # the header must be among this many first lines
-_NUMBERS = (int, int | None, float, float | None)
-
-Columns = dict[str, tuple[Any, ...]]  # tuples, because the garbage collector would scan long lists repeatedly
 
 
-def read_results(path: Path) -> Columns:
+def read_results(paths: Iterable[Path], needs_rows: bool = False) -> pd.DataFrame:
     """The throughput is computed afresh, so older runs have it too, and it always agrees with the time."""
-    columns = parse_table(read_text(path, LIMIT_MB), path, ROW_TYPES, OPTIONAL_COLUMNS, ignored=THROUGHPUT)
-    records = map(throughput, *(columns[name] for name in DERIVED_FROM))
-    return columns | dict(zip(THROUGHPUT, zip(*records, strict=True), strict=False))
+    rows = read_table(paths, ROW_TYPES, needs_rows=needs_rows)
+    derived = [throughput(*record) for record in records_of(rows[list(DERIVED_FROM)])]
+    return rows[list(ROW_TYPES)].join([pd.DataFrame(derived, None, THROUGHPUT, float), rows.drop(columns=[*ROW_TYPES])])
 
 
-def read_rows(path: Path) -> list[Row]:
-    results = read_results(path)
-    records = zip(*(results[name] for name in ROW_TYPES), strict=True)
-    return [Row(**dict(zip(ROW_TYPES, record, strict=True))) for record in records]
+def read_table(
+    paths: Iterable[Path], types: dict[str, Any], needs_rows: bool = False, interrupted: Collection[Path] = ()
+) -> pd.DataFrame:
+    """The columns named in `types`, and then any others. An `interrupted` file may end with only a part of a line."""
+    tables = {}
+    for path in paths:
+        text = read_text(path, LIMIT_MB)
+        tables[path] = _cells(text[: text.rfind("\n") + 1] if path in interrupted else text, path, types)
+        if needs_rows and tables[path].empty:
+            raise InputError(f"{path} has a header but no rows")
+    cells = pd.concat(tables) if tables else pd.DataFrame()
+    others = [name for name in cells if name not in types and name not in THROUGHPUT]
+    cells = cells.reindex(columns=[*types, *others], fill_value="")
+    return pd.DataFrame({name: parse_column(cells[name], types.get(str(name))) for name in cells}, copy=False)
 
 
-def read_samples(path: Path, interrupted: bool) -> Columns:
-    """An interrupted run may have written only a part of its last line."""
-    text = read_text(path, LIMIT_MB)
-    return parse_table(text[: text.rfind("\n") + 1] if interrupted else text, path, SAMPLE_TYPES)
-
-
-def parse_table(
-    text: str, path: Path, types: dict[str, Any], optional: Collection[str] = (), ignored: Collection[str] = ()
-) -> Columns:
-    """The columns named in `types`, parsed, and then any others as text."""
-    header, records, delimiter = _split(text, path, [*types, *ignored])
-    cells: dict[str, Sequence[str]] = dict.fromkeys(header, ())
-    cells.update(zip(header, zip(*records.values(), strict=False), strict=False))
-    for name in ("", *ignored):
-        cells.pop(name, None)
+def _cells(text: str, path: Path, types: dict[str, Any]) -> pd.DataFrame:
+    """One file's cells as text, by line."""
+    header, records, delimiter = _split(text, path, [*types, *THROUGHPUT])
+    cells = pd.DataFrame(list(records.values()), list(records), header, object)
+    if "" in header:
+        del cells[""]
 
     for version in set(cells.get("schema_version", ())):
         if version.strip().isdecimal() and int(version) > SCHEMA_VERSION:
             raise InputError(f"{path} has schema_version {version}; upgrade fastrnn-bench to read it")
-    if missing := [name for name in types if name not in cells and name not in optional]:
+    if missing := [name for name in types if name not in cells and name not in OPTIONAL_COLUMNS]:
         raise InputError(f"{path} lacks the column{'s' * (len(missing) > 1)} {', '.join(missing)}")
-
-    if records and types.get(header[-1]) in _NUMBERS and text[-1] not in '\r\n" \t' + delimiter:
+    if records and types.get(header[-1]) in NUMBER_DTYPES and text[-1] not in '\r\n" \t' + delimiter:
         raise InputError(
             f"{path} may be cut off inside its last {header[-1]}. If it is whole, add a line break at its end."
         )
-
     # Between commas, a quoted "1,234" could be either a decimal or a thousand, and is refused.
-    decimal_comma = delimiter != "," and any(
-        "," in cell for name, kind in types.items() if kind in (float, float | None) for cell in cells.get(name, ())
-    )
-    columns = {}
-    for name, kind in (types | {name: str for name in cells if name not in types}).items():
-        texts = cells.get(name, ("",) * len(records))
-        parse = field_parser(name, kind, decimal_comma)
-        values = dict.fromkeys(texts)  # most columns repeat a few values, so each is parsed once
-        for cell in values:
-            try:
-                values[cell] = parse(cell.strip())
-            except ValueError as expected:
-                line = list(records)[texts.index(cell)]
-                raise InputError(f"{path}, line {line}: {name} is {cell!r}, but should be {expected}") from None
-        columns[name] = tuple(map(values.__getitem__, texts))
-    return columns
+    return cells if delimiter == "," else with_decimal_points(cells, path, types)
 
 
 def _split(text: str, path: Path, known: Collection[str]) -> tuple[list[str], dict[int, list[str]], str]:
-    """The header, the records that are not blank by their line number, and the delimiter."""
+    """The header, the records that are not blank by their line number, and the delimiter.
+
+    This is not `pandas.read_csv`, which fills a record that is cut off with empty cells.
+    """
     if not text.strip():
         raise InputError(f"{path} is empty")
     lines = io.StringIO(text, newline="").readlines()
@@ -101,6 +89,7 @@ def _split(text: str, path: Path, known: Collection[str]) -> tuple[list[str], di
             raise InputError(
                 f"{path}, line {line}: {len(record)} cells under a header of {len(header)}. Is the file cut off?"
             )
+        record[:] = map(sys.intern, record[: len(header)])  # a long history repeats most of its cells
     return header, records, delimiter
 
 

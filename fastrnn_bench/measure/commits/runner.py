@@ -1,6 +1,5 @@
 """Measures one round at a time with the code of one commit. server.py is the program that it starts."""
 
-import json
 import os
 import subprocess
 import sys
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
+import tomli_w
 
 from fastrnn_bench.measure.commits.checkout import Checkout, temporary_checkout, working_checkout
 from fastrnn_bench.results.folder import read_description
@@ -52,7 +52,7 @@ class CommitRunner:
     def run_rows(self, options: OptionTable, rows: pd.DataFrame) -> pd.DataFrame:
         """One round of those rows of a run that had those options. A few more rows of their cases may come with it."""
         config = self._scratch / "rows.toml"
-        config.write_text("\n".join(_config_lines(options, rows)), encoding="utf-8")
+        config.write_text(tomli_w.dumps({"case": list(_cases(options, rows))}), encoding="utf-8")
         return self.run({"config": str(config), "device": options["device"], "plugin": options["plugin"] or None}).rows
 
 
@@ -79,11 +79,9 @@ def commit_runner(commit: str | None) -> Iterator[CommitRunner]:
         yield CommitRunner(checkout, connection, scratch)
 
 
-def _config_lines(options: OptionTable, rows: pd.DataFrame) -> Iterator[str]:
-    """A config file with a case for each model and shape. These values are written the same in JSON and in TOML."""
+def _cases(options: OptionTable, rows: pd.DataFrame) -> Iterator[OptionTable]:
+    """The tables of a config file, with a case for each model and shape."""
     cases = {case["name"]: case for case in options["case"]}
     for number, (_, own) in enumerate(rows.groupby(["case_name", "model", *CASE], sort=False)):
         chosen = {name: own[name].unique().tolist() for name in (*SIZES, "precision", "launch", "phase")}
-        case = cases[own["case_name"].iloc[0]] | chosen | {"name": str(number), "models": [own["model"].iloc[0]]}
-        yield "[[case]]"
-        yield from (f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in case.items())
+        yield cases[own["case_name"].iloc[0]] | chosen | {"name": str(number), "models": [own["model"].iloc[0]]}

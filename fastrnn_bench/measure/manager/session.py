@@ -14,9 +14,9 @@ from fastrnn_bench.measure.planning.config import Config, combined_options, pars
 from fastrnn_bench.measure.planning.options import CHANGEABLE_ON_RESUME, Options
 from fastrnn_bench.measure.planning.plan import Plan, make_plan
 from fastrnn_bench.models import registry
-from fastrnn_bench.results.csv_values import format_timestamp
 from fastrnn_bench.results.folder import MACHINE_COLUMNS, RUN, RunFolder, locked, read_description
 from fastrnn_bench.results.schema import Row
+from fastrnn_bench.results.write import format_timestamp
 
 
 def new_run_id(now: datetime | None = None) -> str:

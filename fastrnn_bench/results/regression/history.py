@@ -10,12 +10,12 @@ import pandas as pd
 
 from fastrnn_bench.errors import InputError
 from fastrnn_bench.results.folder import COMPARISONS, CONFIRMATIONS, RESULTS, RUN, SAMPLES, read_description
-from fastrnn_bench.results.load import RESULT_TYPES, SERIES, files_under, load_results, to_frame
-from fastrnn_bench.results.read import LIMIT_MB, parse_table, read_results
+from fastrnn_bench.results.load import SERIES, files_under, load_results
+from fastrnn_bench.results.read import read_results, read_table
 from fastrnn_bench.results.regression.shift import Software
 from fastrnn_bench.results.schema import ROW_TYPES, SCHEMA_VERSION
 from fastrnn_bench.results.write import frame_text
-from fastrnn_bench.text import read_text, replace_text
+from fastrnn_bench.text import replace_text
 
 ACCEPTED = "accepted"
 
@@ -77,12 +77,13 @@ def read_runs(files: Sequence[Path], histories: Iterable[Path]) -> History:
     def stored(name: str) -> list[Path]:
         return [folder / name for folder in folders if (folder / name).exists()]
 
+    acceptances = sorted(file for history in histories for file in (history / ACCEPTED).glob("*.csv"))
     descriptions = (read_description(file.parent) for file in stored(RUN))
     return History(
         results=load_results(files),
-        accepted=_read_accepted(histories),
-        repeats=to_frame([read_results(file) for file in stored(CONFIRMATIONS)], RESULT_TYPES),
-        comparisons=to_frame([_read_table(file, COMPARISON_TYPES) for file in stored(COMPARISONS)], COMPARISON_TYPES),
+        accepted=read_table(acceptances, _RECORD_TYPES),
+        repeats=read_results(stored(CONFIRMATIONS)),
+        comparisons=read_table(stored(COMPARISONS), COMPARISON_TYPES),
         descriptions={description["run_id"]: description for description in descriptions},
     )
 
@@ -104,16 +105,3 @@ def save_evidence(folder: Path, repeats: pd.DataFrame, comparisons: pd.DataFrame
             replace_text(folder / name, frame_text(frame))
         else:
             (folder / name).unlink(missing_ok=True)
-
-
-def _read_accepted(histories: Iterable[Path]) -> pd.DataFrame:
-    tables = []
-    for file in sorted(file for history in histories for file in (history / ACCEPTED).glob("*.csv")):
-        tables.append(_read_table(file, _RECORD_TYPES))
-        if not all(tables[-1]["reason"]):
-            raise InputError(f"{file} has a row with no reason")
-    return to_frame(tables, _RECORD_TYPES)
-
-
-def _read_table(file: Path, types: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
-    return parse_table(read_text(file, LIMIT_MB), file, types)

@@ -5,8 +5,7 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from fastrnn_bench.results.csv_values import format_timestamp
-from fastrnn_bench.results.write import rows_text
+from fastrnn_bench.results.write import format_timestamp, rows_text
 from tests.bench.results.helpers import row
 
 HOSTILE = "=<script>alert(1)</script> $\\x$ [red]|a,b"
