@@ -3,7 +3,7 @@ from .measure.own_model.api import benchmark_model as benchmark_model
 from .models.cell_group import register_cell as register_cell
 from .models.definition import ModelDef as ModelDef
 from .models.problem import Problem as Problem
-from .models.registry import register as register
+from .registration import register as register
 from .report.plots import plot as plot
 from .results.compare import compare as compare
 from .results.load import load_results as load_results

@@ -50,11 +50,6 @@ def loop_model(problem: Problem, make_layer: Callable[[], Layer], named: bool = 
     return sequence_model(problem, lambda x, state: stack(x, state, weights), problem.weights.values())
 
 
-def scripted_model(problem: Problem, layer: Layer) -> ModelDef:
-    """`loop_model` in TorchScript, for a loop that takes its weights by name."""
-    return loop_model(problem, lambda: script(layer), named=True)
-
-
 def zoneout_model(problem: Problem, make_layer: Callable[[], Layer]) -> ModelDef:
     """`loop_model` for an LSTM loop that takes a zoneout mask. Every call draws new masks, as the reference does."""
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import nn
@@ -49,7 +49,8 @@ def add_cell(cell: UserCell) -> None:
                 name=f"{cell.name}_{suffix}",
                 group=cell.name,
                 workload=workload,
-                create=wraps(create, assigned=["__doc__"])(partial(create, cell)),
+                summary=registry.summary_of(create),
+                create=partial(create, cell),
                 unavailable=requirement,
                 origin=registry.current_origin(),
                 cell=cell,

@@ -29,6 +29,7 @@ class Problem:
     dropout: float = 0.0  # between layers
     zoneout: float = 0.0
     proj_size: int = 0  # as in nn.LSTM: the width that h is projected to, or 0 for no projection
+    seed: int = 0  # of the weights and inputs
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

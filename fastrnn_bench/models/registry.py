@@ -5,45 +5,43 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Literal
 
 import torch
 
 from fastrnn_bench import _compat
 from fastrnn_bench.errors import InputError, unknown
-from fastrnn_bench.models import legacy, requirements
+from fastrnn_bench.models import requirements
 from fastrnn_bench.models.definition import ModelDef, Unsupported
 from fastrnn_bench.models.problem import Problem
 from fastrnn_bench.models.workloads.user_cell import UserCell
 from fastrnn_bench.models.workloads.workload import Workload
 
-Creator = Callable[..., ModelDef]
+Creator = Callable[..., ModelDef]  # it is called with the keyword `problem`
 Requirement = Callable[[torch.device], str | None]
 Origin = Literal["built-in", "plugin", "caller"]  # "caller" is a script or a notebook, which no worker can import
 
 # The modules of families/, in the order of `bench list`.
-_FAMILIES = ("lstm", "regularised", "varlen", "layernorm", "gru", "rnn", "indrnn", "cnn", "compiled")
+_FAMILIES = ("lstm", "varlen", "layernorm", "single_state", "cnn")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Model:
     name: str
     group: str
     workload: Workload
+    summary: str  # its line in `bench list`
     create: Creator
-    unavailable: Requirement  # returns the reason why the model cannot run on a device, or None
+    unavailable: Requirement = requirements.nothing  # returns why the model cannot run on a device, or None
+    _: KW_ONLY
     origin: Origin = "built-in"
     on_request: bool = False  # selected by its name or by the group `all`, but not by its own group
     replaces: str = ""  # on a torch without TorchScript, it is selected with this baseline and takes its place
     uncapturable: str = ""  # the reason why it cannot be captured in a CUDA graph, if that is known
     seeded_zoneout: bool = False  # it supports any `Problem.zoneout`, and draws its masks as the reference does
-    layouts: tuple[str, ...] = ()  # other projects' layouts that its module's weights can be mapped to
+    layout: str = ""  # another project's layout that its module's weights can be mapped to
     cell: UserCell | None = None  # the cell from which `register_cell` made this model
-
-    @property
-    def summary(self) -> str:
-        return (inspect.getdoc(self.create) or "").partition("\n")[0]
 
 
 _models: dict[str, Model] = {}
@@ -67,21 +65,9 @@ def available_baseline(name: str) -> str:
     return next((model.name for model in models().values() if model.replaces == name), name)
 
 
-def contender(
-    name: str, group: str, workload: Workload, requirement: Requirement = requirements.nothing, **traits: Any
-) -> Callable[[Creator], Creator]:
-    """Adds the decorated creator to the registry. `traits` are further fields of `Model`."""
-
-    def add(create: Creator) -> Creator:
-        model = Model(name=name, group=group, workload=workload, create=create, unavailable=requirement, **traits)
-        _check_may_add(model)
-        if not legacy.takes_problem(create):
-            legacy.check_signature(name, create)
-            model = replace(model, workload=replace(workload, reference=None))
-        _models[name] = model
-        return create
-
-    return add
+def add(model: Model) -> None:
+    _check_may_add(model)
+    _models[model.name] = model
 
 
 def add_group(group: str, members: Sequence[Model]) -> None:
@@ -107,31 +93,25 @@ def check_name(name: str, kind: str) -> None:
         raise InputError(f"{name!r} cannot name a {kind}: a name has no commas, and no spaces at its ends")
 
 
-def fused_contender(name: str, group: str, workload: Workload, **traits: Any) -> Callable[[Creator], Creator]:
-    """`contender` for a module of fastrnn_kernels."""
-    return contender(name, group, workload, requirements.triton, seeded_zoneout=True, **traits)
-
-
-def register(name: str, *, group: str, computes: str | None = None) -> Callable[[Creator], Creator]:
-    """Adds the decorated creator, which returns a `ModelDef`, to a group of models.
-
-    A creator that takes `problem: Problem` is checked against the workload that `computes` names; by default, the
-    group's first. Any other creator is taken to be written for fastrnns: it gets fastrnns's keywords, and its
-    results only have to be finite.
-    """
-    check_name(name, "model")
-    if not isinstance(computes, str | None):
-        raise InputError(f"computes must be the name of a workload, such as 'lstm', not a {type(computes).__name__}")
-    workloads: dict[str, Workload] = {}
+def workloads(group: str) -> dict[str, Workload]:
+    """The workloads of a group by name. Where some of its models are checked, each has its reference."""
+    found: dict[str, Workload] = {}
     for model in models().values():
         if model.group == group:
-            workloads.setdefault(model.workload.name, model.workload)
-    if not workloads:
+            found.setdefault(model.workload.name, model.workload)
+    if not found:
         raise unknown("group", group, groups())
-    computes = computes or next(iter(workloads))
-    if computes not in workloads:
-        raise unknown("workload", computes, workloads)
-    return contender(name, group, workloads[computes], origin=current_origin())
+    return found
+
+
+def add_users_model(name: str, group: str, computes: str, create: Creator, checked: bool) -> None:
+    workload = workloads(group)[computes]
+    workload = workload if checked else replace(workload, reference=None)
+    add(Model(name, group, workload, summary_of(create), create, origin=current_origin()))
+
+
+def summary_of(create: Callable[..., ModelDef]) -> str:
+    return (inspect.getdoc(create) or "").partition("\n")[0]
 
 
 def current_origin() -> Origin:
@@ -147,10 +127,9 @@ def registering_as(origin: Origin) -> Iterator[None]:
         _origin.reset(token)
 
 
-def build(model: Model, problem: Problem, seed: int) -> ModelDef:
-    create = model.create
+def build(model: Model, problem: Problem) -> ModelDef:
     try:
-        definition = create(problem=problem) if legacy.takes_problem(create) else legacy.call(create, problem, seed)
+        definition = model.create(problem=problem)
     except NotImplementedError as error:  # how a user's creator says that it does not support a case
         if model.origin == "built-in":
             raise

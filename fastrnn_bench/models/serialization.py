@@ -33,7 +33,8 @@ def serialize(model: registry.Model) -> bytes | None:
     # If the group is that of the caller's own cell, the worker needs that cell first.
     members = [other for other in registry.models().values() if other.group == model.group]
     cell = next((other.cell for other in members if other.cell and other.origin == "caller"), None)
-    creator = None if model.cell else (model.name, model.group, model.workload.name, model.create)
+    checked = model.workload.reference is not None
+    creator = None if model.cell else (model.name, model.group, model.workload.name, model.create, checked)
     payload = io.BytesIO()
     try:
         _Pickler(payload).dump((cell, creator, sources))
@@ -51,5 +52,4 @@ def deserialize(payload: bytes) -> None:
     if cell and cell.name not in registry.groups():
         add_cell(cell)
     if creator:
-        name, group, computes, create = creator
-        registry.register(name, group=group, computes=computes)(create)
+        registry.add_users_model(*creator)

@@ -34,8 +34,8 @@ def verify(model: Model, case: Case, device: torch.device) -> Outcome:
         checks[f"zoneout {ZONEOUT}"] = _check_iteration(
             zoneout_reference, BuiltModel(model, zoneout_reference.checked_problem(), case)
         )
-    for layout in model.layouts:
-        checks[f"{layout} layout"] = check_layout(layout, model, case, reference)
+    if model.layout:
+        checks[f"{model.layout} layout"] = check_layout(model.layout, model, case, reference)
     # Training a model whose tensors are missing or misshapen would only raise.
     if model.workload.reference and built.harness.has_backward and not any(f.defect for f in checks["iteration"]):
         checks["training"] = check_training(model, case, device)

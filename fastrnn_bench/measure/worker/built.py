@@ -31,7 +31,7 @@ class BuiltModel:
     def __init__(self, model: registry.Model, problem: Problem, case: Case, autograd: bool = True) -> None:
         torch.manual_seed(case.seed)
         start = time.perf_counter()
-        definition = registry.build(model, problem, case.seed)
+        definition = registry.build(model, problem)
         self.harness = ModelHarness(definition, problem, PRECISIONS[case.precision], autograd)
         self.setup_s = time.perf_counter() - start
         self._steady: dict[bool, SteadyState] = {}  # keyed by whether it includes a backward pass

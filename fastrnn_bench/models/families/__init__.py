@@ -1,1 +1,1 @@
-"""The built-in models, with a file for each family. A creator's docstring is its line in `bench list`."""
+"""The built-in models. Each file adds its models to the registry through a `Group`."""

@@ -1,37 +1,15 @@
 """The `cnn` group: torchvision's ResNets, untrained and in training mode."""
 
+from functools import partial
+
 import torch
 
 from fastrnn_bench import _compat
 from fastrnn_bench.models import requirements
 from fastrnn_bench.models.definition import ModelDef, Unsupported
+from fastrnn_bench.models.families.group import Group
 from fastrnn_bench.models.problem import Problem
-from fastrnn_bench.models.registry import contender
 from fastrnn_bench.models.workloads.resnets import RESNET18, RESNET50
-
-
-@contender("resnet18", "cnn", RESNET18, requirements.torchvision)
-def resnet18(problem: Problem) -> ModelDef:
-    """torchvision's ResNet-18."""
-    return _resnet(problem, "resnet18", traced=False)
-
-
-@contender("resnet18_jit", "cnn", RESNET18, requirements.traced_torchvision)
-def resnet18_jit(problem: Problem) -> ModelDef:
-    """resnet18 after torch.jit.trace."""
-    return _resnet(problem, "resnet18", traced=True)
-
-
-@contender("resnet50", "cnn", RESNET50, requirements.torchvision)
-def resnet50(problem: Problem) -> ModelDef:
-    """torchvision's ResNet-50."""
-    return _resnet(problem, "resnet50", traced=False)
-
-
-@contender("resnet50_jit", "cnn", RESNET50, requirements.traced_torchvision)
-def resnet50_jit(problem: Problem) -> ModelDef:
-    """resnet50 after torch.jit.trace."""
-    return _resnet(problem, "resnet50", traced=True)
 
 
 def _resnet(problem: Problem, name: str, traced: bool) -> ModelDef:
@@ -50,3 +28,11 @@ def _resnet(problem: Problem, name: str, traced: bool) -> ModelDef:
         backward_setup=lambda logits: (logits, problem.grad_output),
         backward=torch.autograd.backward,
     )
+
+
+group = Group("cnn")
+for workload, title in (RESNET18, "ResNet-18"), (RESNET50, "ResNet-50"):
+    name = workload.name
+    eager, traced = partial(_resnet, name=name, traced=False), partial(_resnet, name=name, traced=True)
+    group.add(name, workload, f"torchvision's {title}.", eager, requirements.torchvision)
+    group.add(f"{name}_jit", workload, f"{name} after torch.jit.trace.", traced, requirements.traced_torchvision)

@@ -6,56 +6,40 @@ from torch import Tensor, nn
 from fastrnn_bench.models import requirements
 from fastrnn_bench.models.building import (
     compiled,
-    fused_model,
     loop_model,
     module_model,
     script,
     without_vendor_libraries,
+    zoneout_model,
 )
 from fastrnn_bench.models.definition import NO_PROJECTION, ModelDef, Unsupported
+from fastrnn_bench.models.families.group import Group
 from fastrnn_bench.models.loops import lstm as loops
 from fastrnn_bench.models.problem import Problem, sequence_model, weights_by_layer
-from fastrnn_bench.models.registry import contender, fused_contender
-from fastrnn_bench.models.workloads.cells import LSTM, LSTM_FINAL_STATE
+from fastrnn_bench.models.workloads.cells import LSTM, LSTM_DROPOUT, LSTM_FINAL_STATE, LSTM_ZONEOUT
+
+group = Group("lstm")
+group.torch_module("cudnn", LSTM, "nn.LSTM: cuDNN on a GPU, oneDNN on most CPUs.", nn.LSTM)
 
 
-@contender("cudnn", "lstm", LSTM)
-def cudnn(problem: Problem) -> ModelDef:
-    """nn.LSTM: cuDNN on a GPU, oneDNN on most CPUs."""
-    return module_model(problem, nn.LSTM)
-
-
-@contender("aten", "lstm", LSTM)
+@group.contender("aten", LSTM)
 def aten(problem: Problem) -> ModelDef:
     """nn.LSTM with cuDNN and oneDNN switched off."""
     return without_vendor_libraries(module_model(problem, nn.LSTM))
 
 
-@contender("py", "lstm", LSTM)
+@group.contender("py", LSTM)
 def py(problem: Problem) -> ModelDef:
     """A Python loop over the steps."""
     return loop_model(problem, lambda: loops.layer)
 
 
-@contender("jit", "lstm", LSTM, requirements.torchscript)
-def jit(problem: Problem) -> ModelDef:
-    """The loop of py in TorchScript."""
-    return loop_model(problem, lambda: script(loops.layer))
+group.scripted("jit", LSTM, "The loop of py in TorchScript.", loops.layer)
+group.scripted("jit_premul", LSTM, "jit, with one input matmul for all steps.", loops.premul_layer)
+group.scripted("jit_premul_bias", LSTM, "jit_premul, with the input's bias added once too.", loops.premul_bias_layer)
 
 
-@contender("jit_premul", "lstm", LSTM, requirements.torchscript)
-def jit_premul(problem: Problem) -> ModelDef:
-    """jit, with one input matmul for all steps."""
-    return loop_model(problem, lambda: script(loops.premul_layer))
-
-
-@contender("jit_premul_bias", "lstm", LSTM, requirements.torchscript)
-def jit_premul_bias(problem: Problem) -> ModelDef:
-    """jit_premul, with the input's bias added once too."""
-    return loop_model(problem, lambda: script(loops.premul_bias_layer))
-
-
-@contender("jit_simple", "lstm", LSTM_FINAL_STATE, requirements.torchscript)
+@group.contender("jit_simple", LSTM_FINAL_STATE, requirements.torchscript)
 def jit_simple(problem: Problem) -> ModelDef:
     """jit, returning only the final state."""
     loop, weights = script(loops.final_state), _unidirectional_weights(problem)
@@ -69,32 +53,43 @@ def jit_simple(problem: Problem) -> ModelDef:
     )
 
 
-@contender("jit_multilayer", "lstm", LSTM, requirements.torchscript)
+@group.contender("jit_multilayer", LSTM, requirements.torchscript)
 def jit_multilayer(problem: Problem) -> ModelDef:
     """jit, with the loop over layers scripted too."""
     loop, weights = script(loops.all_layers), _unidirectional_weights(problem)
     return sequence_model(problem, lambda x, state: loop(x, *state, weights), problem.weights.values())
 
 
-@contender("compile", "lstm", LSTM, requirements.inductor)
+@group.contender("compile", LSTM, requirements.inductor)
 def compiled_cell(problem: Problem) -> ModelDef:
     """A Python loop over the cell under torch.compile."""
-    cell = compiled(loops.cell)
-
-    def layer(x: Tensor, h: Tensor, c: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        y = []
-        for x_t in x.unbind(0):
-            h, c = cell(x_t, h, c, *weights)
-            y.append(h)
-        return torch.stack(y), h, c
-
+    layer = loops.layer_of(compiled(loops.cell))
     return loop_model(problem, lambda: layer)
 
 
-@fused_contender("triton", "lstm", LSTM, layouts=("haste",))
-def triton(problem: Problem) -> ModelDef:
-    """fastrnn_kernels.LSTM: fused Triton kernels."""
-    return fused_model(problem, "LSTM")
+group.fused("triton", LSTM, "fastrnn_kernels.LSTM: fused Triton kernels.", "LSTM", layout="haste")
+
+# The LSTMs with dropout and zoneout run only on request, to keep the group quick.
+regularised = Group("lstm", on_request=True)
+regularised.torch_module("cudnn_dropout", LSTM_DROPOUT, "cudnn, with dropout of 0.4 between layers.", nn.LSTM)
+regularised.scripted("jit_dropout", LSTM_DROPOUT, "jit, with dropout of 0.4 between layers.", loops.layer)
+regularised.fused("triton_dropout", LSTM_DROPOUT, "triton, with dropout of 0.4 between layers.", "LSTM")
+
+
+@regularised.contender("jit_zoneout", LSTM_ZONEOUT, requirements.torchscript, seeded_zoneout=True)
+def jit_zoneout(problem: Problem) -> ModelDef:
+    """jit, with zoneout of 0.1."""
+    return zoneout_model(problem, lambda: script(loops.zoneout_layer()))
+
+
+@group.contender("compile_zoneout", LSTM_ZONEOUT, requirements.inductor, replaces="jit_zoneout", seeded_zoneout=True)
+def compile_zoneout(problem: Problem) -> ModelDef:
+    """The loop of jit_zoneout, with its cell under torch.compile."""
+    layer = loops.zoneout_layer(compiled(loops.zoneout_cell))
+    return zoneout_model(problem, lambda: layer)
+
+
+regularised.fused("triton_zoneout", LSTM_ZONEOUT, "triton, with zoneout of 0.1.", "LSTM")
 
 
 def _unidirectional_weights(problem: Problem) -> list[list[Tensor]]:

@@ -10,17 +10,19 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from fastrnn_bench.models import requirements
 from fastrnn_bench.models.building import fused_model, loop_model, module_model, script
 from fastrnn_bench.models.definition import ModelDef
+from fastrnn_bench.models.families.group import Group
 from fastrnn_bench.models.loops import lstm as loops
 from fastrnn_bench.models.problem import Problem
-from fastrnn_bench.models.registry import contender, fused_contender
 from fastrnn_bench.models.workloads.cells import LSTM_VARLEN
 
 State = tuple[Tensor, Tensor]
 
 _TOO_MANY_NODES = "it would take a node for each operation of each step of each sequence"
 
+group = Group("varlen")
 
-@contender("vl_cudnn", "varlen", LSTM_VARLEN, uncapturable="packing copies the order of the sequences from the host")
+
+@group.contender("vl_cudnn", LSTM_VARLEN, uncapturable="packing copies the order of the sequences from the host")
 def vl_cudnn(problem: Problem) -> ModelDef:
     """nn.LSTM on a packed sequence, including the packing and the padding."""
     lstm, lengths = module_model(problem, nn.LSTM), _lengths(problem)
@@ -32,19 +34,19 @@ def vl_cudnn(problem: Problem) -> ModelDef:
     return lstm._replace(forward=forward)
 
 
-@contender("vl_py", "varlen", LSTM_VARLEN, uncapturable=_TOO_MANY_NODES)
+@group.contender("vl_py", LSTM_VARLEN, uncapturable=_TOO_MANY_NODES)
 def vl_py(problem: Problem) -> ModelDef:
     """A Python loop over one sequence at a time."""
     return _one_at_a_time(problem, loop_model(problem, lambda: loops.layer))
 
 
-@contender("vl_jit", "varlen", LSTM_VARLEN, requirements.torchscript, uncapturable=_TOO_MANY_NODES)
+@group.contender("vl_jit", LSTM_VARLEN, requirements.torchscript, uncapturable=_TOO_MANY_NODES)
 def vl_jit(problem: Problem) -> ModelDef:
     """The loop of vl_py in TorchScript."""
     return _one_at_a_time(problem, loop_model(problem, lambda: script(loops.layer)))
 
 
-@fused_contender("vl_triton", "varlen", LSTM_VARLEN)
+@group.contender("vl_triton", LSTM_VARLEN, requirements.triton, seeded_zoneout=True)
 def vl_triton(problem: Problem) -> ModelDef:
     """fastrnn_kernels.LSTM, given the lengths."""
     lstm = fused_model(problem, "LSTM")

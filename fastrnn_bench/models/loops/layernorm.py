@@ -5,10 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from fastrnn_bench.models.loops.stack import Layer
+from fastrnn_bench.models.loops.stack import Layer, Wrap
 
 Norm = Callable[[Tensor, Tensor, Tensor], Tensor]
-LstmCell = Callable[[Tensor, Tensor, Tensor, dict[str, Tensor]], tuple[Tensor, Tensor]]  # (x, h, c, w) -> (h, c)
 
 
 def norm(v: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
@@ -20,8 +19,8 @@ def decomposed_norm(v: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
     return (v - v.mean(-1, keepdim=True)) / v.std(-1, unbiased=False, keepdim=True) * gain + bias
 
 
-def lstm_cell(cell_norm: str | None, normalise: Norm = norm) -> LstmCell:
-    """One step. `cell_norm` means the same as for fastrnn_kernels.LayerNormLSTM."""
+def lstm_layer(cell_norm: str | None, normalise: Norm = norm, wrap: Wrap = lambda step: step) -> Layer:
+    """`cell_norm` means the same as for fastrnn_kernels.LayerNormLSTM."""
 
     # Each of these returns the c that h is computed from, and the c that is carried to the next step.
     def carried(c: Tensor, w: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
@@ -43,14 +42,12 @@ def lstm_cell(cell_norm: str | None, normalise: Norm = norm) -> LstmCell:
         c_out, c = apply_cell_norm(torch.sigmoid(f) * c + torch.sigmoid(i) * torch.tanh(g), w)
         return torch.sigmoid(o) * torch.tanh(c_out), c
 
-    return cell
+    step = wrap(cell)
 
-
-def lstm_layer(cell: LstmCell) -> Layer:
     def layer(x: Tensor, h: Tensor, c: Tensor, w: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         y = []
         for x_t in x.unbind(0):
-            h, c = cell(x_t, h, c, w)
+            h, c = step(x_t, h, c, w)
             y.append(h)
         return torch.stack(y), h, c
 

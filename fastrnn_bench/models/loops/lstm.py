@@ -23,14 +23,22 @@ def cell(
     return activate(torch.mm(x, w_ih.t()) + torch.mm(h, w_hh.t()) + b_ih + b_hh, c)
 
 
-def layer(
-    x: Tensor, h: Tensor, c: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor, b_hh: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    y = []
-    for x_t in x.unbind(0):
-        h, c = cell(x_t, h, c, w_ih, w_hh, b_ih, b_hh)
-        y.append(h)
-    return torch.stack(y), h, c
+def layer_of(step: Callable[..., tuple[Tensor, Tensor]]) -> Layer:
+    """The loop over `cell`, or over a compiled version of it."""
+
+    def layer(
+        x: Tensor, h: Tensor, c: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor, b_hh: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        y = []
+        for x_t in x.unbind(0):
+            h, c = step(x_t, h, c, w_ih, w_hh, b_ih, b_hh)
+            y.append(h)
+        return torch.stack(y), h, c
+
+    return layer
+
+
+layer = layer_of(cell)
 
 
 def premul_layer(

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from fastrnn_bench.models.loops.layernorm import norm
-from fastrnn_bench.models.loops.stack import Layer
+from fastrnn_bench.models.loops.stack import Layer, Wrap
 
 
 class Loop(NamedTuple):
     project: Callable[..., Tensor]  # (x, w) -> wx of every step
     step: Callable[..., Tensor]  # (wx, h, w) -> the next h
 
-    def layer(self) -> Layer:
-        project, step = self  # TorchScript can call a closure's variables, but not this tuple's fields
+    def layer(self, wrap: Wrap = lambda step: step) -> Layer:
+        project, step = self.project, wrap(self.step)  # TorchScript can call a closure's variables, but not fields
 
         def layer(x: Tensor, h: Tensor, w: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
             y = []

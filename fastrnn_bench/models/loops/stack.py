@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 Layer = Callable[..., Any]  # (x, *states, *weights) -> (y, *states), with states of [B, H]
+Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]  # is applied to one step of a loop, as torch.compile is
 
 
 @dataclass(frozen=True)

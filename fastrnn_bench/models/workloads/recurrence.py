@@ -125,6 +125,7 @@ def cpu_problem(case: Case, weights: Weights, inputs: tuple[Any, ...], grad_outp
         proj_size=case.proj_size,
         layers=case.layers,
         bidirectional=case.bidirectional,
+        seed=case.seed,
         dtype=torch.float32,
         device=torch.device("cpu"),
         weights=weights,

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -13,11 +14,8 @@ from fastrnn_bench.models.problem import Problem
 _KEYWORDS = ("seqLength", "numLayers", "inputSize", "hiddenSize", "miniBatch", "device", "seed")
 
 
-def takes_problem(create: Callable[..., Any]) -> bool:
-    return "problem" in inspect.signature(create).parameters
-
-
-def check_signature(name: str, create: Callable[..., Any]) -> None:
+def adapted(name: str, create: Callable[..., Any]) -> Callable[..., ModelDef]:
+    """The creator as one that takes `problem`."""
     try:
         inspect.signature(create).bind(**dict.fromkeys(_accepted(create)))
     except TypeError as error:
@@ -25,9 +23,10 @@ def check_signature(name: str, create: Callable[..., Any]) -> None:
             f"the creator of {name!r} must take an argument named 'problem', or need only fastrnns's keywords "
             f"({', '.join(_KEYWORDS)}), but it is {error}"
         ) from None
+    return update_wrapper(partial(_call, create), create, assigned=["__doc__"], updated=[])
 
 
-def call(create: Callable[..., Any], problem: Problem, seed: int) -> Any:
+def _call(create: Callable[..., Any], problem: Problem) -> Any:
     accepted = _accepted(create)
     if problem.dtype != torch.float32:
         raise Unsupported(f"a creator written for fastrnns cannot be asked for {problem.dtype}")
@@ -39,7 +38,7 @@ def call(create: Callable[..., Any], problem: Problem, seed: int) -> Any:
         raise Unsupported("its creator does not take numLayers")
     sizes = problem.seq_len, problem.layers, problem.input_size, problem.hidden_size, problem.batch
     # Such creators compare the device with "cuda". A worker has made its GPU the current one.
-    values = dict(zip(_KEYWORDS, (*sizes, problem.device.type, seed), strict=True))
+    values = dict(zip(_KEYWORDS, (*sizes, problem.device.type, problem.seed), strict=True))
     definition = create(**{keyword: values[keyword] for keyword in accepted})
     # The creator may return fastrnns's own ModelDef, which has the same fields.
     return ModelDef(*definition) if getattr(definition, "_fields", None) == ModelDef._fields else definition
