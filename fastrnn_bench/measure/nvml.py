@@ -1,6 +1,7 @@
 """What the NVIDIA driver reports about a GPU. NVML may refuse any one query, which then costs only its own answer."""
 
 import os
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -16,11 +17,7 @@ _THROTTLE_REASONS = {
 
 
 def driver_version() -> str:
-    try:
-        pynvml.nvmlInit()
-        return pynvml.nvmlSystemGetDriverVersion()
-    except pynvml.NVMLError:
-        return ""
+    return _ask(pynvml.nvmlSystemGetDriverVersion) or ""
 
 
 def interference_notes(device: torch.device, idle_workers: int) -> list[str]:
@@ -29,24 +26,13 @@ def interference_notes(device: torch.device, idle_workers: int) -> list[str]:
     if handles is None:
         return []
     visible, physical = handles
-    return _throttling_notes(physical) + _sharing_notes(visible, idle_workers)
-
-
-def _throttling_notes(gpu: Any) -> list[str]:
-    try:
-        reasons = pynvml.nvmlDeviceGetCurrentClocksEventReasons(gpu)
-    except pynvml.NVMLError:
-        return []
-    return [f"the GPU was throttled by {cause}" for cause, mask in _THROTTLE_REASONS.items() if reasons & mask]
-
-
-def _sharing_notes(gpu: Any, idle_workers: int) -> list[str]:
-    try:
-        processes = {process.pid for process in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)}
-    except pynvml.NVMLError:
-        return []
+    reasons = _ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, physical) or 0
+    notes = [f"the GPU was throttled by {cause}" for cause, mask in _THROTTLE_REASONS.items() if reasons & mask]
+    processes = {process.pid for process in _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, visible) or ()}
     # Inside a container the driver reports the host's process ids, so the workers are counted instead of matched by id.
-    return ["another process was using the GPU"] if len(processes - {os.getppid()}) > 1 + idle_workers else []
+    if len(processes - {os.getppid()}) > 1 + idle_workers:
+        notes.append("another process was using the GPU")
+    return notes
 
 
 @cache
@@ -57,14 +43,17 @@ def _handles(device: torch.device) -> tuple[Any, Any] | None:
     found by its UUID, because NVML and CUDA number the devices differently.
     """
     uuid = torch.cuda.get_device_properties(device).uuid
-    for prefix in ("GPU", "MIG"):
-        try:
-            pynvml.nvmlInit()
-            handle = pynvml.nvmlDeviceGetHandleByUUID(f"{prefix}-{uuid}")
-        except pynvml.NVMLError:
-            continue
-        try:
-            return handle, pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle) if prefix == "MIG" else handle
-        except pynvml.NVMLError:
-            return handle, handle
+    if gpu := _ask(pynvml.nvmlDeviceGetHandleByUUID, f"GPU-{uuid}"):
+        return gpu, gpu
+    if instance := _ask(pynvml.nvmlDeviceGetHandleByUUID, f"MIG-{uuid}"):
+        return instance, _ask(pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle, instance) or instance
     return None
+
+
+def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
+    """The answer, or None if NVML refuses."""
+    try:
+        pynvml.nvmlInit()
+        return query(*arguments)
+    except pynvml.NVMLError:
+        return None

@@ -52,7 +52,7 @@ def add_cell(cell: UserCell) -> None:
                 summary=registry.summary_of(create),
                 create=partial(create, cell),
                 unavailable=requirement,
-                origin=registry.current_origin(),
+                origin=registry.current_origin.get(),
                 cell=cell,
             )
             for suffix, (create, requirement) in _MODELS.items()

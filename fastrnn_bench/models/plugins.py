@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 
 from fastrnn_bench.errors import InputError, one_line
-from fastrnn_bench.models.registry import registering_as
+from fastrnn_bench.models.registry import current_origin
 
 
 def load_plugins(paths: Iterable[str]) -> None:
@@ -30,10 +30,13 @@ def import_file(path: str, kind: str) -> ModuleType:
     sys.path.append(str(file.parent))  # like a script, a plugin may import the files beside it
     # TorchScript and dataclasses look a definition's module up by its name.
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    origin = current_origin.set("plugin")
     try:
-        with registering_as("plugin"), redirect_stdout(sys.stderr):  # stdout is for the results
+        with redirect_stdout(sys.stderr):  # stdout is for the results
             spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
         del sys.modules[name]
         raise InputError(f"cannot load the {kind} {path}: {one_line(error)}") from error
+    finally:
+        current_origin.reset(origin)
     return module

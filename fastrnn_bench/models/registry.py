@@ -2,8 +2,7 @@
 
 import importlib
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal
@@ -45,7 +44,7 @@ class Model:
 
 
 _models: dict[str, Model] = {}
-_origin: ContextVar[Origin] = ContextVar("origin", default="caller")
+current_origin: ContextVar[Origin] = ContextVar("origin", default="caller")  # of the models being registered
 
 
 def models() -> dict[str, Model]:
@@ -107,24 +106,11 @@ def workloads(group: str) -> dict[str, Workload]:
 def add_users_model(name: str, group: str, computes: str, create: Creator, checked: bool) -> None:
     workload = workloads(group)[computes]
     workload = workload if checked else replace(workload, reference=None)
-    add(Model(name, group, workload, summary_of(create), create, origin=current_origin()))
+    add(Model(name, group, workload, summary_of(create), create, origin=current_origin.get()))
 
 
 def summary_of(create: Callable[..., ModelDef]) -> str:
     return (inspect.getdoc(create) or "").partition("\n")[0]
-
-
-def current_origin() -> Origin:
-    return _origin.get()
-
-
-@contextmanager
-def registering_as(origin: Origin) -> Iterator[None]:
-    token = _origin.set(origin)
-    try:
-        yield
-    finally:
-        _origin.reset(token)
 
 
 def build(model: Model, problem: Problem) -> ModelDef:

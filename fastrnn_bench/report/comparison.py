@@ -43,6 +43,7 @@ def comparison_page(titles: Sequence[str], compared: pd.DataFrame) -> Iterator[B
 
 def _cells(row: pd.Series) -> list[str]:
     times = [
-        wording.number(row[f"{side}_ms"]) or row[f"{side}_status"].replace("ok", "no time") for side in ("old", "new")
+        labels.format_number(row[f"{side}_ms"]) or row[f"{side}_status"].replace("ok", "no time")
+        for side in ("old", "new")
     ]
     return [labels.model_label(row), row["phase"], row["launch"], *times, wording.change(row["ratio"]), row["verdict"]]

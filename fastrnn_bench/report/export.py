@@ -70,9 +70,9 @@ def _has_range(row: pd.Series) -> bool:
 
 def _cells(row: pd.Series) -> list[str]:
     figures = [
-        wording.number(row["median_ms"]),
+        labels.format_number(row["median_ms"]),
         labels.format_speedup(row["speedup"]),
-        wording.number(row["peak_mem_mb"]),
+        labels.format_number(row["peak_mem_mb"]),
     ]
     return [labels.model_label(row), row["backend"], row["phase"], row["launch"], *figures, wording.status(row)]
 

@@ -97,8 +97,8 @@ def group_title(row: pd.Series) -> str:
 
 
 def format_number(value: float) -> str:
-    """Three significant digits, and no exponent."""
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+    """Three significant digits, and no exponent. A missing number is blank."""
+    return "" if pd.isna(value) else f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
 def format_speedup(speedup: float) -> str:

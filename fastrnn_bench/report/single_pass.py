@@ -27,11 +27,7 @@ def verification(row_key: dict[str, Any], outcome: Outcome) -> RenderableType:
     heading = _heading(row_key, _case(row_key), outcome)
     if not outcome.findings:
         return heading
-    table = plain_table()
-    for header in "check", "tensor":
-        table.add_column(header, overflow="fold")
-    for header in "rel. error", "tolerance":
-        table.add_column(header, justify="right", no_wrap=True)
+    table = plain_table(["check", "tensor"], ["rel. error", "tolerance"])
     table.add_column("status", overflow="fold")
     previous = ""
     for finding in outcome.findings:
@@ -47,10 +43,9 @@ def costliest_kernels(profile: Profiled, trace: Path, on_gpu: bool) -> Renderabl
     heading = _heading(profile.row_key, _setting(profile.row_key), profile.outcome)
     if profile.summary is None:
         return heading
-    table = plain_table()
-    table.add_column("kernel" if on_gpu else "operator", max_width=NAME_WIDTH, no_wrap=True)
-    for header in "launches" if on_gpu else "calls", "ms", "share":
-        table.add_column(header, justify="right", no_wrap=True)
+    table = plain_table(["kernel" if on_gpu else "operator"], ["launches" if on_gpu else "calls", "ms", "share"])
+    names = table.columns[0]
+    names.max_width, names.no_wrap, names.overflow = NAME_WIDTH, True, "ellipsis"
     total = sum(kernel.ms for kernel in profile.summary.kernels)
     for kernel in profile.summary.kernels[:KERNELS_SHOWN]:
         name = kernel.name.replace("void ", "").replace("at::native::", "").replace("(anonymous namespace)::", "")
@@ -68,10 +63,8 @@ def profile_overview(profiles: Sequence[Profiled], on_gpu: bool) -> RenderableTy
             settings.setdefault(_setting(row_key), []).append((summary, row_key["model"]))
     parts: list[RenderableType] = []
     for setting, models in settings.items():
-        table = plain_table()
-        table.add_column("model", overflow="fold")
-        for header in *(("launches", "GPU ms") if on_gpu else ("calls", "busy ms")), "idle ms", "idle":
-            table.add_column(header, justify="right", no_wrap=True)
+        work = ("launches", "GPU ms") if on_gpu else ("calls", "busy ms")
+        table = plain_table(["model"], [*work, "idle ms", "idle"])
         for summary, model in sorted(models, key=lambda entry: entry[0].busy_ms + entry[0].idle_ms):
             busy, idle = summary.busy_ms, summary.idle_ms
             times = labels.format_number(busy), labels.format_number(idle), f"{idle / ((busy + idle) or 1):.0%}"

@@ -1,11 +1,11 @@
 """The terminal output of a run: for each case a ranking, the other phases, and notes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
 from rich import box
 from rich.console import RenderableType
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from fastrnn_bench.report import labels
@@ -44,13 +44,9 @@ def _ranks(group: pd.DataFrame, phase: str) -> dict[str, str]:
 def _ranking(group: pd.DataFrame, phase: str, ranks: dict[str, str]) -> Table:
     launches = labels.launches_in(group)
     has_memory = group["peak_mem_mb"].notna().any()
-    table = plain_table()
-    table.add_column("#", justify="right")
-    table.add_column("model", overflow="fold")
-    table.add_column("backend", overflow="fold")
     headers = [header for launch in launches for header in (f"{launch}\nms", "×")]
-    for header in [*headers, "rel.\nerror", *["peak\nMiB"] * int(has_memory)]:
-        table.add_column(header, justify="right", no_wrap=True)
+    table = plain_table(["#", "model", "backend"], [*headers, "rel.\nerror", *["peak\nMiB"] * int(has_memory)])
+    table.columns[0].justify = "right"
 
     for model, place in ranks.items():
         rows = group[(group["model"] == model) & (group["phase"] == phase)]
@@ -63,7 +59,7 @@ def _ranking(group: pd.DataFrame, phase: str, ranks: dict[str, str]) -> Table:
         error, memory = rows["rel_error"].max(), rows["peak_mem_mb"].max()
         cells.append(Text("unchecked" if labels.unchecked(rows) else "" if pd.isna(error) else f"{error:.1e}"))
         if has_memory:
-            cells.append(Text("" if pd.isna(memory) else labels.format_number(memory)))
+            cells.append(Text(labels.format_number(memory)))
         if place == "1":  # the models of another baseline begin here
             table.add_section()
         table.add_row(*cells, style="bold" if place == "1" else None)
@@ -72,10 +68,7 @@ def _ranking(group: pd.DataFrame, phase: str, ranks: dict[str, str]) -> Table:
 
 def _other_phases(group: pd.DataFrame, phases: list[str], models: list[str]) -> Table:
     columns = [(phase, launch) for phase in phases for launch in labels.launches_in(group)]
-    table = plain_table()
-    table.add_column("model", overflow="fold")
-    for phase, launch in columns:
-        table.add_column(f"{phase}\n{launch}", justify="right", no_wrap=True)
+    table = plain_table(["model"], [f"{phase}\n{launch}" for phase, launch in columns])
     for model in models:
         rows = group[group["model"] == model]
         if (rows["status"] == "ok").any():
@@ -93,8 +86,11 @@ def _notes(group: pd.DataFrame) -> Iterator[Text]:
         yield Text(f"{row['model']} ({status}{share}): {row['message']}", style=status_style(row["status"]))
 
 
-def plain_table() -> Table:
-    return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0)
+def plain_table(texts: Sequence[str], numbers: Sequence[str]) -> Table:
+    """The arguments are the headers of its columns of text, and then of numbers."""
+    columns = [Column(header, overflow="fold") for header in texts]
+    columns += [Column(header, justify="right", no_wrap=True) for header in numbers]
+    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0)
 
 
 def _time(row: pd.DataFrame) -> Text:

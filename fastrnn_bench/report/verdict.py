@@ -71,6 +71,6 @@ def _shift(row: pd.Series) -> Iterator[str]:
 
 def _cells(row: pd.Series) -> list[str]:
     verdict = row["verdict"] + " (warning)" * bool(row["warn_only"] and row["verdict"] in FAILING)
-    times = [wording.number(row[name]) * pd.notna(row["time_ms"]) for name in ("time_ms", "level_ms", "limit_ms")]
+    times = [labels.format_number(row[name]) * pd.notna(row["time_ms"]) for name in ("time_ms", "level_ms", "limit_ms")]
     change = wording.change(row["time_ms"] / row["level_ms"])
     return [verdict, labels.model_label(row), row["phase"], row["launch"], *times, change]

@@ -20,14 +20,10 @@ def models(rows: pd.DataFrame) -> str:
     return names(rows["model"])
 
 
-def number(value: float) -> str:
-    return "" if pd.isna(value) else labels.format_number(value)
-
-
 def large_number(value: float) -> str:
     """In thousands or millions, as in 9.05M."""
     scale, suffix = (1e6, "M") if value >= 1e6 else (1e3, "k") if value >= 1e3 else (1, "")
-    return number(value / scale) + suffix
+    return labels.format_number(value / scale) + suffix
 
 
 def change(ratio: float) -> str:
@@ -59,7 +55,7 @@ def detail(row: pd.Series) -> str:
     """What a row of the timeline has to say for its verdict, beyond its time."""
     match row["verdict"]:
         case "more memory":
-            return f"from {number(row['level_mb'])} to {number(row['peak_mem_mb'])} MiB"
+            return f"from {labels.format_number(row['level_mb'])} to {labels.format_number(row['peak_mem_mb'])} MiB"
         case "broken" if pd.notna(row["time_ms"]):
             peak = row["peak_mem_mb"]
             return "ok, but its peak memory is " + ("missing" if pd.isna(peak) else f"{peak:g} MiB")

@@ -77,6 +77,6 @@ def _numbers(cells: pd.Series, kind: Any) -> pd.Series:
 
 def _require(valid: pd.Series, cells: pd.Series, expected: str) -> None:
     if not valid.all():
-        first = valid.argmin()
+        first = int(valid.argmin())
         path, line = cells.index[first]
         raise InputError(f"{path}, line {line}: {cells.name} is {cells.iloc[first]!r}, but should be {expected}")

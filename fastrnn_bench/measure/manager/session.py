@@ -58,8 +58,7 @@ def resumed_run(flags: Options, config: Config | None) -> Iterator[tuple[Plan, R
         recorded = parse_config(description["options"])
         plan = make_plan(given.only(CHANGEABLE_ON_RESUME), recorded)
         if config or given.explicit - {"out", *CHANGEABLE_ON_RESUME}:
-            old, new = _fixed_options(plan), _fixed_options(make_plan(flags, config))
-            _require_same(old, new, old | new, path)
+            require_same_options(_as_config(plan), _as_config(make_plan(flags, config)), path)
         _require_same(description["machine"], describe_machine(plan.device), MACHINE_COLUMNS, path)
         if description["commit"] and (commit := current_commit()):
             _require_same(description, {"commit": commit}, ["commit"], path)
@@ -81,15 +80,21 @@ def _as_config(plan: Plan) -> dict[str, Any]:
     return {"device": str(plan.device), **plugins, "case": cases}
 
 
-def _fixed_options(plan: Plan) -> dict[str, Any]:
+def require_same_options(recorded: dict[str, Any], asked: dict[str, Any], path: Path) -> None:
+    """Both are in the form that run.json has."""
+    old, new = _fixed_options(recorded), _fixed_options(asked)
+    _require_same(old, new, old | new, path)
+
+
+def _fixed_options(config: dict[str, Any]) -> dict[str, Any]:
     """The options that a resumed run must keep, under the names that an error shows."""
     options = {
-        f"{key} of {name}" if name else key: value
-        for name, case in plan.cases.items()
-        for key, value in case.as_table().items()
-        if key != "timeout"
+        f"{key} of {case['name']}" if case["name"] else key: value
+        for case in config["case"]
+        for key, value in case.items()
+        if key not in ("name", "timeout")
     }
-    return {"device": str(plan.device), **options}
+    return {"device": config["device"], **options}
 
 
 def _require_same(old: dict[str, Any], new: dict[str, Any], names: Iterable[str], path: Path) -> None:

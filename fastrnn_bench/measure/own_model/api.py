@@ -12,11 +12,12 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fastrnn_bench.errors import InputError, one_line
 from fastrnn_bench.measure.own_model.check import check
-from fastrnn_bench.measure.own_model.iteration import ModelCall, copy_of, tensors_in
+from fastrnn_bench.measure.own_model.iteration import ModelCall, copy_of
 from fastrnn_bench.measure.own_model.layers import Layer, Replay, describe, find_layers
 from fastrnn_bench.measure.own_model.timing import time_both
+from fastrnn_bench.measure.planning.options import uses_triton_interpreter
+from fastrnn_bench.measure.worker.harness import tensors_in
 from fastrnn_bench.results.own_model import PHASE_COLUMNS, PHASE_PREFIXES, TOTAL
-from fastrnn_kernels._compat.triton import INTERPRETED
 
 Rows = dict[str, dict[str, Any]]  # by the name of the layer
 
@@ -102,7 +103,7 @@ def _measure_layer(layer: Layer, whole: ModelCall) -> dict[str, Any]:
 
 def _times(call: ModelCall) -> dict[str, Any]:
     """A time from Triton's interpreter would say nothing."""
-    return {} if INTERPRETED else time_both(call)
+    return {} if uses_triton_interpreter() else time_both(call)
 
 
 def _summary(rows: Rows) -> dict[str, str]:
@@ -113,7 +114,7 @@ def _summary(rows: Rows) -> dict[str, str]:
     elif not any(backend.startswith("triton") for backend in backends):
         reason = f"no kernel ran: {called[0]['reason']}"
     else:
-        reason = "the kernels ran in Triton's interpreter, so nothing was timed" * INTERPRETED
+        reason = "the kernels ran in Triton's interpreter, so nothing was timed" * uses_triton_interpreter()
     return {"backend": "+".join(backends), "reason": reason}
 
 

@@ -1,9 +1,8 @@
 """Runs iterations of a user's model. It works on copies, so the user's own objects never change."""
 
 import copy
-import dataclasses
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from fastrnn_bench.measure.worker.harness import tensors_in
 
 Value = TypeVar("Value")
 
@@ -61,19 +62,6 @@ class Iteration:
             values = torch.randn(output.shape, generator=generator, device=output.device)
             self._output_gradients[key] = values.to(output.dtype)
         return self._output_gradients[key]
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    """The tensors in nested tuples, lists, mappings and dataclasses."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping):
-        yield from tensors_in(list(value.values()))
-    elif dataclasses.is_dataclass(value):
-        yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
-    elif isinstance(value, tuple | list):
-        for item in value:
-            yield from tensors_in(item)
 
 
 def copy_of(value: Value) -> Value:

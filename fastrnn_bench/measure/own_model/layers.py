@@ -1,6 +1,8 @@
 """Finds a model's recurrent layers, and records the calls that they get, so that each can be run without the model."""
 
 import os
+import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -11,8 +13,8 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.nn.utils.rnn import PackedSequence
 
 import fastrnn_kernels
-from fastrnn_bench.measure.own_model.iteration import Iteration, ModelCall, copy_of, seeded, tensors_in
-from fastrnn_kernels.nn.convert import why_not_convertible
+from fastrnn_bench.measure.own_model.iteration import Iteration, ModelCall, copy_of, seeded
+from fastrnn_bench.measure.worker.harness import tensors_in
 
 UNCHANGED = "unchanged"  # the backend of a layer that `convert` leaves as it is
 
@@ -67,11 +69,7 @@ class Layer(NamedTuple):
 def find_layers(call: ModelCall) -> tuple[list[Layer], bool]:
     """Runs one iteration. Returns the recurrent layers, and whether any output of the model has a gradient."""
     iteration = Iteration(call, fastrnn_kernels.revert)
-    layers = [
-        Layer(name, module, [])
-        for name, module in iteration.model.named_modules()
-        if isinstance(module, nn.RNNBase) or why_not_convertible(module)
-    ]
+    layers = [Layer(name, module, []) for name, module in iteration.model.named_modules() if _is_recurrent(module)]
     hooks = [_record_calls(layer) for layer in layers if isinstance(layer.module, nn.RNNBase | nn.RNNCellBase)]
     with seeded(call.device):
         iteration.clear()
@@ -80,6 +78,20 @@ def find_layers(call: ModelCall) -> tuple[list[Layer], bool]:
     for hook in hooks:
         hook.remove()
     return layers, differentiable
+
+
+def _is_recurrent(module: nn.Module) -> bool:
+    """A layer that TorchScript has compiled has lost its class, but `convert` still warns about it."""
+    is_leaf = next(module.children(), None) is None
+    return isinstance(module, nn.RNNBase | nn.RNNCellBase) or (is_leaf and bool(_convert(module)[1]))
+
+
+def _convert(layer: nn.Module) -> tuple[Any, str]:
+    """The layer after `convert` and, if that leaves it unchanged, the reason that its warning gives."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        converted = fastrnn_kernels.convert(layer)
+    found = re.search(r" unchanged: (.*)\.$", str(caught[0].message)) if caught and converted is layer else None
+    return converted, found[1] if found else ""
 
 
 def _record_calls(layer: Layer) -> Any:
@@ -94,7 +106,7 @@ def describe(layer: Layer) -> dict[str, Any]:
     """The layer's sizes at its largest call, and the backend that runs it after `convert`."""
     module = layer.module
     row = {"module": type_before_parametrizations(module).__name__, "calls": len(layer.calls)}
-    reason = why_not_convertible(module)
+    converted, reason = _convert(module)
     if not layer.calls:
         return row | {"backend": UNCHANGED if reason else "", "reason": reason or "the model did not call it"}
 
@@ -107,7 +119,6 @@ def describe(layer: Layer) -> dict[str, Any]:
     if reason:
         return row | {"backend": UNCHANGED, "reason": reason}
 
-    converted: Any = fastrnn_kernels.convert(module)
     routes = []
     for args, kwargs, settings in largest, *layer.calls:
         with settings.applied():

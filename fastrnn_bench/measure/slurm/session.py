@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fastrnn_bench.errors import InputError
-from fastrnn_bench.measure.manager.session import new_run
+from fastrnn_bench.measure.manager.session import new_run, require_same_options
 from fastrnn_bench.measure.planning.config import Config, combined_options, parse_config
 from fastrnn_bench.measure.planning.options import CHANGEABLE_ON_RESUME, Options
 from fastrnn_bench.measure.planning.plan import Plan
@@ -41,7 +41,8 @@ def open_slurm_run(
         device = recorded["options"]["device"]
         plan, draft = _draft(overrides, parse_config(recorded["options"]), device, command)
         if config or given.explicit - {"out", *CHANGEABLE_ON_RESUME}:
-            _require_same_work(draft, _draft(flags, config, given.device or device, command)[1], given.out)
+            _, asked = _draft(flags, config, given.device or device, command)
+            require_same_options(draft.description["options"], asked.description["options"], Path(str(given.out)))
     else:
         plan, draft = _draft(flags, config, given.device or ("cuda" if queue.has_gpus else "cpu"), command)
 
@@ -70,12 +71,3 @@ def _draft(flags: Options, config: Config | None, device: str, command: str) -> 
     ):
         folder.description["options"]["device"] = device.partition(":")[0]  # a job sees one GPU
         return plan, folder
-
-
-def _require_same_work(recorded: RunFolder, asked: RunFolder, out: str | None) -> None:
-    old, new = (
-        (options["device"], [case | {"timeout": None} for case in options["case"]])
-        for options in (recorded.description["options"], asked.description["options"])
-    )
-    if old != new:
-        raise InputError(f"cannot resume {out}: the options are not those in its {RUN}. Leave them out.")

@@ -1,6 +1,7 @@
 """Wraps a `ModelDef` so that the parts of an iteration can be called one by one, at the case's precision."""
 
-from collections.abc import Iterator, Sequence
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -55,10 +56,14 @@ class ModelHarness:
         return result
 
 
-def tensors_in(result: Any) -> Iterator[Tensor]:
-    """Flattens nested lists and tuples into their tensors."""
-    if isinstance(result, Tensor):
-        yield result
-    elif isinstance(result, list | tuple):
-        for item in result:
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """The tensors in nested tuples, lists, mappings and dataclasses."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from tensors_in(list(value.values()))
+    elif dataclasses.is_dataclass(value):
+        yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
+    elif isinstance(value, tuple | list):
+        for item in value:
             yield from tensors_in(item)

@@ -27,7 +27,6 @@ class Launcher:
         self._harness, self._task, self._annotate = harness, task, annotate
         self._timer = make_timer(harness.device)
         self._optimiser = Optimiser(harness) if task.phase == "step" else None
-        self._prepare()
 
     def __call__(self) -> float:
         """Runs one iteration, keeps its result, and returns the time of its phase."""
@@ -37,21 +36,15 @@ class Launcher:
             self._optimiser.restore()
         return time_ms
 
-    def _prepare(self) -> None:
-        raise NotImplementedError
-
     def _iterate(self) -> None:
         raise NotImplementedError
 
 
 class EagerLauncher(Launcher):
-    def _prepare(self) -> None:
-        self._forward_timer = nullcontext() if self._task.phase == "backward" else self._timer
-
     def _iterate(self) -> None:
         self.result = None
         self._harness.clear_gradients()
-        with self._annotate("forward"), self._forward_timer:
+        with self._annotate("forward"), nullcontext() if self._task.phase == "backward" else self._timer:
             self.result = self._harness.forward()
         if self._task.backward:
             args = self._harness.backward_setup(self.result)
@@ -70,8 +63,8 @@ class GraphLauncher(Launcher):
     operation on the stream of its forward, and cuBLAS allocates a workspace for each stream that it sees.
     """
 
-    def _prepare(self) -> None:
-        harness = self._harness
+    def __init__(self, harness: ModelHarness, task: Task, annotate: Annotate = nullcontext) -> None:
+        super().__init__(harness, task, annotate)
         self._graphs: list[tuple[str, torch.cuda.CUDAGraph]] = []
         harness.iterate(self._task.backward)  # torch may have dropped cuBLAS's workspaces with an earlier graph
         harness.clear_gradients()

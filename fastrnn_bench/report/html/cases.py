@@ -141,7 +141,7 @@ def _details(rows: pd.DataFrame) -> TextTable:
         [
             *(labels.model_label(row), row["precision"]),
             wording.large_number(row["tokens_per_s"]),
-            *(wording.number(row[name]) for name in ("us_per_step", "tflops", "peak_mem_mb")),
+            *(labels.format_number(row[name]) for name in ("us_per_step", "tflops", "peak_mem_mb")),
             *("unchecked" if pd.isna(row["rel_error"]) else f"{row['rel_error']:.1e}", row["backend"]),
         ]
         for _, row in rows[rows["time_ms"].notna()].iterrows()

@@ -52,7 +52,7 @@ def _trend(nights: pd.DataFrame, about: pd.Series) -> Trend:
     return Trend(
         title=f"{labels.model_label(about)}, {about['phase']}, {about['launch']}",
         failing=last["verdict"] in FAILING,
-        latest=f"{wording.number(last['time_ms'])} ms" if pd.notna(last["time_ms"]) else last["verdict"],
+        latest=f"{labels.format_number(last['time_ms'])} ms" if pd.notna(last["time_ms"]) else last["verdict"],
         times=_points(x, y),
         limits=_points(x, limit),
         marks=[Mark(row["x"], row["y"], row["verdict"], _about(row)) for _, row in marked.iterrows()],

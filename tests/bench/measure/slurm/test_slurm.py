@@ -99,7 +99,7 @@ def test_an_interrupted_run_cancels_its_jobs_keeps_their_rows_and_resumes_with_t
 
     queue.start, queue.unfinished = usual
     assert "already holds a run" in bench(*SWEEP, "--slurm", "a").stderr
-    assert "the options are not those" in bench(*SWEEP, "--resume", "--seed", 1).stderr
+    assert "its seed is 0, not 1" in bench(*SWEEP, "--resume", "--seed", 1).stderr
     assert bench(*SWEEP, "--resume", "--slurm", "b", "--timeout", 9).status == 0
     assert queue.submitted[2:] == [("b", queue.submitted[1][1], False)]
     assert list(fb.load_results("run")["rounds"]) == [3] * 4
