@@ -7,6 +7,7 @@ import re
 from importlib import import_module
 
 import click
+import torch
 
 PUBLIC_MODULES = ("fastrnn_bench", "fastrnn_bench.factory", "fastrnn_kernels")
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
@@ -25,6 +26,8 @@ def signatures():
                 found[f"{module.__name__}.{name}.forward"] = parameters(value.forward)
             if dataclasses.is_dataclass(value):
                 found |= {f"{module.__name__}.{name}.{field.name}": [] for field in dataclasses.fields(value)}
+    del found["fastrnn_bench.Problem"]  # a creator is given one, and never makes one
+    found["fastrnn_kernels.Scan.triton_source"] = parameters(import_module("fastrnn_kernels").Scan.triton_source)
     return found
 
 
@@ -93,6 +96,7 @@ def columns(run):
         "load_results": fb.load_results(run),
         "load_samples": fb.load_samples(run),
         "compare": fb.compare(run, run),
+        "benchmark_model": fb.benchmark_model(torch.nn.GRU(2, 2), (torch.ones(2, 1, 2),)),
     }
     return {name: {column: dtype.kind for column, dtype in frame.dtypes.items()} for name, frame in frames.items()}
 
@@ -100,6 +104,16 @@ def columns(run):
 def listed_names(listing):
     """The models and presets in the output of `bench list`: the first word of each indented line."""
     return sorted(set(re.findall(r"^  ([a-z][\w-]*)  ", listing, re.MULTILINE)))
+
+
+def flags_in(text):
+    return sorted(set(re.findall(r"--[a-zA-Z][\w-]*", text)))
+
+
+def documented(names, docs):
+    """The entries of a dict whose name, after its last dot, is a word of the user docs. Arguments have no name."""
+    words = {*re.findall(r"\w+", docs), *flags_in(docs), "argument 1", "argument 2"}
+    return {name: entry for name, entry in names.items() if name.rpartition(".")[2] in words}
 
 
 def compact_json(description):

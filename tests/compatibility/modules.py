@@ -10,6 +10,11 @@ import fastrnn_kernels as fk
 
 T, B, I, H = 3, 2, 3, 4
 
+
+class UsersGRU(nn.GRU):
+    """A user's subclass. Pickles name it, so it keeps its name and its module."""
+
+
 BUILDERS = {
     "LSTM": partial(fk.LSTM, I, H, 2, bidirectional=True, forget_bias=1.0),
     "LSTM with proj_size": partial(fk.LSTM, I, H, proj_size=2),
@@ -27,6 +32,10 @@ BUILDERS = {
     "converted RNN, inside a model": lambda: fk.convert(nn.Sequential(nn.Linear(I, I), nn.RNN(I, H))),
     "parametrized LSTM": lambda: weight_norm(fk.LSTM(I, H), "weight_hh_l0"),
     "parametrized and converted GRU": lambda: fk.convert(weight_norm(nn.GRU(I, H), "weight_hh_l0")),
+    "converted LSTM with an engine": lambda: fk.convert(nn.LSTM(I, H, 2, proj_size=2), engine="torch"),
+    "converted subclass": lambda: fk.convert(UsersGRU(I, H)),
+    "Scan": lambda: fk.Scan(nn.GRUCell(I, H)),
+    "Scan with options": lambda: fk.Scan(nn.RNNCell(I, H), batch_first=True, reverse=True, engine="torch"),
 }
 
 # The checkpoints that `export_weights` writes, with the module that each is taken from.
@@ -41,6 +50,10 @@ LAYOUTS = {
 def results(module, x):
     """The output, the final states and the input's gradient, in eval mode."""
     x = x.clone().requires_grad_()
-    y, state = module.eval()(x)
+    module.eval()
+    if isinstance(module, fk.Scan):
+        y, state = module(x, x.new_ones(T if module.batch_first else B, H))
+    else:
+        y, state = module(x)
     (gradient,) = torch.autograd.grad(y.square().sum(), x)
     return [tensor.detach().cpu() for tensor in (y, *(state if isinstance(state, tuple) else [state]), gradient)]

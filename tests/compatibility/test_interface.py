@@ -1,4 +1,4 @@
-"""A program written against a release keeps working."""
+"""A program that follows the user docs of a release keeps working."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,14 @@ from pathlib import Path
 import pytest
 
 from tests.compatibility import interface
+from tests.compatibility.conftest import RELEASES
+
+
+@pytest.fixture(
+    params=[folder for folder in RELEASES if (folder / "interface.json").exists()], ids=lambda folder: folder.name
+)
+def release(request):
+    return request.param
 
 
 @pytest.fixture
@@ -18,12 +26,16 @@ def breaks(old, new, find):
     return gone + [f"{name}: {fault}" for name in old if name in new for fault in find(old[name], new[name])]
 
 
-def test_every_public_name_takes_the_calls_that_it_took(released):
+def test_every_documented_name_takes_the_calls_that_it_took(released):
     assert breaks(released["signatures"], interface.signatures(), interface.signature_breaks) == []
 
 
 def test_every_command_takes_the_flags_that_it_took(released):
     assert breaks(released["commands"], interface.commands(), interface.command_breaks) == []
+
+
+def test_the_replacement_of_fastrnns_takes_the_flags_that_it_took(released, bench):
+    assert set(released["flags of fastrnns"]) <= set(interface.flags_in(bench("fastrnns", "--help").stdout))
 
 
 def test_every_model_and_preset_is_still_listed(released, bench):

@@ -39,6 +39,9 @@ def test_every_cell_of_a_run_loads(load, file):
             value = row[name]
             if isinstance(value, bool | str):
                 assert str(value) == text, name
+            elif text and name in ("tokens_per_s", "us_per_step", "tflops"):
+                # These are computed again from the stored time. It and they were each rounded to six digits.
+                assert value == pytest.approx(float(text), rel=2e-5), name
             elif text:
                 assert value == (pd.Timestamp(text) if name == "timestamp" else float(text)), name
             else:
@@ -57,6 +60,14 @@ def test_a_history_and_its_acceptance_decide_the_gate(bench):
     shutil.rmtree("history/accepted")
     failed = bench(*gate)
     assert failed.status == 1 and "slower" in failed.stdout
+
+
+def test_rules_decide_what_only_warns(bench):
+    if not Path("rules.toml").exists():
+        pytest.skip("this release had no rules")
+    shutil.rmtree("history/accepted")
+    warned = bench("gate", "history/night5", "--history", "history", "--rules", "rules.toml")
+    assert warned.status == 0 and "PASS, with a warning" in warned.stdout
 
 
 def test_a_config_and_its_plugin_plan_the_same_run_and_its_recorded_options_resume(bench):

@@ -4,18 +4,19 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
-import interface
-import modules
 import torch
 from torch.nn.utils.parametrize import is_parametrized
 
 import fastrnn_bench as fb
 import fastrnn_kernels as fk
+from tests.compatibility import interface, modules
 
 NIGHT = "--config config.toml --models mine --hidden-size 6 --no-bidirectional --layers 1 --phase inference"
 DELAYS_MS = 40, 40, 40, 120, 120  # the fourth night's regression is accepted
+DEVELOPER_PAGES = "architecture", "compiler", "internals", "kernels"
 
 
 def bench(arguments, delay_ms=0):
@@ -30,17 +31,20 @@ def write_runs():
         bench(f"run {NIGHT} --out history/night{night}", delay_ms)
         if night == 4:
             bench("gate history/night4 --history history --threshold 50% --confirm --accept intended", delay_ms)
-    bench("gate history/night5 --history history --threshold 50%")
+    bench("gate history/night5 --history history --rules rules.toml")
     for unneeded in (*Path().rglob("*.png"), *Path("history").rglob("samples.csv")):
         unneeded.unlink()
 
 
 def write_interface():
-    listed = bench("list")
+    root = Path(fb.__file__).parents[1]
+    pages = [root / "README.md", *(page for page in root.glob("docs/*.md") if page.stem not in DEVELOPER_PAGES)]
+    documented = partial(interface.documented, docs="\n".join(page.read_text() for page in pages))
     description = {
-        "signatures": interface.signatures(),
-        "commands": interface.commands(),
-        "models and presets": interface.listed_names(listed),
+        "signatures": documented(interface.signatures()),
+        "commands": {name: documented(flags) for name, flags in documented(interface.commands()).items()},
+        "flags of fastrnns": interface.flags_in(bench("fastrnns --help")),
+        "models and presets": interface.listed_names(bench("list")),
         "columns": interface.columns(Path("run")),
     }
     Path("interface.json").write_text(interface.compact_json(description))
