@@ -3,6 +3,7 @@
 from .nn.convert import convert, revert
 from .nn.modules import GRU, LSTM, RNN, IndRNN, LayerNormGRU, LayerNormIndRNN, LayerNormLSTM
 from .nn.recurrent import explain
+from .nn.route import record_routes
 from .nn.scan import Scan, scan
 from .nn.weight_layouts import export_weights, load_weights
 
@@ -21,6 +22,7 @@ __all__ = [
     "explain",
     "export_weights",
     "load_weights",
+    "record_routes",
     "revert",
     "scan",
 ]

@@ -48,7 +48,8 @@ def build(name, I, H, device, precision="fp32", recurrent_gain=0.1, **options):
 
 def problem_of(name, H, precision, directions=1):
     module = MODULES[name](1, H, bidirectional=directions == 2, device="meta")
-    return Problem(layer_cell(module._layer_config(), module._weights("_l0"), DTYPES[precision]).cell, precision)
+    gains = module._gains + ("gain_c",) * (module.cell_norm is not None)
+    return Problem(layer_cell(module._layer_config(), H, 0, gains, DTYPES[precision]).cell, precision)
 
 
 def run_python(program, *args, **environment):

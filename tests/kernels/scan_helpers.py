@@ -9,26 +9,26 @@ import torch
 import fastrnn_kernels as fk
 from fastrnn_kernels.compiler import interpreter, ir
 from fastrnn_kernels.compiler.frontend import trees
-from fastrnn_kernels.nn import fusion, scan_route
-from fastrnn_kernels.ops import steps
+from fastrnn_kernels.executor import function
+from fastrnn_kernels.nn import route, scan_route
 from tests.kernels.helpers import EPSILONS, assert_close, error
 
 
 @contextmanager
 def interpreted_ir():
     """The IR's interpreter takes the kernels' place, on any device and in any dtype. Yields the steps that it ran."""
-    ran = []
+    ran, run_steps = [], interpreter.run_steps
 
-    def run_steps(step, inputs, params, weights, states, **options):
+    def checked(step, inputs, params, weights, states, **options):
         assert_keeps_the_rules(step, inputs, params, weights, states, options["T"])
         ran.append(step)
-        return interpreter.run_steps(step, inputs, params, weights, states, **options)
+        return run_steps(step, inputs, params, weights, states, **options)
 
-    back_end = {"run_steps": run_steps, "explain_steps": lambda *_: ("triton", "")}
     with (
-        mock.patch.multiple(steps, **back_end),
-        mock.patch.multiple(scan_route, obstacle=lambda device, dtype: "", _fusions={}),
-        mock.patch.object(fusion, "obstacle", lambda device, dtype: ""),
+        mock.patch.object(interpreter, "run_steps", checked),
+        mock.patch.object(function, "run_chain", lambda chain, plan, *call: interpreter.run_chain(chain, *call)),
+        mock.patch.multiple(route, obstacle=lambda *_: "", plan_route=lambda *_: (route.TRACED, None)),
+        mock.patch.object(scan_route, "_fusions", {}),
     ):
         yield ran
 

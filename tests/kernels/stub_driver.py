@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from fastrnn_kernels.gpu import Gpu
-from fastrnn_kernels.nn import fusion, route, scan_route
+from fastrnn_kernels.nn import route
 from fastrnn_kernels.planning import planner
 from fastrnn_kernels.runtime import launch, prepared
 from fastrnn_kernels.sizes import KB, MB
@@ -58,8 +58,7 @@ def pretend(gpu, precision, monkeypatch):
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(launch, "_kernels", {})
     prepared.prepare.cache_clear()
-    for router in fusion, route, scan_route:
-        monkeypatch.setattr(router, "obstacle", lambda *args: "")
+    monkeypatch.setattr(route, "obstacle", lambda *args: "")
     monkeypatch.setattr(planner, "precision", lambda *args, **options: precision)
     monkeypatch.setattr(planner, "plan", lambda problem, T, B, device: planner.plan_for(problem, T, B, gpu))
     return driver

@@ -1,6 +1,6 @@
 """Private and version-dependent names of autograd, and of the transforms and tracers that are built on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -38,6 +38,21 @@ def is_batched(tensor: Tensor) -> bool:
     except (NotImplementedError, RuntimeError):
         return True
     return False
+
+
+def copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A copy of each, all made in one launch where torch can."""
+    if not hasattr(torch, "_foreach_copy_"):
+        return [tensor.clone() for tensor in tensors]
+    targets = [torch.empty_like(tensor) for tensor in tensors]
+    torch._foreach_copy_(targets, list(tensors))
+    return targets
+
+
+def not_a_view(tensor: Tensor) -> Tensor:
+    """The contiguous tensor, which autograd then treats as the owner of its memory. Nothing else may use that."""
+    unsafe_view = find(torch, "ops.aten._unsafe_view", lambda tensor, shape: tensor.clone())
+    return tensor if getattr(tensor, "_base", tensor) is None else unsafe_view(tensor, tensor.shape)
 
 
 def release_saved_tensors(ctx: Any) -> None:

@@ -4,13 +4,36 @@ import functools
 import importlib.util
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from .lookup import find
 
-_DYNAMO_BUILDER = "torch._dynamo.variables.builder"
+_DYNAMO = "torch._dynamo"
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _once_dynamo_is_imported(then: Callable[[Any], object]) -> None:
+    """Importing Dynamo takes seconds, which a program that never compiles should not pay."""
+    if _DYNAMO in sys.modules:
+        then(sys.modules[_DYNAMO])
+    else:
+        sys.meta_path.insert(0, _AfterImport(_DYNAMO, then))
+
+
+def allow_in_graph(function: Function) -> Function:
+    """torch.compiler's decorator of that name, without the import of Dynamo."""
+    _once_dynamo_is_imported(lambda dynamo: dynamo.allow_in_graph(function))
+    return function
+
+
+def may_break_graph() -> bool:
+    """Whether the torch.compile that is tracing this call surely allows a graph break."""
+    tracer = find(torch, "_dynamo.symbolic_convert.InstructionTranslator.current_tx", lambda: None)()
+    return not (find(tracer, "one_graph", True) or find(tracer, "error_on_graph_break", False))
 
 
 def let_dynamo_trace(ours: type) -> None:
@@ -20,7 +43,8 @@ def let_dynamo_trace(ours: type) -> None:
     So it is switched on only while Dynamo takes in one of ours. If Dynamo changes, ours cause a graph break instead.
     """
 
-    def patch(builder: Any) -> None:
+    def patch(dynamo: Any) -> None:
+        builder = find(dynamo, "variables.builder")
         wrap_module, config = find(builder, "VariableBuilder.wrap_module"), find(builder, "config")
         if wrap_module is None or not hasattr(config, "allow_rnn"):
             return
@@ -32,16 +56,13 @@ def let_dynamo_trace(ours: type) -> None:
 
         builder.VariableBuilder.wrap_module = wrap_ours_too
 
-    if _DYNAMO_BUILDER in sys.modules:
-        patch(sys.modules[_DYNAMO_BUILDER])
-    else:  # importing Dynamo takes seconds, which a program that never compiles should not pay
-        sys.meta_path.insert(0, _AfterImport(_DYNAMO_BUILDER, patch))
+    _once_dynamo_is_imported(patch)
 
 
 class _AfterImport:
     """An import hook that calls `then` on one module, as soon as that has been imported."""
 
-    def __init__(self, name: str, then: Callable[[Any], None]) -> None:
+    def __init__(self, name: str, then: Callable[[Any], object]) -> None:
         self.name, self.then = name, then
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
@@ -61,6 +82,9 @@ class _AfterImport:
         module.__loader__ = module.__spec__.loader = self.loader
         self.loader.exec_module(module)
         self.then(module)
+
+
+_once_dynamo_is_imported(lambda dynamo: dynamo.assume_constant_result(may_break_graph))
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

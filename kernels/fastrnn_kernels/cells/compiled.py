@@ -15,26 +15,14 @@ from .steps import CELLS, step
 class LayerCell(NamedTuple):
     """The cell's inputs are wx without its bias, and then the zoneout mask. Its outputs are h, and then c."""
 
+    step: ir.Step
     cell: Cell
     params: tuple[str, ...]  # names of `Weights`. A bias that is None counts as zeros
     matrices: tuple[str, ...]
 
 
-def layer_cell(config: LayerConfig, weights: Weights, dtype: torch.dtype) -> LayerCell:
-    H = int(weights.weight_ih.shape[0]) // CELLS[config.cell].gates
-    proj_size = 0 if weights.weight_hr is None else int(weights.weight_hr.shape[0])
-    return _compile(config, H, proj_size, weights.gain_hh is not None, weights.gain_c is not None, dtype)
-
-
-def with_names(cell: Cell, config: LayerConfig, weights: Weights) -> LayerCell:
-    """The `LayerCell` that a compiled cell came from. It asks only which weights are present, and not their shapes."""
-    H, proj_size = cell.states.items[-1].width, 0 if weights.weight_hr is None else cell.states.items[0].width
-    norms = weights.gain_hh is not None, weights.gain_c is not None
-    return _compile(config, H, proj_size, *norms, cell.signature.dtype)
-
-
 @functools.cache
-def _compile(config: LayerConfig, H: int, proj_size: int, norm_rh: bool, norm_c: bool, dtype: torch.dtype) -> LayerCell:
+def layer_cell(config: LayerConfig, H: int, proj_size: int, gains: tuple[str, ...], dtype: torch.dtype) -> LayerCell:
     builtin, h_width = CELLS[config.cell], proj_size or H
     gates, units = ir.Param(H, builtin.gates), ir.Param(H)
     params, matrices = {"bias_ih": gates, "bias_hh": gates}, {}
@@ -44,9 +32,9 @@ def _compile(config: LayerConfig, H: int, proj_size: int, norm_rh: bool, norm_c:
         matrices["weight_hh"] = ir.Weight(h_width, H, builtin.gates)
     if proj_size:
         matrices["weight_hr"] = ir.Weight(H, proj_size, 1)
-    if norm_rh:
+    if "gain_hh" in gains:
         params["gain_hh"] = gates
-    if norm_c:
+    if "gain_c" in gains:
         params |= {"gain_c": units, "bias_c": units}
     inputs = [ir.Input(H, builtin.gates)] + [ir.Input(h_width, is_bool=True)] * config.has_zoneout_mask
 
@@ -70,9 +58,9 @@ def _compile(config: LayerConfig, H: int, proj_size: int, norm_rh: bool, norm_c:
         input_needs_grad=tuple(not spec.is_bool for spec in inputs),
         param_needs_grad=(True,) * len(params),
         directions=config.directions,
-        owns_inputs=True,
+        projected=(0,),
         reloads_operands=True,
         is_users=False,
     )
     traced_step = ir.Step(tuple(inputs), tuple(params.values()), tuple(matrices.values()), new_states, outputs)
-    return LayerCell(compile_cell(traced_step, signature), tuple(params), tuple(matrices))
+    return LayerCell(traced_step, compile_cell(traced_step, signature), tuple(params), tuple(matrices))

@@ -1,6 +1,6 @@
-"""Runs a step of the IR over a sequence as a loop in torch, which autograd can differentiate any number of times.
+"""Runs a chain as a loop in torch, which autograd can differentiate any number of times.
 
-It defines what the kernels compute, and gives their second derivatives. Unlike them it takes float64.
+It defines what the executor and the kernels compute, and gives their second derivatives. Unlike them it takes float64.
 """
 
 from __future__ import annotations
@@ -11,9 +11,57 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from . import ir
 from .ir import Node
+from .program import Chain, Projection, Recurrence, Tensors
+
+
+def run_chain(chain: Chain, T: int, arguments: Sequence[Any]) -> list[Tensor]:
+    tensors: Tensors = {None: None}
+    tensors.update(zip(chain.plain, arguments, strict=False))
+    pieces = iter(arguments[len(chain.plain) :])
+    for matrix in chain.packed:
+        tensors[matrix] = torch.cat([next(pieces).to(matrix.dtype) for _ in matrix.pieces])
+    with torch.autocast(arguments[0].device.type, enabled=False):
+        for stage in chain.stages:
+            if isinstance(stage, Projection):
+                x, weight, bias, gain = (tensors[name] for name in stage.operands)
+                y = functional.linear(x, weight, bias)
+                tensors[stage.result] = y if gain is None else torch.layer_norm(y, gain.shape, gain, None, stage.eps)
+            else:
+                _run_recurrence(stage, chain, tensors, T, arguments[0])
+    return [tensors[name] for name in chain.results]
+
+
+def _run_recurrence(stage: Recurrence, chain: Chain, tensors: Tensors, T: int, first: Tensor) -> None:
+    """Adds its results to the tensors. `first` is the chain's first argument, which tells B and the device."""
+
+    def given(names: Sequence[Any]) -> list[Tensor]:
+        shapes = (chain.specs[name].at(T, first.shape[-2]) for name in names)
+        return [
+            first.new_zeros(shape) if tensors[x] is None else tensors[x] for x, shape in zip(names, shapes, strict=True)
+        ]
+
+    dtypes, states = stage.cell.signature, given(stage.first_states)
+    outputs, states = run_steps(
+        stage.step,
+        given(stage.inputs),
+        given(stage.params),
+        given(stage.matrices),
+        [state[stage.index] for state in states] if stage.stacked else states,
+        T=T,
+        dtype=dtypes.dtype,
+        lengths=tensors[stage.lengths],
+        resets=tensors[stage.resets],
+        reverse=stage.reverse,
+    )
+    states = [state[None] for state in states] if stage.stacked else states
+    for names, results, axis in (stage.outputs, outputs, -1), (stage.last_states, states, 0):
+        for name, result in zip(names, results, strict=True):
+            result = result.to(chain.specs[name].dtype)
+            tensors[name] = torch.cat([tensors[name], result], axis) if name in tensors else result
 
 
 def run_steps(
@@ -28,15 +76,9 @@ def run_steps(
     lengths: Tensor | None = None,
     resets: Tensor | None = None,
     reverse: bool = False,
-    output_dtypes: Sequence[torch.dtype],
-    state_dtypes: Sequence[torch.dtype],
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """The outputs [T, B, width] and the last states. Both factors of a product are rounded to `dtype`.
-
-    Past its length, a row keeps its state, has zero outputs and passes no gradient. `resets` [T, B] zeroes the state
-    that enters a step.
-    """
-    B, device = len(states[0]), states[0].device
+    """The outputs and the last states, in fp32 or wider. Both factors of a product are rounded to `dtype`."""
+    B = len(states[0])
     wide = torch.promote_types(dtype, torch.float32)
     inputs, params, states = (
         [x if x.dtype == torch.bool else x.to(wide) for x in tensors] for tensors in (inputs, params, states)
@@ -45,20 +87,15 @@ def run_steps(
     sequences = [x.unbind() for x in inputs]
     nodes = ir.topological_order([*step.new_states, *step.outputs])
     outputs = []
-    with torch.autocast(device.type, enabled=False):
-        for t in reversed(range(T)) if reverse else range(T):
-            active = None if lengths is None else (t < lengths)[:, None]
-            entering = states if resets is None else [state.masked_fill(resets[t, :, None], 0) for state in states]
-            leaves = {"state": entering, "input": [x[t] for x in sequences], "param": [p.expand(B, -1) for p in params]}
-            leaves = {op: [_where(active, x, x.detach()) for x in tensors] for op, tensors in leaves.items()}
-            values = _OneStep(step, leaves, weights, dtype, active).evaluate(nodes, {})
-            states = [_where(active, values[new], old) for new, old in zip(step.new_states, states, strict=True)]
-            outputs.append([_where(active, values[output], 0) for output in step.outputs])
-    stacked = [torch.stack(rows[::-1] if reverse else rows) for rows in zip(*outputs, strict=True)]
-    return (
-        [y.to(kind) for y, kind in zip(stacked, output_dtypes, strict=True)],
-        [state.to(kind) for state, kind in zip(states, state_dtypes, strict=True)],
-    )
+    for t in reversed(range(T)) if reverse else range(T):
+        active = None if lengths is None else (t < lengths)[:, None]
+        entering = states if resets is None else [state.masked_fill(resets[t, :, None], 0) for state in states]
+        leaves = {"state": entering, "input": [x[t] for x in sequences], "param": [p.expand(B, -1) for p in params]}
+        leaves = {op: [_where(active, x, x.detach()) for x in tensors] for op, tensors in leaves.items()}
+        values = _OneStep(step, leaves, weights, dtype, active).evaluate(nodes, {})
+        states = [_where(active, values[new], old) for new, old in zip(step.new_states, states, strict=True)]
+        outputs.append([_where(active, values[output], 0) for output in step.outputs])
+    return [torch.stack(rows[::-1] if reverse else rows) for rows in zip(*outputs, strict=True)], list(states)
 
 
 def _where(active: Tensor | None, value: Tensor, otherwise: Tensor | float) -> Tensor:

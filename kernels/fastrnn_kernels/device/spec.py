@@ -110,6 +110,7 @@ class Config:
     prefetch_steps: int = 0 if INTERPRETED else 4  # how far ahead the L2 cache is asked for a step's inputs
     works_ahead: bool = True  # the loops load and prepare a step during the one before, which takes registers
     layers: int = 1  # how many share the launch, as a wavefront
+    projects_input: bool = False  # the kernel computes the projection, and stores neither that nor the operands
     folds_sums: bool = False  # see sums.py
     run: int = 1  # how many neighbouring units a thread owns, where the engine decides that
     programs_per_multiprocessor: int = 1  # how many are certain to fit at once

@@ -22,8 +22,8 @@ from ..sizes import cdiv, next_power_of_2
 MAX_GRID_ROWS = 65535
 CALL_TIME = 5.0  # the microseconds that Python takes to start a kernel, a copy or a GEMM
 
-# For each layer of a wavefront but the first: the sequence that feeds it, and the weights that multiply that.
-Feeds = Sequence[tuple[Ref, Ref]]
+# For each projection that a kernel computes itself: the sequence, the weights that multiply it, and its width.
+Feeds = Sequence[tuple[Ref, Ref, int]]
 
 
 class Launch(NamedTuple):
@@ -204,7 +204,7 @@ class Engine:
         reports = builder.zeros((count, planned.grid_rows, planned.spec.shape.programs), torch.int32)
         # The first layer never reads its feed, but all layers must have the same tensors.
         pairs = zip(own, [feeds[0], *feeds], strict=True)
-        return [each._replace(reports=reports, feed_rows=rows, feed_weights=w) for each, (rows, w) in pairs]
+        return [each._replace(reports=reports, feed_rows=rows, feed_weights=w) for each, (rows, w, _) in pairs]
 
 
 class _LikeWeights(NamedTuple):

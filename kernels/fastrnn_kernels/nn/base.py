@@ -10,14 +10,9 @@ from torch import nn
 from .. import _compat
 from ..arguments import LayerConfig, Weights
 from ..cells import CELLS
+from .route import check_engine
 
-ENGINES = ("auto", "torch", "triton")
 _PLACES = {kind: place for place, kind in enumerate(Weights._fields)}
-
-
-def check_engine(engine: str) -> None:
-    if engine not in ENGINES:
-        raise ValueError(f"engine must be one of {', '.join(map(repr, ENGINES))}, got {engine!r}")
 
 
 class RecurrentBase(nn.RNNBase):
@@ -30,6 +25,7 @@ class RecurrentBase(nn.RNNBase):
     eps = 1e-5
     cell_norm: str | None = None
 
+    _gains: tuple[str, ...] = ()  # of the norms of the two products
     _has_builtin = True  # torch has an operator for this cell, so the parameters are kept in cuDNN's layout
 
     def reset_parameters(self) -> None:
@@ -107,9 +103,6 @@ class RecurrentBase(nn.RNNBase):
                     f"{Weights._fields[n]}{self._suffixes()[index]} is {weight.dtype} {list(weight.shape)} on "
                     f"{weight.device}, but should be {dtype} {list(shapes[n])} on {device}"
                 )
-
-    def _weights(self, suffix: str) -> Weights:
-        return self._weights_of([suffix])[0]
 
     def _weights_of(self, suffixes: list[str]) -> list[Weights]:
         """Looked up at every call, so that no way of replacing a parameter leaves a stale one."""

@@ -164,8 +164,8 @@ def read_resets(resets: Any, shape: torch.Size, x: Tensor) -> Tensor:
     return _moved(resets, x)
 
 
-def _moved(tensor: Tensor, x: Tensor) -> Tensor:
-    """Copies without waiting for the GPU. Pinned memory is cloned, since the caller may change it before it is read."""
-    if tensor.is_cpu and not x.is_cpu and not torch.compiler.is_compiling():
-        return (tensor.clone() if tensor.is_pinned() else tensor).to(x.device, non_blocking=True)
-    return tensor.to(x.device)
+def _moved(mask: Tensor, x: Tensor) -> Tensor:
+    """Copies without waiting for the GPU. The caller may refill the mask before the GPU or a backward pass reads it."""
+    if mask.is_cpu and not x.is_cpu and not torch.compiler.is_compiling():
+        return (mask.clone() if mask.is_pinned() else mask).to(x.device, non_blocking=True)
+    return mask.to(x.device, copy=torch.is_grad_enabled())

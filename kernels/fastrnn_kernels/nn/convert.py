@@ -6,10 +6,10 @@ import warnings
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from .base import check_engine
 from .drop_in import DropIn, with_kernels
 from .modules import GRU, LSTM, RNN
 from .recurrent import Recurrent
+from .route import check_engine
 
 _OURS: dict[type[nn.Module], type] = {nn.LSTM: LSTM, nn.GRU: GRU, nn.RNN: RNN}
 _THEIRS: dict[type, type[nn.Module]] = {ours: theirs for theirs, ours in _OURS.items()}

@@ -3,7 +3,27 @@
 import torch
 from torch import Tensor, nn
 
+from .. import _compat
+from .base import RecurrentBase
 from .call import Call
+from .route import BUILTIN, CUDNN, LOOP, capability, is_transformed
+
+
+def backend(module: RecurrentBase, call: Call) -> str:
+    """The fastest of torch's ways that computes the call correctly."""
+    plain_call = call.lengths is None and call.resets is None and not module.return_state_sequence
+    regularised = module.zoneout > 0 or (module.dropconnect > 0 and module.training)
+    is_exporting = _compat.autograd.is_exporting()
+    in_full_graph = torch.compiler.is_dynamo_compiling() and not is_exporting and not _compat.modules.may_break_graph()
+    if not module._has_builtin or not plain_call or regularised or in_full_graph or is_transformed():
+        return LOOP
+    if not call.x.is_cuda or not torch.backends.cudnn.enabled:
+        return BUILTIN
+    if is_exporting or _compat.autograd.is_jit_tracing():  # the loop would freeze T, and the program may run elsewhere
+        return CUDNN
+    is_hopper_or_later = torch.version.cuda is not None and capability(call.x.device) >= 90
+    dtype = torch.float16 if call.autocast else call.dtype
+    return LOOP if is_hopper_or_later and cudnn_is_wrong(module.hidden_size, dtype) else CUDNN
 
 
 def cudnn_is_wrong(hidden_size: int, dtype: torch.dtype) -> bool:

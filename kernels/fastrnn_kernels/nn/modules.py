@@ -110,7 +110,6 @@ class _OwnCell(Recurrent):
 
     _has_builtin = False
     _torch_mode: str  # the cell of torch's that has the same gates and states
-    _gains: tuple[str, ...] = ()
 
     def __init__(
         self,

@@ -6,13 +6,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..compiler.frontend import trees
-from ..compiler.frontend.program import Program
 from ..compiler.frontend.refusal import Refusal
-from ..ops import steps
-from .base import check_engine
-from .route import LOOP, Route
-from .scan_call import read_scan_call
-from .scan_route import fuse_cell, loop_reason, refused, run_scan
+from .fusion import Fusion
+from .route import LOOP, Route, check_engine, refused
+from .scan_call import ScanCall, read_scan_call
+from .scan_route import fuse_cell, loop_reason, run_scan
 
 
 def scan(
@@ -53,21 +51,20 @@ class Scan(nn.Module):
 
     def triton_source(self, xs: Any, state: Any) -> str:
         """The Triton code of the step and its gradient, as generated for these arguments. Nothing is launched."""
-        program = _program_or_reason(self, xs, state, None, None)
-        if isinstance(program, str):
-            raise RuntimeError(f"this call has no Triton code: {program}")
-        return steps.kernel_source(program.step, program.dtype)
+        call = read_scan_call(xs, state, None, None, self.reverse, self.batch_first)
+        fusion = _fusion_or_reason(self, xs, state, call)
+        if isinstance(fusion, str):
+            raise RuntimeError(f"this call has no Triton code: {fusion}")
+        return "\n\n".join(cell.source for chain in fusion.program(call).chains for cell in chain.cells)
 
     def extra_repr(self) -> str:
         return f"batch_first={self.batch_first}, reverse={self.reverse}, engine={self.engine!r}"
 
 
 def explain_scan(layer: Scan, xs: Any, state: Any, lengths: Any, resets: Tensor | None) -> Route:
-    program = _program_or_reason(layer, xs, state, lengths, resets)
-    if isinstance(program, str):
-        return Route(LOOP, program)
-    backend, reason = steps.explain_steps(program.step, program.B, program.dtype, program.device)
-    return Route(backend or LOOP, reason)
+    call = read_scan_call(xs, state, lengths, resets, layer.reverse, layer.batch_first)
+    fusion = _fusion_or_reason(layer, xs, state, call)
+    return Route(LOOP, fusion) if isinstance(fusion, str) else fusion.route(call)[0]
 
 
 def scan_sequence(
@@ -80,7 +77,6 @@ def scan_sequence(
     engine: str,
     batch_first: bool,
 ) -> tuple[Any, Any]:
-    """Every call of `scan` and `Scan` passes through here, which is where the benchmark observes its backend."""
     call = read_scan_call(xs, state, lengths, resets, reverse, batch_first)
     outputs, states = run_scan(cell, trees.nesting_of((xs, state)), call, engine)
     if batch_first:
@@ -88,13 +84,12 @@ def scan_sequence(
     return outputs, trees.with_leaves(state, states)
 
 
-def _program_or_reason(layer: Scan, xs: Any, state: Any, lengths: Any, resets: Tensor | None) -> Program | str:
+def _fusion_or_reason(layer: Scan, xs: Any, state: Any, call: ScanCall) -> Fusion | str:
     """Raises what the call itself would."""
-    call = read_scan_call(xs, state, lengths, resets, layer.reverse, layer.batch_first)
     if reason := loop_reason(call, layer.engine):
         return reason
     try:
-        return fuse_cell(layer.cell, trees.nesting_of((xs, state)), call, retry=True)[0].program(call)
+        return fuse_cell(layer.cell, trees.nesting_of((xs, state)), call, retry=True)[0]
     except Refusal as refusal:
         if layer.engine == "triton":
             raise refused(refusal) from refusal

@@ -15,14 +15,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, fx
 
-from .. import _compat
+from .. import _compat, executor
 from ..compiler.frontend import trees
 from ..compiler.frontend.aten.graph import Row
 from ..compiler.frontend.aten.replay import record
 from ..compiler.frontend.refusal import Refusal
-from .base import check_engine
+from . import route
 from .fusion import Fusion
-from .route import obstacle
 from .scan_call import ScanCall, run_loop
 
 if TYPE_CHECKING:
@@ -36,7 +35,8 @@ _fusions: weakref.WeakKeyDictionary[fx.GraphModule, dict[Any, Fusion | tuple[str
 
 
 def run_scan(cell: Callable[..., Any], nesting: Any, call: ScanCall, engine: str) -> Results:
-    if loop_reason(call, engine):
+    if reason := loop_reason(call, engine):
+        route.record(route.Route(route.LOOP, reason))
         return run_loop(cell, nesting, call)
     if torch.compiler.is_dynamo_compiling():
         return _run_in_graph(cell, nesting, call, engine)
@@ -52,19 +52,12 @@ def run_scan(cell: Callable[..., Any], nesting: Any, call: ScanCall, engine: str
 
 def loop_reason(call: ScanCall, engine: str) -> str:
     """Why the call runs as the loop, whatever the cell. It is empty if the cell decides."""
-    check_engine(engine)
-    if engine == "torch":
-        return 'engine="torch" asks for the loop'
-    if call.states[0].shape[0] == 0:
-        return "an empty batch leaves nothing to launch"
+    if reason := route.asks_for_loop(engine, call.states[0].shape[0]):
+        return reason
     cause = _obstacle(call.states[0])
     if cause and engine == "triton":
-        raise refused(cause)
+        raise route.refused(cause)
     return cause
-
-
-def refused(cause: object) -> RuntimeError:
-    return RuntimeError(f'engine="triton" cannot serve this call: {cause}. engine="auto" would run the loop.')
 
 
 def fuse_cell(cell: Callable[..., Any], nesting: Any, call: ScanCall, retry: bool) -> tuple[Fusion, list[Any], Any]:
@@ -83,7 +76,7 @@ def fuse_cell(cell: Callable[..., Any], nesting: Any, call: ScanCall, retry: boo
 
 
 def _obstacle(state: Tensor) -> str:
-    if cause := obstacle(state.device, state.dtype):
+    if cause := route.obstacle(state.device, state.dtype):
         return cause
     if not torch.compiler.is_dynamo_compiling():
         if _compat.autograd.may_be_in_dispatch_mode():
@@ -112,7 +105,8 @@ def _fuse(step: StepModule, captured: Sequence[Any], variant: Any, call: ScanCal
 
 def _report(refusal: Refusal, engine: str) -> None:
     if engine == "triton":
-        raise refused(refusal) from refusal
+        raise route.refused(refusal) from refusal
+    route.record(route.Route(route.LOOP, str(refusal)))
     _warn_once(f"fastrnn_kernels runs this cell as a Python loop: {refusal}")
 
 
@@ -158,7 +152,9 @@ def _scan_graph(traced: Callable[..., Any], reverse: bool, engine: str) -> Calla
     def scan(*arguments: Any) -> tuple[Tensor, ...]:
         passed = trees.map_leaves(lambda position: None if position is None else arguments[position], step.passed)
         call = ScanCall._make([*passed, reverse])
-        captured = [_specialised(arguments[i].item() if i in step.numbers else arguments[i]) for i in step.captured]
+        captured = [
+            executor.specialised(arguments[i].item() if i in step.numbers else arguments[i]) for i in step.captured
+        ]
         # The graph is shared by all sizes, and torch's own tracing may run it without gradients.
         specs = [(*map(int, x.shape), x.requires_grad) if isinstance(x, Tensor) else x for x in captured]
         variant = *specs, torch.is_grad_enabled()
@@ -177,9 +173,3 @@ def _scan_graph(traced: Callable[..., Any], reverse: bool, engine: str) -> Calla
         return *outputs, *states
 
     return scan
-
-
-def _specialised(argument: Any) -> Any:
-    if isinstance(argument, torch.SymFloat):
-        return float(argument)
-    return int(argument) if isinstance(argument, torch.SymInt) else argument

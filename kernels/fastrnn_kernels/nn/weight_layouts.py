@@ -71,7 +71,7 @@ def _export_haste(module: Recurrent) -> State:
     _require(isinstance(module, known), "haste", "an LSTM, GRU or IndRNN cell")
     _require(module.num_layers == 1 and not module.bidirectional, "haste", "one layer and one direction")
     _require(not isinstance(module, LayerNormLSTM) or module.cell_norm == "output", "haste", 'cell_norm="output"')
-    w: Any = module._weights("_l0")
+    w: Any = module._weights_of(["_l0"])[0]
     gated = {"kernel": w.weight_ih.T}
     gated |= {"recurrent_scale": w.weight_hh} if w.weight_hh.dim() == 1 else {"recurrent_kernel": w.weight_hh.T}
     gated |= (

@@ -15,6 +15,7 @@ from torch.nn import functional
 from ..sizes import GEMM_ALIGN, cdiv, round_up
 from . import cublas
 from .prepared import PassBuilder, Ref
+from .split_k import tail_at_risk
 
 MIN_PADDED_WORK = 1 << 28  # multiplications. Below this, padding costs more (about 5 µs) than the faster GEMM saves
 MIN_PADDED_ROWS = 512  # with fewer rows, copying the weight takes about as long as multiplying by it
@@ -50,9 +51,9 @@ class Linear:
         self._transposed_from = cdiv(MIN_TRANSPOSED_WORK, N * K) if is_fast_tf32 and K else math.inf
         self._handle, self._gemm = _gemm_for(builder, dtype, out_dtype or dtype, precision == "tf32")
 
-    def forward(self, builder: PassBuilder, rows: Ref, weight: Ref, out: Ref, M: Ref | int) -> None:
-        """out = rows @ weight.T"""
-        builder.call(self._forward, self._handle, self._padded(builder, rows, M), weight, out, M)
+    def forward(self, builder: PassBuilder, rows: Ref, weight: Ref, out: Ref, M: Ref | int, add: bool = False) -> None:
+        """out = rows @ weight.T, or with `add`, out += rows @ weight.T"""
+        builder.call(self._forward, self._handle, self._padded(builder, rows, M), weight, out, M, add)
 
     def input_gradient(self, builder: PassBuilder, d: Ref, weight: Ref, out: Ref, M: Ref | int, add: bool) -> None:
         """out = d @ weight, or with `add`, out += d @ weight"""
@@ -78,12 +79,12 @@ class Linear:
             return None
         return builder.call_once(_transposed_if_long, self._handle, rows, M, self._transposed_from)
 
-    def _forward(self, handle: Any, rows: Tensor, weight: Tensor, out: Tensor, M: int) -> None:
+    def _forward(self, handle: Any, rows: Tensor, weight: Tensor, out: Tensor, M: int, add: bool) -> None:
         N, K = self._N, self._K
         if M >= self._padded_from:
             N, K = self._width, self._K_aligned
             weight = zero_padded(weight, K, N)
-        self._gemm(handle, rows, False, rows.shape[-1], weight, True, K, out, self._stride, M, N, K, False)
+        self._gemm(handle, rows, False, rows.shape[-1], weight, True, K, out, self._stride, M, N, K, add)
 
     def _input_gradient(self, handle: Any, d: Tensor, weight: Tensor, out: Tensor, M: int, add: bool) -> None:
         N, K = self._N, self._K
@@ -165,16 +166,20 @@ def _trim(wide: Tensor, out: Tensor, add: bool) -> None:
 
 def _gemm_for(builder: PassBuilder, dtype: torch.dtype, out_dtype: torch.dtype, tf32: bool) -> tuple[Any, cublas.Gemm]:
     """A handle and a GEMM. A pass takes the handle only once, so it must not call any of torch's own matmuls."""
-    if builder.device < 0:
-        return None, _gemm_on_cpu
+    if builder.device < 0 or dtype not in cublas.DATA_TYPES:
+        return None, _gemm_in_torch
     return builder.call_once(cublas.take_handle), cublas.prepare_gemm(dtype, out_dtype, tf32, builder.device)
 
 
-def _gemm_on_cpu(
+def _gemm_in_torch(
     handle: None, a: Tensor, a_transposed: bool, a_stride: int, b: Tensor, b_transposed: bool, b_stride: int,
     out: Tensor, out_stride: int, M: int, N: int, K: int, add: bool,
 ) -> None:  # fmt: skip
-    """Takes the place of cuBLAS under Triton's interpreter."""
+    """For the CPU, for float64 and for complex numbers."""
     a = a.as_strided((M, K), (1, a_stride) if a_transposed else (a_stride, 1))
     b = b.as_strided((K, N), (1, b_stride) if b_transposed else (b_stride, 1))
-    _trim(a.float() @ b.float(), out.as_strided((M, N), (out_stride, 1)), add)
+    wide, end = torch.promote_types(a.dtype, torch.float32), K - tail_at_risk(M, N, K, a.element_size())
+    a, b = a.to(wide), b.to(wide)
+    with torch.autocast(a.device.type, enabled=False):
+        total = a @ b if end == K else torch.addmm(a[:, end:] @ b[end:], a[:, :end], b[:end])
+    _trim(total, out.as_strided((M, N), (out_stride, 1)), add)

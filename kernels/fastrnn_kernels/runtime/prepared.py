@@ -61,11 +61,11 @@ _Call = tuple[Callable[..., Any], Callable[[list[Any]], Sequence[Any]], int | sl
 
 
 def run(build: Build, settings: tuple[Hashable, ...], tensors: list[Any], T: int) -> list[Any]:
-    """Runs the pass that `build(builder, *settings)` describes, on the device of the first tensor.
+    """Runs the pass that `build(builder, *settings)` describes, on the tensors' device.
 
     The tensors are contiguous, or None. The list is empty afterwards, so that the pass can free them early.
     """
-    device = tensors[0].get_device()
+    device = next(tensor for tensor in tensors if tensor is not None).get_device()
     if device >= 0 and device != torch.cuda.current_device():
         with torch.cuda.device(device):
             return run(build, settings, tensors, T)

@@ -50,8 +50,6 @@ def test_strided_arguments_are_read_right_and_the_results_share_no_memory(device
     ("name", "options", "call"),
     [
         ("lstm", {"zoneout": 0.5}, {}),
-        ("lstm", {"dropconnect": 0.5}, {}),
-        ("gru", {"num_layers": 2, "dropout": 0.5}, {}),
         ("gru", {"bidirectional": True}, {}),
         ("gru", {}, {"lengths": [0, 1]}),
         ("ln_lstm_bare", {}, {}),
@@ -76,4 +74,4 @@ def test_a_large_step_goes_to_cudnn_unless_it_needs_gradients():
     x, _ = inputs_for(module, 1, 64)
     assert fk.explain(module, x).backend == "cudnn"
     with torch.enable_grad():
-        assert module(x)[0].grad_fn.name() == "FusedLayersBackward"
+        assert module(x)[0].grad_fn.name() == "FusedChainBackward"

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastrnn_kernels as fk
-from fastrnn_kernels.engines.gluon import plan_wavefront
+from fastrnn_kernels.engines.gluon.wavefront import plan_wavefront
 from fastrnn_kernels.planning import planner
 from tests.kernels.helpers import (
     assert_as_accurate_as_torch,

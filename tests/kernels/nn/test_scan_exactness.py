@@ -8,9 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fastrnn_kernels as fk
-from fastrnn_kernels.compiler.backend import detach_unused
 from fastrnn_kernels.nn import scan_route
-from tests.kernels.scan_helpers import interpreted_ir
 
 T, B, H = 3, 3, 4
 
@@ -88,19 +86,6 @@ def test_unused_results_with_infinite_slopes_spoil_no_gradient(draw):
 
     weight, xs = draw(H, H), draw(T, B, H)
     assert_is_the_loop(cell, xs, (draw(B, H), draw(B, H)), [weight, xs], lambda ys, last: ys[0].sum())
-
-
-def test_a_step_is_run_again_only_for_an_unused_infinite_slope():
-    def cell(x, state):
-        h, c = state
-        return (h * x, c.exp()), (h + c / x, c * x)
-
-    with interpreted_ir() as ran:
-        fk.scan(cell, torch.randn(T, B, H), (torch.randn(B, H), torch.randn(B, H)), engine="triton")
-    assert detach_unused(ran[0], (True, True, False, False)) is None  # an output reads the quotient a step later
-    pruned = detach_unused(ran[0], (True, False, False, False))
-    assert [node.op for node in (*pruned.outputs, *pruned.new_states)] == ["mul", "detach", "add", "mul"]
-    assert detach_unused(pruned, (True, False, False, False)) is None
 
 
 def test_an_empty_sequence_spoils_no_gradient(draw):

@@ -1,7 +1,6 @@
 """A fused scan among the rest of PyTorch."""
 
 from contextlib import nullcontext
-from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 
 import fastrnn_kernels as fk
 from fastrnn_kernels.compiler.frontend import trees
-from fastrnn_kernels.compiler.frontend.aten import linear
 from tests.kernels.cells import CELLS
 from tests.kernels.helpers import assert_close
 from tests.kernels.scan_helpers import (
@@ -38,50 +36,6 @@ def test_autocast_gives_the_loop_s_dtypes_and_accuracy(name, precision, fused):
     scan = under_autocast({"bf16": torch.bfloat16, "fp16": torch.float16}[precision])
     assert_is_the_loop(*arguments)  # a capture that must not be reused
     assert_as_accurate_as_the_loop(arguments[0], [(*arguments[1:], {})], precision, scan)
-
-
-@pytest.fixture
-def with_tail():
-    with mock.patch.object(linear._LinearWithTail, "apply", wraps=linear._LinearWithTail.apply) as apply:
-        yield apply
-
-
-def test_a_gradient_that_is_summed_in_two_gemms_is_the_loop_s(fused, with_tail):
-    """Of 65 rows, cuBLAS could lose the last. One matrix multiplies the input, and one the output."""
-    inner, xs, state = build_case(CELLS["nn.RNNCell"], T=13, B=5, **fused)
-    readout = torch.randn(12, 7, **fused, requires_grad=True)
-
-    def cell(x, h):
-        h = inner(x, h)
-        return h @ readout, h
-
-    def gradients(engine):
-        y, leaves = fk.scan(cell, xs, state, engine=engine)[0], [xs, readout, *inner.parameters()]
-        first = torch.autograd.grad(y.mul_(2).sin().sum(), leaves, create_graph=True)
-        return first, torch.autograd.grad(sum(gradient.square().sum() for gradient in first), leaves)
-
-    xs.requires_grad_()
-    torch.testing.assert_close(gradients("triton"), gradients("torch"), rtol=1e-3, atol=1e-3)
-    assert [call.args[-1] for call in with_tail.call_args_list] == [1, 1]
-
-
-@pytest.mark.parametrize(
-    "project",
-    [
-        pytest.param(lambda x, w: (w @ x.t()).t(), id="from the left"),
-        pytest.param(lambda x, w: (torch.fft.fft(x) @ torch.fft.fft(w).t()).imag, id="complex"),
-    ],
-)
-def test_other_linear_maps_are_summed_in_two_gemms_too(project, fused, with_tail):
-    x, h, w, u = (torch.randn(shape, **fused) / 4 for shape in ((13, 5, 6), (5, 12), (12, 6), (12, 12)))
-    leaves = [x.requires_grad_(), w.requires_grad_()]
-
-    def gradients(engine):
-        y = fk.scan(lambda x, h: (project(x, w) + h @ u).tanh(), x, h, engine=engine)[0]
-        return torch.autograd.grad(y.sin().sum(), leaves)
-
-    torch.testing.assert_close(gradients("triton"), gradients("torch"), rtol=1e-3, atol=1e-3)
-    assert with_tail.call_count == 1
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

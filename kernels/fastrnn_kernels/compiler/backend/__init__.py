@@ -8,12 +8,9 @@
     layout.py     gives each loaded or stored value a place in a tensor
     schedule.py   orders the exchanges between programs
     codegen.py    writes the Triton functions
-
-`detach_unused` gives another step to compile, for a backward pass in which some results get no gradient.
 """
 
-from .cell import CELLS_BY_DIGEST, Cell, Slots, compile_cell, unsupported
+from .cell import Cell, Slots, compile_cell, unsupported
 from .layout import Product, Signature
-from .unused import detach_unused
 
-__all__ = ["CELLS_BY_DIGEST", "Cell", "Product", "Signature", "Slots", "compile_cell", "detach_unused", "unsupported"]
+__all__ = ["Cell", "Product", "Signature", "Slots", "compile_cell", "unsupported"]

@@ -56,7 +56,8 @@ class Cell:
     gathers: int
 
     buffers: tuple[Buffer, ...]  # one for each of the sequences
-    saved_sequences: tuple[int, ...]  # those that the backward pass reads, apart from the operands
+    saved_sequences: tuple[int, ...]  # those that the backward pass reads
+    read_params: tuple[int, ...]  # and the parameters that it reads
     gradient_sequences: tuple[int, ...]
     input_gradients: tuple[int | None, ...]  # the sequence of each input's gradient
     sums_width: int
@@ -74,7 +75,7 @@ class Cell:
     late_sums: Slots
 
 
-CELLS_BY_DIGEST: dict[str, Cell] = {}
+_cells_by_digest: dict[str, Cell] = {}
 
 
 def unsupported(step: ir.Step) -> str:
@@ -90,6 +91,7 @@ def compile_cell(step: ir.Step, signature: Signature) -> Cell:
     graph = differentiate(step, signature.input_needs_grad, signature.param_needs_grad, signature.is_users)
     layout = Layout(step, graph, signature)
     code = codegen.generate(graph, layout)
+    backward = ir.topological_order(graph.backward, layout.saved)
     heads = step.weights[0].heads if step.weights else 1
     totals = tuple(
         Total(index, block * (term.width or 1), layout.sums[term].column, term.width or 1)
@@ -108,7 +110,8 @@ def compile_cell(step: ir.Step, signature: Signature) -> Cell:
         "backward_stages": code.backward_stages,
         "gathers": code.gathers,
         "buffers": tuple(layout.buffers),
-        "saved_sequences": tensors_of(list(layout.saved.values())),
+        "saved_sequences": (*tensors_of(list(layout.saved.values())), *(each.sequence for each in layout.products)),
+        "read_params": tuple(sorted({node.attr[0] for node in backward if node.op == "param"})),
         "gradient_sequences": tensors_of(list(layout.gradients)),
         "input_gradients": layout.input_gradients,
         "sums_width": layout.sums_width,
@@ -119,9 +122,9 @@ def compile_cell(step: ir.Step, signature: Signature) -> Cell:
     tables |= {name: getattr(code, name) for name in ("early_gradients", "late_gradients", "early_sums", "late_sums")}
     facts |= {name: Slots(tuple(slots)) for name, slots in tables.items()}
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
-    if digest not in CELLS_BY_DIGEST:
-        CELLS_BY_DIGEST[digest] = Cell(digest=digest, **facts, **_define(code.source, digest))
-    return CELLS_BY_DIGEST[digest]
+    if digest not in _cells_by_digest:
+        _cells_by_digest[digest] = Cell(digest=digest, **facts, **_define(code.source, digest))
+    return _cells_by_digest[digest]
 
 
 def _define(source: str, digest: str) -> dict[str, Any]:

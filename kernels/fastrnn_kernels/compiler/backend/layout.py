@@ -32,7 +32,7 @@ class Signature(NamedTuple):
     input_needs_grad: tuple[bool, ...]
     param_needs_grad: tuple[bool, ...]
     directions: int = 1  # each output has the columns of this many directions
-    owns_inputs: bool = False  # an input that needs a gradient has rows padded for cuBLAS, and may be overwritten
+    projected: tuple[int, ...] = ()  # the inputs that a projection makes. Their rows are padded, and may be overwritten
     reloads_operands: bool = False  # the backward pass may read a value as it was rounded for a product
     is_users: bool = True  # a user's cell, whose arithmetic must be torch's. The built-in cells may take cheaper ways
 
@@ -77,6 +77,11 @@ class Product:
     gradient: Span  # where the gates' gradients lie
     state: int  # the state that is the whole operand, so that its gradient only adds to the state's; otherwise -1
 
+    @property
+    def size(self) -> int:
+        """The number of its weights."""
+        return self.heads * self.G * self.N * self.K
+
 
 class Layout:
     """Each table maps a value to its slot, or a slot to what is stored there."""
@@ -114,8 +119,8 @@ class Layout:
 
     def _input_buffer(self, index: int, spec: ir.Input) -> Buffer:
         used = spec.blocks * (spec.width or 1)
-        is_owned = self._signature.owns_inputs and self._signature.input_needs_grad[index]
-        return Buffer(round_up(used, GEMM_ALIGN) if is_owned else used, used, self._signature.inputs[index])
+        is_projected = index in self._signature.projected
+        return Buffer(round_up(used, GEMM_ALIGN) if is_projected else used, used, self._signature.inputs[index])
 
     def _block(self, sequence: int, block: int, width: int) -> Slot:
         return Slot(sequence, block * (width or 1), self.buffers[sequence].row_width, width)
@@ -131,7 +136,8 @@ class Layout:
     def _place_input_gradient(self, index: int, blocks: Blocks) -> int | None:
         if not blocks:
             return None
-        sequence = index if self._signature.owns_inputs else self._new_buffer(self.buffers[index])
+        in_place = index in self._signature.projected and blocks[0].width > 0  # every program reads a column
+        sequence = index if in_place else self._new_buffer(self.buffers[index])
         return self._place_gradients(sequence, blocks)
 
     def _product(self, step: ir.Step, graph: Graph, index: int) -> Product:

@@ -1,123 +1,218 @@
-"""A captured step as a program for a whole sequence: the loop over an `ir.Step`, between two runs of torch calls."""
+"""A captured step as a `Program`: one recurrence, with the maps and projections that come before and after it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import padding
+from ... import _compat
+from ..backend import Cell, Signature, compile_cell, unsupported
+from ..program import Map, Name, Packed, Program, Projection, Recurrence, Tensors
+from . import aliasing, padding
 from .aten import graph
 from .aten.graph import Graph, Kind, Value
+from .aten.linear import as_linear
 from .aten.readouts import values_to_store
-from .aten.schedule import Schedule
+from .aten.schedule import for_all_steps
 from .lowering import draft, pointwise
-from .lowering.biases import fold_biases
 from .lowering.gather import join_parts, take_part
 from .lowering.lower import lower
-from .lowering.packing import pack
+from .lowering.packing import Matrix, pack
 from .refusal import Refusal
 
 
-class Program:
-    """It holds no tensor, and serves any T. Only a `ragged` one takes lengths. Making one may raise a `Refusal`."""
+class LoweredStep:
+    """A step, cut into what the kernels compute and what torch does. Making one may raise a `Refusal`."""
 
     def __init__(self, step: Graph, ragged: bool) -> None:
         _check_states(step)
-        self.B, self.device = step.states[0].shape[0], step.states[0].device
-        self.autocast = torch.is_autocast_enabled(self.device.type)
+        self.graph, self.ragged, self.device = step, ragged, step.states[0].device
         precisions = {value.dtype for value in step.states}
-        if self.autocast:
+        if torch.is_autocast_enabled(self.device.type):
             precisions |= {torch.get_autocast_dtype(self.device.type), torch.float32}
+        self.stored = values_to_store(step, pointwise.has_rule, ragged)
+        self.lowered = lower(step, self.stored, precisions)
+        products = [node.attr.dtype for node in draft.all_nodes(self.lowered.nodes) if node.op == "product"]
+        self.dtype = _product_dtype(step, self.stored, products)
+        self.packed = pack(self.lowered, self.device, self.dtype)
+        if cause := unsupported(self.packed.step):
+            raise Refusal(cause)
 
-        stored = values_to_store(step, pointwise.has_rule, ragged)
-        lowered = lower(step, stored, precisions)
-        lowered = lowered._replace(nodes=fold_biases(lowered.nodes))
-        products = [node.attr.dtype for node in draft.all_nodes(lowered.nodes) if node.op == "product"]
-        self.dtype = _product_dtype(step, stored, products)
-        packed = pack(lowered, self.device, self.dtype)
-        self.step = packed.step
+    def program(self, trained_inputs: Sequence[bool], is_trained: bool, reverse: bool) -> Program:
+        """It takes the sequences, the first states, the captured tensors, the lengths and the resets.
 
-        # Before the loop, torch computes the kernels' tensors from the call's arguments.
-        first_states = [graph.argument(state, Kind.FIXED) for state in step.states]
-        self._first_dtypes = [state.dtype for state in step.states]
-        first_parts = [
-            take_part(state, units)
-            for state, parts in zip(first_states, lowered.state_parts, strict=True)
-            for units in parts
+        It returns the outputs, and then the last states. `is_trained` says whether any argument needs a gradient.
+        """
+        return _ProgramBuilder(self, trained_inputs, is_trained).build(reverse)
+
+
+class _ProgramBuilder:
+    def __init__(self, step: LoweredStep, trained_inputs: Sequence[bool], is_trained: bool) -> None:
+        self.step, self.graph, self.is_trained = step, step.graph, is_trained
+        self.first_states = [graph.argument(state, Kind.FIXED, state.differentiable) for state in self.graph.states]
+        self.arguments = [*self.graph.inputs, *self.first_states, *self.graph.captured]
+        self.frozen = {x for x, is_needed in zip(self.graph.inputs, trained_inputs, strict=True) if not is_needed}
+        self.stages: list[Any] = []
+        self.known: set[Value] = set(self.arguments)
+        self.computed: list[Value] = []  # by maps, and by projections that do not feed the recurrence
+        self.read: list[Value] = []  # by the recurrence and its projections
+        self.unread: set[Name] = set()
+        self.saved_by_loop = aliasing.saved_by_loop(
+            self.graph, self.trained([*self.graph.outputs, *self.graph.new_states])
+        )
+
+    def build(self, reverse: bool) -> Program:
+        step = self.step
+        output_parts, outputs = _loop_results(step.stored, step.lowered.output_parts, Kind.RECURRENT)
+        state_parts, last_states = _loop_results(self.graph.states, step.lowered.state_parts, Kind.FIXED)
+        self.add_recurrence(output_parts, state_parts, reverse)
+        self.compute([*outputs, *last_states])
+        results = self.add_outputs(outputs) + [self.add_last_state(state) for state in last_states]
+        sharing = aliasing.sharing_gradients(self.computed, self.graph.outputs)
+        own = [
+            Map(value, lambda tensors, T, value=value: aliasing.with_own_gradient(tensors[value]))  # type: ignore[misc]
+            for value in self.arguments
+            if value in sharing and value.differentiable
         ]
-        self._arguments = [*step.inputs, *first_states, *step.captured]
-        self._without_gradient = _without_gradient(step, self._arguments, ragged)
-        self._loop_arguments = packed.inputs, packed.params, packed.weights, first_parts
-        self._before = Schedule([value for group in self._loop_arguments for value in group], self._arguments)
+        arguments = [*self.arguments, "lengths", "resets"]
+        return Program(arguments, own + self.stages, results, self.unread, follows_cudnn=False)
 
-        # After it, torch joins the parts that the kernels return, and computes the read-outs.
-        self._output_parts, outputs = _loop_results(stored, lowered.output_parts, Kind.RECURRENT)
-        self._state_parts, last_states = _loop_results(step.states, lowered.state_parts, Kind.FIXED)
-        self._output_dtypes = [part.dtype for part in self._output_parts]
-        self._state_dtypes = [part.dtype for part in self._state_parts]
-        self._join = Schedule([*outputs, *last_states], [*self._output_parts, *self._state_parts])
-        self._stored = stored
-        self._after = Schedule(step.outputs, [*self._arguments, *self._before.calls, *stored])
+    def trained(self, values: Iterable[Value]) -> set[Value]:
+        """Those of the values and their ancestors that need a gradient in this call."""
+        found: set[Value] = set()
+        for value in graph.ancestors(values) if self.is_trained else ():
+            is_reached = value not in self.frozen if value.op == "argument" else not found.isdisjoint(value.operands)
+            if value.differentiable and is_reached:
+                found.add(value)
+        return found
 
-        # The kernels give zeros past a length. Any output that is more than a copy of theirs has to be masked again.
-        needed = graph.ancestors(step.outputs, stored)
-        self._has_readouts = any(x.kind != Kind.RECURRENT or x.op not in (*graph.VIEWS, "cast", "cat") for x in needed)
-        self._shared = _shared_outputs(step.outputs, self._arguments + list(self._before.calls))
+    def compute(self, results: Iterable[Value]) -> None:
+        """Adds the stages that give these values."""
+        for value in graph.ancestors(results, self.known):
+            if value in self.known:
+                continue
+            if value.op == "linear":
+                x, (weight,), bias = value.args
+                self.unread.add(bias)
+                self.stages.append(Projection(value, x, weight, value.shape[1], x.shape[1], value.dtype, bias))
+            elif same := as_linear(value):
+                self.compute([same])
+                self.stages.append(Map(value, lambda tensors, T, same=same: tensors[same]))  # type: ignore[misc]
+            else:
+                self.stages.append(Map(value, for_all_steps(value)))
+            self.known.add(value)
+            self.computed.append(value)
 
-    def run(
-        self,
-        run_steps: Callable[..., tuple[Sequence[Tensor], Sequence[Tensor]]],
-        captured: Sequence[Any],
-        sequences: Sequence[Tensor],
-        states: Sequence[Tensor],
-        lengths: Tensor | None,
-        resets: Tensor | None,
-        reverse: bool,
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """The outputs and the last states. `run_steps` is the back end's function, or the interpreter's."""
-        T = sequences[0].shape[0]
-        captured = [x for x in captured if isinstance(x, Tensor)]
-        # A state may change its dtype in the first step, as under autocast.
-        states = [state.to(dtype) for state, dtype in zip(states, self._first_dtypes, strict=True)]
-        tensors = dict(zip(self._arguments, (*sequences, *states, *captured), strict=True))
-        tensors |= {value: tensors[value].detach() for value in self._without_gradient}
-        # The graph already holds autocast's casts.
-        with torch.autocast(self.device.type, enabled=False) if self.autocast else nullcontext():
-            self._before.run(tensors, T)
-            output_parts, state_parts = run_steps(
-                self.step,
-                *[[tensors[value] for value in group] for group in self._loop_arguments],
-                T=T,
-                dtype=self.dtype,
-                lengths=lengths,
-                resets=resets,
-                reverse=reverse,
-                output_dtypes=self._output_dtypes,
-                state_dtypes=self._state_dtypes,
+    def operand(self, value: Value, is_read: bool) -> Name:
+        """A tensor for the recurrence or its projections. `is_read` says whether their backward pass reads it.
+
+        Before that pass, the caller may overwrite any argument that the loop would not have saved.
+        """
+        self.compute([value])
+        self.read.append(value)
+        source = aliasing.viewed(value)
+        if not self.is_trained or source not in self.arguments or source in self.saved_by_loop:
+            return value
+        name = "copy" if is_read else "unread", value
+        if is_read:
+            self.stages.append(
+                Map(name, lambda tensors, T: tensors[value].clone(memory_format=torch.contiguous_format))
             )
-            tensors.update(zip((*self._output_parts, *self._state_parts), (*output_parts, *state_parts), strict=True))
-            joined = self._join.run(tensors, T)
-            stored, last_states = joined[: len(self._stored)], joined[len(self._stored) :]
-            active = padding.active_steps(lengths, T) if lengths is not None and self._has_readouts else None
-            tensors.update(zip(self._stored, stored if active is None else padding.fill(stored, active), strict=True))
-            outputs = self._after.run(tensors, T)
-        for position, value in enumerate(self._after.results):
-            if value.kind == Kind.FIXED:
-                outputs[position] = outputs[position].expand(T, *value.shape)
-            if not value.differentiable and outputs[position].requires_grad:
-                outputs[position] = outputs[position].detach()
-        # As the loop's stacked outputs are, each is contiguous and shares no memory with an argument or another output.
-        if active is not None:
-            return [padding.zero(y, active).contiguous() for y in outputs], last_states
-        return [
-            y.clone(memory_format=torch.contiguous_format) if is_shared else y.contiguous()
-            for y, is_shared in zip(outputs, self._shared, strict=True)
-        ], last_states
+        else:
+            self.stages.append(Map(name, lambda tensors, T: tensors[value]))
+            self.unread.add(name)
+        return name
+
+    def matrix(self, matrix: Matrix, dtype: torch.dtype, is_read: bool) -> Name:
+        if len(matrix.pieces) == 1 and matrix.pieces[0].dtype == dtype:
+            return self.operand(matrix.pieces[0], is_read)
+        return Packed(tuple(self.operand(piece, is_read=False) for piece in matrix.pieces), matrix.gates, dtype)
+
+    def add_recurrence(self, outputs: Sequence[Value], last_states: Sequence[Value], reverse: bool) -> None:
+        packed, parts = self.step.packed, zip(self.first_states, self.step.lowered.state_parts, strict=True)
+        first_states = [take_part(state, units) for state, own in parts for units in own]
+        trained = self.trained([*packed.inputs, *packed.params])
+        cell = self.compile(trained, first_states, outputs, last_states)
+        inputs, projections = list[Name](), []
+        for index, value in enumerate(packed.inputs):
+            if matrix := packed.projected.get(index):
+                x = value.args[0]
+                operand = self.operand(x, is_read=not trained.isdisjoint(matrix.pieces))
+                weight = self.matrix(matrix, value.dtype, is_read=x in trained)
+                projections.append(Projection(value, operand, weight, value.shape[1], x.shape[1], value.dtype))
+            inputs.append(value if matrix else self.operand(value, is_read=index in cell.saved_sequences))
+        recurrence = Recurrence(
+            step=packed.step,
+            cell=cell,
+            inputs=tuple(inputs),
+            params=tuple(self.operand(x, is_read=index in cell.read_params) for index, x in enumerate(packed.params)),
+            matrices=tuple(self.matrix(matrix, self.step.dtype, is_read=True) for matrix in packed.weights),
+            first_states=tuple(self.operand(state, is_read=False) for state in first_states),
+            lengths="lengths" if self.step.ragged else None,
+            resets="resets",
+            reverse=reverse,
+            outputs=tuple(outputs),
+            last_states=tuple(last_states),
+        )
+        self.stages += [*projections, recurrence]
+        self.known.update(outputs, last_states)
+
+    def compile(
+        self, trained: set[Value], first_states: Sequence[Value], outputs: Sequence[Value], last_states: Sequence[Value]
+    ) -> Cell:
+        packed = self.step.packed
+        groups = packed.inputs, packed.params, first_states, last_states, outputs
+        inputs, params, firsts, lasts, results = (tuple(value.dtype for value in group) for group in groups)
+        needs = [tuple(value in trained for value in group) for group in (packed.inputs, packed.params)]
+        signature = Signature(self.step.dtype, inputs, params, firsts, lasts, results, needs[0], needs[1])
+        return compile_cell(packed.step, signature._replace(projected=tuple(packed.projected)))
+
+    def add_outputs(self, joined: Sequence[Value]) -> list[Name]:
+        """`joined` has the stored values as the kernels give them. The read-outs follow from those."""
+        stored, outputs = self.step.stored, self.graph.outputs
+        # The kernels give zeros past a length. Any output that is more than a copy of theirs has to be masked again.
+        needed = graph.ancestors(outputs, stored)
+        has_readouts = any(x.kind != Kind.RECURRENT or x.op not in (*graph.VIEWS, "cast", "cat") for x in needed)
+        masks = self.step.ragged and has_readouts
+        if masks:
+            self.stages.append(Map("active", lambda tensors, T: padding.active_steps(tensors["lengths"], T)))
+        for value, given in zip(stored, joined, strict=True):
+            self.stages.append(Map(value, lambda tensors, T, given=given: _filled(tensors, given, masks)))  # type: ignore[misc]
+        self.known.update(stored)
+        self.compute(outputs)
+        readers = [value for value in self.computed if value.op not in (*graph.VIEWS, "detach")]
+        read = [*self.read, *(operand for value in readers for operand in value.operands)]
+        to_copy = aliasing.outputs_to_copy(outputs, stored, read)
+        return [self.add_output(value, masks, copies) for value, copies in zip(outputs, to_copy, strict=True)]
+
+    def add_output(self, value: Value, masks: bool, copies: bool) -> Name:
+        def finish(tensors: Tensors, T: int) -> Tensor:
+            y = tensors[value].expand(T, *value.shape) if value.kind == Kind.FIXED else tensors[value]
+            if masks:
+                return padding.zero(y, tensors["active"]).contiguous()
+            return _own(y, copies or value.kind == Kind.FIXED)
+
+        self.stages.append(Map(("result", len(self.stages)), finish))
+        return self.stages[-1].result
+
+    def add_last_state(self, value: Value) -> Name:
+        self.stages.append(Map(("result", len(self.stages)), lambda tensors, T: _own(tensors[value], copies=False)))
+        return self.stages[-1].result
+
+
+def _filled(tensors: Tensors, stored: Value, masks: bool) -> Tensor:
+    return padding.fill([tensors[stored]], tensors["active"])[0] if masks else tensors[stored]
+
+
+def _own(tensor: Tensor, copies: bool) -> Tensor:
+    """As the loop's results are, it is contiguous and no view."""
+    if copies:
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return _compat.autograd.not_a_view(tensor.contiguous())
 
 
 def _check_states(step: Graph) -> None:
@@ -135,25 +230,6 @@ def _product_dtype(step: Graph, stored: Sequence[Value], products: Sequence[torc
     if any(value.dtype == torch.float64 for value in (*in_loop, *step.states)):
         return torch.float64
     return reduce(torch.promote_types, products or [state.dtype for state in step.states])
-
-
-def _without_gradient(step: Graph, arguments: Sequence[Value], ragged: bool) -> list[Value]:
-    """The arguments whose gradient is None in the loop. The kernels would give zeros, on which an optimiser acts."""
-    kept_states = step.states if ragged else []
-    reached = graph.reached_by_gradients([*step.outputs, *step.new_states, *kept_states])
-    pairs = zip([*step.inputs, *step.states, *step.captured], arguments, strict=True)
-    return [argument for value, argument in pairs if value.differentiable and value not in reached]
-
-
-def _shared_outputs(outputs: Sequence[Value], earlier: Sequence[Value]) -> list[bool]:
-    """For each output, whether it is a view of a tensor from before the loop, or of what an earlier output views."""
-    taken, shared = set(earlier), []
-    for value in outputs:
-        while value.op in (*graph.VIEWS, "detach"):
-            value = value.args[0]
-        shared.append(value in taken)
-        taken.add(value)
-    return shared
 
 
 def _loop_results(

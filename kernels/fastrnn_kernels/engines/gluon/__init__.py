@@ -11,6 +11,5 @@ wgmma, for more than 8 batch rows.
 """
 
 from .engine import GLUON, HOPPER
-from .wavefront import plan_wavefront
 
-__all__ = ["GLUON", "HOPPER", "plan_wavefront"]
+__all__ = ["GLUON", "HOPPER"]

@@ -37,10 +37,7 @@ def evaluate(results, inputs):
     """The values of these nodes in fp64, given one step of each input."""
     results = tuple(Builder().broadcast(node, inputs[0].shape[1]) if not node.width else node for node in results)
     step = ir.Step((), (), (), results[:1], results)
-    kinds = {"output_dtypes": [torch.float64] * len(results), "state_dtypes": [torch.float64]}
-    ys, _ = interpreter.run_steps(
-        step, [x[None] for x in inputs], [], [], inputs[:1], T=1, dtype=torch.float64, **kinds
-    )
+    ys, _ = interpreter.run_steps(step, [x[None] for x in inputs], [], [], inputs[:1], T=1, dtype=torch.float64)
     return [y[0] for y in ys]
 
 

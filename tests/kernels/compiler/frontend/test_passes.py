@@ -12,12 +12,11 @@ from fastrnn_kernels.compiler.frontend.aten.readouts import values_to_store
 from fastrnn_kernels.compiler.frontend.aten.replay import record, users_line
 from fastrnn_kernels.compiler.frontend.aten.schedule import Schedule
 from fastrnn_kernels.compiler.frontend.lowering import draft, indexing, pointwise
-from fastrnn_kernels.compiler.frontend.lowering.biases import fold_biases
 from fastrnn_kernels.compiler.frontend.lowering.gather import gather
 from fastrnn_kernels.compiler.frontend.lowering.indexing import Index, Partition, Selection, Split
 from fastrnn_kernels.compiler.frontend.lowering.lower import lower
 from fastrnn_kernels.compiler.frontend.lowering.packing import pack
-from fastrnn_kernels.compiler.frontend.program import Program
+from fastrnn_kernels.compiler.frontend.program import LoweredStep
 from fastrnn_kernels.compiler.frontend.refusal import Refusal
 
 B, H = 3, 4
@@ -145,31 +144,15 @@ def test_lowering_refuses_a_shift_of_the_units():
         lowered(lambda x, h, W, R, bias: (h, h.view(B, 2, 2).transpose(1, 2).flatten(1)))
 
 
-def test_both_biases_of_a_sum_move_into_the_projection():
-    nodes = lowered(gated).nodes
-    folded = fold_biases(nodes)
-    assert (count(nodes, "load"), count(folded, "load")) == (4, 0)
-    assert [len(node.attr.biases) for node in draft.all_nodes(folded) if node.op == "projection"] == [2, 2]
-
-
-def test_a_bias_stays_if_the_projection_is_read_without_it():
-    def step(x, h, W, R, bias):
-        projected = x @ W[:H]
-        return projected * h, projected + bias[:H] + h
-
-    assert count(fold_biases(lowered(step).nodes), "load") == 1
-
-
 def test_packing_merges_gates_and_blocks():
     step = pack(lowered(gated), CPU, torch.float32).step
     assert (step.inputs, step.params) == ((ir.Input(H, 2),), (ir.Param(H, 2),) * 2)
     assert step.weights == (ir.Weight(H, H, gates=2),)
 
 
-def test_a_program_computes_few_things_outside_the_loop():
-    program = Program(recorded(gated), ragged=False)
-    calls = [value.name for part in (program._before, program._join, program._after) for value in part.calls]
-    assert sorted(calls) == ["add", "linear", "mul", "tanh"]
+def test_a_projection_and_the_recurrence_that_it_feeds_are_one_chain():
+    (chain,) = LoweredStep(recorded(gated), ragged=False).program([True], True, False).chains
+    assert [type(stage).__name__ for stage in chain.stages] == ["Projection", "Recurrence"]
 
 
 def test_the_user_s_line_is_the_innermost_outside_the_libraries():

@@ -153,7 +153,7 @@ def assert_fuses(function, B):
 def test_the_product_and_its_gates_are_found(name, steps_run):
     assert_fuses(SAME_CELL[name], B=H)  # where no size tells the batch from the units
     step = steps_run[0]
-    assert [tuple(weight) for weight in step.weights] == [(H, H, 2, 1)] and len(step.inputs) == 1 and not step.params
+    assert [tuple(weight) for weight in step.weights] == [(H, H, 2, 1)] and len(step.inputs) == 1
 
 
 @pytest.mark.parametrize("B", [2, pytest.param(1, marks=pytest.mark.slow), pytest.param(H, marks=pytest.mark.slow)])

@@ -1,48 +1,45 @@
-"""A linear map of all steps at once. Its weight's gradient is one long sum, where the loop has T short ones."""
+"""Finds the linear maps of a sequence, which become projections however they are written.
 
-from typing import Any
+The gradient of such a map's weight is one long sum over all steps, where the loop has T short ones. Only our own GEMMs
+keep that sum clear of the fault that runtime/split_k.py describes.
+"""
 
 import torch
-from torch import Tensor
-from torch.nn import functional
 
-from ....runtime.split_k import tail_at_risk
+from . import graph
+from .graph import Kind, Value
 
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Only for a contiguous x does torch add the bias inside the GEMM."""
-    x = x.contiguous()
-    if tail := _rows_at_risk(x, weight):
-        y: Tensor = _LinearWithTail.apply(x.flatten(0, -2), weight, bias, tail)
-        return y.view(*x.shape[:-1], len(weight))
-    return functional.linear(x, weight, bias)
+aten = torch.ops.aten
 
 
-def matmul(x: Tensor, matrix: Tensor) -> Tensor:
-    return linear(x, matrix.t(), None) if _rows_at_risk(x, matrix) else x @ matrix
+def linear(x: Value, pieces: tuple[Value, ...], dtype: torch.dtype, bias: Value | None = None) -> Value:
+    """x @ weight.T + bias for a matrix x. The weight is the pieces, one below the other, cast to the dtype."""
+    return graph.derive("linear", (x, pieces, bias), (x.shape[0], sum(piece.shape[0] for piece in pieces)), dtype)
 
 
-def _rows_at_risk(x: Tensor, weight: Tensor) -> int:
-    """A symbolic T is left alone, since a choice that depends on it would have torch.compile compile again."""
-    size = x.numel()
-    if not weight.requires_grad or not isinstance(size, int) or not size:
-        return 0
-    return tail_at_risk(weight.shape[0], weight.shape[1], size // x.shape[-1], x.element_size())
+def as_linear(value: Value) -> Value | None:
+    """The same value, computed through a `linear` one, if it multiplies a sequence by one fixed matrix."""
+    if value.name not in ("mm", "addmm", "addmv", "bmm", "baddbmm", "addbmm") or value.kind == Kind.FIXED:
+        return None
+    *addend, left, right = value.args
+    is_one_matrix = len(left.shape) == 2 or left.shape[0] == 1
+    is_numeric = (value.dtype.is_floating_point or value.dtype.is_complex) and left.numel and right.numel
+    if not (is_one_matrix and is_numeric) or (left.kind == Kind.FIXED) == (right.kind == Kind.FIXED):
+        return None
+    left = graph.reshape(left, left.shape[-2:])
+    right = _transposed(graph.reshape(right, (left.shape[1], right.numel // left.shape[1])))
+    alpha, beta = value.kwargs.get("alpha", 1), value.kwargs.get("beta", 1) if addend else 0
+    if left.kind == Kind.FIXED:
+        product = _transposed(linear(right, (left,), value.dtype))
+    elif alpha == beta == 1 and addend[0].kind == Kind.FIXED and addend[0].shape == value.shape[1:] == right.shape[:1]:
+        return linear(left, (right,), value.dtype, addend[0])
+    else:
+        product = linear(left, (right,), value.dtype)
+    result = graph.reshape(product, value.shape)
+    if alpha != 1:
+        result = graph.derive(aten.mul.Scalar, (result, alpha), value.shape)
+    return graph.derive(aten.add.Tensor, (result, addend[0]), value.shape, kwargs={"alpha": beta}) if beta else result
 
 
-class _LinearWithTail(torch.autograd.Function):
-    """The weight's gradient takes the last `tail` rows in a GEMM of their own."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, tail: int) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.tail = tail
-        return functional.linear(x, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, d: Tensor) -> Any:
-        (x, weight), tail = (saved.conj() for saved in ctx.saved_tensors), ctx.tail
-        needs_x, _, needs_bias, _ = ctx.needs_input_grad
-        with torch.autocast(d.device.type, enabled=False):
-            d_weight = torch.addmm(d[-tail:].t() @ x[-tail:], d[:-tail].t(), x[:-tail])
-            return d @ weight if needs_x else None, d_weight, d.sum(0) if needs_bias else None, None
+def _transposed(matrix: Value) -> Value:
+    return matrix.args[0] if matrix.op == "permute" else graph.permute(matrix, (1, 0))

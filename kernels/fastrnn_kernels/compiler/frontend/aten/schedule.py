@@ -15,9 +15,8 @@ from torch import Tensor
 from .. import trees
 from . import graph
 from .graph import Kind, Value
-from .linear import linear, matmul
 
-Tensors = dict[Value, Any]
+Tensors = dict[Any, Any]
 Call = Callable[[Tensors, int], Any]
 
 
@@ -26,7 +25,7 @@ class Schedule:
 
     def __init__(self, results: Iterable[Value], known: Iterable[Value]) -> None:
         self.results = list(results)
-        self.calls = {value: _call(value) for value in graph.ancestors(self.results, known)}
+        self.calls = {value: for_all_steps(value) for value in graph.ancestors(self.results, known)}
 
     def run(self, tensors: Tensors, T: int) -> list[Tensor]:
         """Adds every tensor that it computes to `tensors`."""
@@ -39,7 +38,8 @@ def _varies(value: Any) -> bool:
     return isinstance(value, Value) and value.kind != Kind.FIXED
 
 
-def _call(value: Value) -> Call:
+def for_all_steps(value: Value) -> Call:
+    """The call that computes the value from its operands' tensors and T."""
     op, args, shape, varies = value.op, value.args, value.shape, _varies(value)
     dtype, device = value.dtype, value.device
     match op:
@@ -68,8 +68,6 @@ def _call(value: Value) -> Call:
             return lambda tensors, T: tensors[args[0]].detach()
         case "getitem":
             return lambda tensors, T: tensors[args[0]][args[1]]
-        case "linear":
-            return lambda tensors, T: linear(tensors[args[0]], tensors[args[1]], tensors.get(args[2]))
         case "custom":
             return _custom(value)
     return _aten_call(value)
@@ -97,12 +95,6 @@ def _aten_call(value: Value) -> Call:
     # A tensor without axes counts for less in dtype promotion, which the axis T would change.
     if graph.is_pointwise(value) and all(operand.shape for operand in varying):
         return lambda tensors, T: apply(lambda operand: _aligned(operand, rank, tensors))
-    if name == "mm" and varying == [args[0]]:
-        return lambda tensors, T: matmul(tensors[args[0]], tensors[args[1]])
-    if name == "mm" and varying == [args[1]]:
-        return lambda tensors, T: matmul(tensors[args[1]].mT, tensors[args[0]].t()).mT
-    if name == "addmm" and varying == [args[1]] and len(args[0].shape) == 1 and not value.kwargs:
-        return lambda tensors, T: linear(tensors[args[1]], tensors[args[2]].t(), tensors[args[0]])
 
     def mapped(tensors: Tensors, T: int) -> Any:
         def one_step(*rows: Tensor) -> Any:

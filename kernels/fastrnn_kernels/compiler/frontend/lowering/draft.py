@@ -24,7 +24,6 @@ class Projection(NamedTuple):
     operand: Selection
     weight: Selection  # a row for each unit of the result
     dtype: torch.dtype
-    biases: tuple[Selection, ...] = ()
 
 
 class Product(NamedTuple):

@@ -145,7 +145,7 @@ class _Lowering:
 
     def is_loaded(self, value: Value, index: Index) -> bool:
         """Pointwise work on a sequence stays in the kernels, which saves a pass over it. Products are lowered too, but
-        only to be merged with each other, and with their biases, before torch computes them."""
+        only to be merged with each other into projections."""
         if value.kind == Kind.RECURRENT:
             return False
         if value.kind == Kind.FIXED or value in self.computed or _is_float_cast(value):

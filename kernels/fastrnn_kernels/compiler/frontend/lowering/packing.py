@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import reduce
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -13,8 +13,8 @@ from ... import ir
 from ...ir import Node
 from ..aten import graph
 from ..aten.graph import Kind, Value
+from ..aten.linear import linear
 from . import draft
-from .biases import gemm_of
 from .gather import gather, position
 from .indexing import Index, Selection
 from .lower import Lowered
@@ -23,20 +23,29 @@ MAX_GATES = 8
 Spec = TypeVar("Spec")
 
 
-class Packed(NamedTuple):
+class Matrix(NamedTuple):
+    """A weight whose gates may come from several tensors. The executor stacks the pieces."""
+
+    pieces: tuple[Value, ...]
+    gates: tuple[int, ...]  # how many each piece has
+
+
+class PackedStep(NamedTuple):
     """A step, and the value that each of its tensors holds."""
 
     step: ir.Step
     inputs: list[Value]
     params: list[Value]
-    weights: list[Value]
+    weights: list[Matrix]
+    projected: dict[int, Matrix]  # the weight of each input that is a projection
 
 
-def pack(lowered: Lowered, device: torch.device, dtype: torch.dtype) -> Packed:
+def pack(lowered: Lowered, device: torch.device, dtype: torch.dtype) -> PackedStep:
     nodes = draft.all_nodes(lowered.nodes)
     inputs: list[tuple[ir.Input, Value]] = []
     params: list[tuple[ir.Param, Value]] = []
-    weights: list[tuple[ir.Weight, Value]] = []
+    weights: list[tuple[ir.Weight, Matrix]] = []
+    projected: dict[int, Matrix] = {}
     places: dict[Node, tuple[str, int, int]] = {}
 
     def add_tensor(blocks: list[Node], value: Value, batched: bool) -> None:
@@ -49,8 +58,11 @@ def pack(lowered: Lowered, device: torch.device, dtype: torch.dtype) -> Packed:
         else:
             params.append((ir.Param(width, len(blocks), batched, is_bool), value))
 
-    for gates in _groups(nodes, "projection", gemm_of, lambda node: node.attr.weight):
-        add_tensor(gates, _projected([gate.attr for gate in gates]), batched=True)
+    for gates in _groups(nodes, "projection", _gemm_of, lambda node: node.attr.weight):
+        operand, _, product_dtype = gates[0].attr
+        matrix = projected[len(inputs)] = _matrix(gates)
+        x = graph.cast(gather([operand], 1), product_dtype)
+        add_tensor(gates, linear(x, matrix.pieces, product_dtype), batched=True)
     for blocks in _groups(nodes, "load", _tensor_of, lambda node: node.attr):
         value, index = blocks[0].attr
         batched = value.kind != Kind.FIXED or any(index.rows)
@@ -63,15 +75,21 @@ def pack(lowered: Lowered, device: torch.device, dtype: torch.dtype) -> Packed:
             gates = group[first : first + MAX_GATES]
             places.update({node: ("matmul", len(weights), gate) for gate, node in enumerate(gates)})
             weight = ir.Weight(gates[0].args[0].width, gates[0].width, len(gates), heads)
-            matrix = gather([gate.attr.weight for gate in gates], 0)
-            weights.append((weight, _with_fewer_heads(matrix, weight, gates[0].attr.heads // heads)))
+            matrix, merged = _matrix(gates), gates[0].attr.heads // heads
+            pieces = tuple(_with_fewer_heads(piece, weight, merged) for piece in matrix.pieces)
+            weights.append((weight, matrix._replace(pieces=pieces)))
 
     roots, count = _placed(lowered, places), sum(map(len, lowered.state_parts))
     step = ir.Step(_specs(inputs), _specs(params), _specs(weights), roots[:count], roots[count:])
-    return Packed(step, *([value for _, value in pairs] for pairs in (inputs, params, weights)))
+    return PackedStep(step, [x for _, x in inputs], [x for _, x in params], [x for _, x in weights], projected)
 
 
-def _specs(pairs: Sequence[tuple[Spec, Value]]) -> tuple[Spec, ...]:
+def _matrix(gates: Sequence[Node]) -> Matrix:
+    runs = [list(run) for _, run in itertools.groupby([gate.attr.weight for gate in gates], lambda rows: rows.value)]
+    return Matrix(tuple(gather(run, 0) for run in runs), tuple(map(len, runs)))
+
+
+def _specs(pairs: Sequence[tuple[Spec, object]]) -> tuple[Spec, ...]:
     return tuple(spec for spec, _ in pairs)
 
 
@@ -92,6 +110,11 @@ def _placed(lowered: Lowered, places: dict[Node, tuple[str, int, int]]) -> tuple
     return tuple(draft.rewrite(lowered.nodes, rule))
 
 
+def _gemm_of(projection: Node) -> Hashable:
+    """Projections for which this is equal are the gates of one GEMM."""
+    return projection.attr.operand, projection.attr.dtype, projection.width
+
+
 def _matmul_of(product: Node) -> Hashable:
     """Products for which this is equal are the gates of one matmul."""
     return product.args, product.width, product.attr.heads
@@ -104,13 +127,11 @@ def _common_heads(nodes: Sequence[Node]) -> int:
 
 
 def _with_fewer_heads(matrix: Value, weight: ir.Weight, merged: int) -> Value:
-    """The matrix of `weight`, from one in which each of its heads is `merged` heads. The new blocks are zeros."""
+    """Gates of `weight`, from a matrix in which each of its heads is `merged` heads. The new blocks are zeros."""
     if merged == 1:
         return matrix
-    columns = matrix.shape[1]
-    blocks = graph.reshape(
-        matrix, (weight.gates * weight.heads, merged, weight.width // weight.heads // merged, columns)
-    )
+    columns, head_width = matrix.shape[1], weight.width // weight.heads
+    blocks = graph.reshape(matrix, (matrix.shape[0] // head_width, merged, head_width // merged, columns))
     own = [graph.narrow(blocks, 1, head, 1) for head in range(merged)]
     rows = [
         graph.derive(torch.ops.aten.constant_pad_nd.default, (block, pads), (*block.shape[:3], merged * columns))
@@ -141,19 +162,6 @@ def _vector(selections: Sequence[Selection]) -> Value:
     return graph.reshape(matrix, (matrix.numel,))
 
 
-def _projected(gates: Sequence[draft.Projection]) -> Value:
-    dtype = gates[0].dtype
-    x = graph.cast(gather([gates[0].operand], 1), dtype)
-    weight = graph.cast(gather([gate.weight for gate in gates], 0), dtype)
-    biases = [_vector(layer) for layer in zip(*(gate.biases for gate in gates), strict=True)]
-    bias = graph.cast(reduce(_add, biases), dtype) if biases else None
-    return graph.derive("linear", (x, weight, bias), (x.shape[0], weight.shape[0]))
-
-
-def _add(first: Value, second: Value) -> Value:
-    return graph.derive(torch.ops.aten.add.Tensor, (first, second), first.shape)
-
-
 def _loadable(value: Value, device: torch.device, dtype: torch.dtype) -> Value:
     """Torch lets a tensor without axes be on the CPU. Adding it to zeros moves it without waiting for the GPU."""
     if value.kind != Kind.FIXED:
@@ -163,7 +171,7 @@ def _loadable(value: Value, device: torch.device, dtype: torch.dtype) -> Value:
         while scalar.op in graph.VIEWS:
             scalar = scalar.args[0]
         zeros = graph.derive("full", (0,), value.shape, value.dtype, device)
-        value = _add(zeros, graph.reshape(scalar, ()))
+        value = graph.derive(torch.ops.aten.add.Tensor, (zeros, graph.reshape(scalar, ())), value.shape)
     widest = torch.promote_types(dtype, torch.float32)
     return (
         value

@@ -164,7 +164,7 @@ def test_layers_share_a_function_unless_that_would_save_more(way, functions, dev
     while node is not None:
         names.append(node.name())
         node = node.next_functions[0][0]
-    assert names.count("FusedLayersBackward") == functions
+    assert names.count("FusedChainBackward") == functions
 
 
 def test_a_hook_may_give_back_saved_tensors_with_other_strides(lstm):

@@ -5,11 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ..compiler.backend import Cell, Product
+from ..compiler.backend import Product
 from ..device import param_grads
 from ..device.spec import Problem
 from ..engines.diagonal import DIAGONAL
-from ..engines.engine import Gradients
 from ..runtime import gemm
 from ..runtime.launch import launch
 from ..runtime.prepared import PassBuilder, Ref
@@ -17,18 +16,18 @@ from ..sizes import cdiv
 
 
 def matrix_gradient(
-    builder: PassBuilder, problem: Problem, product: Product, gradients: Gradients, operand: Ref, B: int
+    builder: PassBuilder, problem: Problem, product: Product, d_gates: Ref, operand: Ref, rows: Ref
 ) -> Ref:
     """d_gates.T @ operand. For block-diagonal weights it is one dense GEMM, of which the diagonal blocks are kept."""
     (sequence, start, stop), dtype, precision = product.gradient, problem.cell.signature.dtype, problem.precision
-    d_gates, stride = gradients.sequences[sequence], problem.cell.buffers[sequence].row_width
+    stride = problem.cell.buffers[sequence].row_width
     if start:
         d_gates = builder.call(Tensor.narrow, d_gates, 2, start, stop - start)
     N, K = product.G * product.heads * product.N, product.K if product.heads == 1 else product.row_width
     total = builder.empty((N, K), dtype)
     linear = gemm.Linear(builder, N, K, stop - start, dtype, precision, results_stride=stride)
     # In strict fp32, one sum over all the rows would have 3 times a loop's error.
-    linear.weight_gradient(builder, d_gates, operand, total, builder.rows(B), in_pieces=precision == "fp32")
+    linear.weight_gradient(builder, d_gates, operand, total, rows, in_pieces=precision == "fp32")
     return total if product.heads == 1 else builder.call(_without_zeros, total, product)
 
 
@@ -39,12 +38,9 @@ def _without_zeros(dense: Tensor, product: Product) -> Tensor:
     return blocks
 
 
-def param_gradients(
-    builder: PassBuilder, problem: Problem, sums: Any, needed: Sequence[bool], B: int
-) -> list[Ref | None]:
-    """The gradients that are needed, from their sums over time. The others are None."""
+def param_gradients(builder: PassBuilder, problem: Problem, sums: Any, gradients: Sequence[Ref | None], B: int) -> None:
+    """Fills the gradients that are not None, from their sums over time."""
     cell = problem.cell
-    gradients = [_new_gradient(builder, cell, param, B) if need else None for param, need in enumerate(needed)]
     for total in cell.totals:
         if cell.row_params[total.param] and (gradient := gradients[total.param]) is not None:
             block = builder.call(Tensor.narrow, gradient, 1, total.column, total.width)
@@ -55,9 +51,3 @@ def param_gradients(
         S = DIAGONAL.spec(problem, rows, 16, warps)  # any engine whose programs are independent would do
         grid = cdiv(cell.width, S.shape.BH), len(cell.totals), 1
         launch(builder, param_grads.sum_over_batch, grid, (((sums,), shared),), (B,), (), S)
-    return gradients
-
-
-def _new_gradient(builder: PassBuilder, cell: Cell, param: int, B: int) -> Ref:
-    width = sum([total.width for total in cell.totals if total.param == param])
-    return builder.empty((B, width) if cell.row_params[param] else (width,), cell.signature.params[param])

@@ -44,7 +44,7 @@ def test_torch_compile_makes_one_graph_for_every_length(name, backend, device):
         lengths = torch.randint(1, T + 1, (B,), device=device)
         assert_close(run(compiled, x, states, lengths=lengths), run(twin(module), x, states, lengths=lengths), 1e-5)
     assert counter.frame_count == 2  # torch takes T as fixed, until it has seen it change
-    assert "fastrnn_kernels.forward" in counter.graphs[-1].print_readable(print_output=False)
+    assert "run_traced" in counter.graphs[-1].print_readable(print_output=False)
     with torch.no_grad():
         torch.testing.assert_close(compiled(x), twin(module)(x))
 

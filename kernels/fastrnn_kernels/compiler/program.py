@@ -1,0 +1,182 @@
+"""A `Program` is what a module's call or a scan computes: a list of maps, projections and recurrences.
+
+Stages pass tensors to each other by name. A *sequence* is a tensor [T, B, width]. A program holds no tensor, and serves
+any T. The front ends make programs, the planner chooses an engine for each recurrence, and the executor runs them.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from . import ir
+from .backend import Cell
+
+Name = Hashable
+Tensors = dict[Name, Any]
+
+
+class TensorSpec(NamedTuple):
+    """A tensor's shape, in which "T" and "B" stand for those sizes. Its last `padding` columns hold no value."""
+
+    shape: tuple[int | str, ...]
+    dtype: torch.dtype
+    padding: int = 0
+
+    def at(self, T: Any, B: Any) -> tuple[Any, ...]:
+        return tuple(T if size == "T" else B if size == "B" else size for size in self.shape)
+
+
+class Map(NamedTuple):
+    """Work for all steps at once, which torch does under its own autograd. `compute` gets the tensors so far, and T."""
+
+    result: Name
+    compute: Callable[[Tensors, int], Any]
+
+
+class Packed(NamedTuple):
+    """The name of a matrix that the executor makes by stacking others, and casting them."""
+
+    pieces: tuple[Name, ...]
+    gates: tuple[int, ...]  # how many each piece has
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """x @ weight.T for a sequence x, and a weight [N, K]. It may add a `bias`, or take a layer norm with a `gain`."""
+
+    result: Name
+    x: Name
+    weight: Name
+    N: int
+    K: int
+    dtype: torch.dtype
+    bias: Name = None
+    gain: Name = None
+    eps: float = 0.0
+
+    @property
+    def operands(self) -> list[Name]:
+        return [self.x, self.weight, self.bias, self.gain]
+
+    def specs(self) -> Iterator[tuple[Name, TensorSpec]]:
+        shapes = ("T", "B", self.K), (self.N, self.K), (self.N,), (self.N,), ("T", "B", self.N)
+        for name, shape in zip([*self.operands, self.result], shapes, strict=True):
+            yield name, TensorSpec(shape, self.dtype)
+
+    @property
+    def statistics(self) -> list[Name]:
+        """What the norm saves: the product, and the mean and the reciprocal standard deviation of its rows."""
+        return [] if self.gain is None else [(self, "product"), (self, "mean"), (self, "rstd")]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Recurrence:
+    """A step, run over time. A parameter, a first state or a mask may be None, which means zeros, or no mask.
+
+    Past its length, a row keeps its state and has zero outputs. A reset zeroes the state that enters a step. If the
+    cell is compiled for two directions, two recurrences share each output, and the reverse one fills its right half.
+    """
+
+    step: ir.Step = field(repr=False)
+    cell: Cell = field(repr=False)
+    inputs: tuple[Name, ...]
+    params: tuple[Name, ...]
+    matrices: tuple[Name, ...]
+    first_states: tuple[Name, ...]
+    lengths: Name  # [B] int64
+    resets: Name  # [T, B] bool
+    reverse: bool
+    outputs: tuple[Name, ...]
+    last_states: tuple[Name, ...]
+    # States are [B, width], unless `stacked` recurrences share them as [stacked, B, width]. This one has row `index`.
+    stacked: int = 0
+    index: int = 0
+
+    @property
+    def operands(self) -> list[Name]:
+        return [*self.first_states, *self.inputs, *self.params, *self.matrices, self.lengths, self.resets]
+
+    @property
+    def sequences(self) -> list[Name]:
+        """A name for each of the cell's buffers, which start with the inputs."""
+        return [*self.inputs, *((self, n) for n in range(len(self.inputs), len(self.cell.buffers)))]
+
+    def specs(self) -> Iterator[tuple[Name, TensorSpec]]:
+        cell, dtypes, stack = self.cell, self.cell.signature, (self.stacked,) if self.stacked else ()
+        for name, (row_width, used, dtype) in zip(self.sequences, cell.buffers, strict=True):
+            yield name, TensorSpec(("T", "B", row_width), dtype, row_width - used)
+        for name, slot, dtype in zip(self.outputs, cell.outputs.items, dtypes.outputs, strict=True):
+            yield name, TensorSpec(("T", "B", slot.row_width), dtype)
+        for names, kinds in (self.first_states, dtypes.first_states), (self.last_states, dtypes.last_states):
+            for name, slot, dtype in zip(names, cell.states.items, kinds, strict=True):
+                yield name, TensorSpec((*stack, "B", slot.width), dtype)
+        for name, param, dtype in zip(self.params, self.step.params, dtypes.params, strict=True):
+            width = param.blocks * (param.width or 1)
+            yield name, TensorSpec(("B", width) if param.batched else (width,), dtype)
+        for name, product in zip(self.matrices, cell.products, strict=True):
+            yield name, TensorSpec((product.size // product.K, product.K), dtypes.dtype)
+
+
+class Chain:
+    """Neighbouring projections and recurrences, which go through autograd as one function.
+
+    `operands` are the tensors that it reads. It is called with `arguments`, which have the pieces of each packed matrix
+    in that matrix's place. Its `results` are the tensors that it makes and does not read itself. The forward
+    pass also returns those that are `saved` for the backward pass.
+    """
+
+    def __init__(self, stages: Sequence[Projection | Recurrence], program: Program) -> None:
+        self.stages, self.follows_cudnn = tuple(stages), program.follows_cudnn
+        self.projections = {stage.result: stage for stage in stages if isinstance(stage, Projection)}
+        self.recurrences = [stage for stage in stages if isinstance(stage, Recurrence)]
+        self.cells = tuple(dict.fromkeys(stage.cell for stage in self.recurrences))
+        dtypes = (*(stage.dtype for stage in self.projections.values()), *(cell.signature.dtype for cell in self.cells))
+        self.dtypes = tuple(dict.fromkeys(dtypes))  # of its products
+
+        # A recurrence follows the projections that it reads, and so has the last word on their rows, which it pads.
+        self.specs = dict(pair for stage in stages for pair in stage.specs())
+        for stage in self.projections.values():
+            column = TensorSpec(("T", "B", 1), torch.float32)
+            self.specs.update(zip(stage.statistics, (self.specs[stage.result], column, column), strict=False))
+
+        read = dict.fromkeys(name for stage in stages for name in stage.operands if name is not None)
+        made = dict.fromkeys(self.projections)
+        made |= dict.fromkeys(name for stage in self.recurrences for name in (*stage.outputs, *stage.last_states))
+        self.packed = [name for name in read if isinstance(name, Packed)]
+        self.plain = [name for name in read if name not in made and name not in self.packed]
+        self.operands = [*self.plain, *self.packed]
+        self.arguments = [*self.plain, *(piece for matrix in self.packed for piece in matrix.pieces)]
+        self.unread = [position for position, name in enumerate(self.arguments) if name in program.unread]
+        self.results = [name for name in made if name not in read]
+
+        saved = [name for stage in self.projections.values() for name in (stage.x, *stage.statistics)]
+        saved += [stage.sequences[n] for stage in self.recurrences for n in stage.cell.saved_sequences]
+        self.saved = [name for name in dict.fromkeys(saved) if name not in self.operands]
+
+
+class Program:
+    """`unread` names arguments that the caller may overwrite before the backward pass, which does not read them.
+
+    With `follows_cudnn`, fp32 products use TF32 when cuDNN's RNNs would, and otherwise when torch.matmul would.
+    """
+
+    def __init__(
+        self,
+        arguments: Sequence[Name],
+        stages: Sequence[Map | Projection | Recurrence],
+        results: Sequence[Name],
+        unread: Collection[Name],
+        follows_cudnn: bool,
+    ) -> None:
+        self.arguments, self.results, self.unread, self.follows_cudnn = arguments, results, unread, follows_cudnn
+        self.parts: list[Map | Chain] = []
+        for is_map, group in itertools.groupby(stages, lambda stage: isinstance(stage, Map)):
+            neighbours: list[Any] = list(group)
+            self.parts += neighbours if is_map else [Chain(neighbours, self)]
+        self.chains = [part for part in self.parts if isinstance(part, Chain)]

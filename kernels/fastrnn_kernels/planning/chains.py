@@ -1,0 +1,61 @@
+"""Plans a program. Each cell gets the planner's choice, unless a way that also takes its projections is faster."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from ..compiler.program import Chain, Program
+from ..device.spec import Problem
+from ..engines.engine import Plan
+from ..engines.gluon.wavefront import LAYER_OVERHEAD, plan_wavefront
+from ..engines.single_step import plan_step
+from . import planner
+
+
+class ChainPlan(NamedTuple):
+    plans: tuple[Plan, ...]  # for each of the chain's cells
+    precisions: tuple[str, ...]  # and for each of its dtypes
+
+
+Plans = dict[Chain, ChainPlan]
+
+
+def plan_program(program: Program, T: int, B: int, device: torch.device, is_trained: bool) -> Plans:
+    return {chain: plan_chain(chain, T, B, device, is_trained) for chain in program.chains}
+
+
+def plan_chain(chain: Chain, T: int, B: int, device: torch.device, is_trained: bool) -> ChainPlan:
+    on_gpu, of_matmul = device.type == "cuda", not chain.follows_cudnn
+    precisions = {dtype: planner.precision(dtype, on_gpu, of_matmul) for dtype in chain.dtypes}
+    plans = [planner.plan(Problem(cell, precisions[cell.signature.dtype]), T, B, device) for cell in chain.cells]
+    if len(plans) == 1 and (input_widths := _input_widths(chain)):
+        plans[0] = _with_projections(chain, plans[0], input_widths, T, B, is_trained)
+    return ChainPlan(tuple(plans), tuple(precisions.values()))
+
+
+def _with_projections(chain: Chain, plan: Plan, widths: tuple[int, ...], T: int, B: int, is_trained: bool) -> Plan:
+    if T == 1 and not is_trained:
+        single = plan_step(plan.problem, B, max(widths)) if chain.recurrences[0].lengths is None else None
+        if single and single.time(T) < plan.time(T) + LAYER_OVERHEAD:
+            return single
+        # One step through the loops took 1.1 times cuDNN's time, and up to 3.4 on the GPU. In training it wins.
+        return plan._replace(loses_to_cudnn=True)
+    wavefront = plan_wavefront(plan, B, len(widths)) if _is_stack(chain) else None
+    return wavefront.plan if wavefront and wavefront.suits(T, is_trained) else plan
+
+
+@functools.lru_cache(maxsize=4096)
+def _input_widths(chain: Chain) -> tuple[int, ...]:
+    """The width of each recurrence's x, if its first input is a plain projection in the cell's dtype, or none."""
+    firsts = [chain.projections.get(stage.inputs[0]) if stage.inputs else None for stage in chain.recurrences]
+    plain = [each for each in firsts if each and each.gain is None and each.dtype == chain.cells[0].signature.dtype]
+    return tuple(each.K for each in plain) if len(plain) == len(firsts) else ()
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_stack(chain: Chain) -> bool:
+    """Whether there are several recurrences, and each projects the only output of the one before."""
+    pairs = zip(chain.recurrences, chain.recurrences[1:], strict=False)
+    links = [below.outputs == (chain.projections[above.inputs[0]].x,) for below, above in pairs]
+    return bool(links) and all(links)
