@@ -7,19 +7,14 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
+from fastrnn_bench.models.case import Sizes
 from fastrnn_bench.models.definition import ModelDef
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Problem:
+class Problem(Sizes):
     """The sizes and the seeded tensors. Every model of a workload gets the same values, in a copy of its own."""
 
-    seq_len: int
-    batch: int
-    input_size: int
-    hidden_size: int
-    layers: int
-    bidirectional: bool
     dtype: torch.dtype
     device: torch.device
     weights: dict[str, Tensor]  # named and ordered as in torch.nn's state_dict; each requires a gradient
@@ -28,8 +23,6 @@ class Problem:
     lengths: Tensor | None = None  # of the sequences, where they vary: B integers, on the CPU
     dropout: float = 0.0  # between layers
     zoneout: float = 0.0
-    proj_size: int = 0  # as in nn.LSTM: the width that h is projected to, or 0 for no projection
-    seed: int = 0  # of the weights and inputs
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -23,6 +23,17 @@ FALLBACK_MARK = "†"
 
 _OF_BASELINE = ("status", "peak_mem_mb", "rel_error")
 _LINE = ["run_id", "device_name", "case_name", "model", *(name for name in CASE if name != "precision")]
+
+
+class Panel(NamedTuple):
+    """One phase and launch mode of a scoreboard. The lists are by case, and then by precision."""
+
+    title: str
+    ratios: list[list[float]]
+    texts: list[list[str]]
+    mean: str  # the geometric one. It is blank if there is no ratio, and so is `worst`
+    worst: str
+    counted: str  # how many ratios the mean includes, such as "5 of 6" if one is missing
 
 
 @dataclass(frozen=True)
@@ -49,21 +60,40 @@ class Scoreboard:
         for phase in reversed(labels.phases_in(self.rows)):
             yield replace(self, rows=self.rows[self.rows["phase"] == phase])
 
-    def launches(self) -> dict[str, pd.DataFrame]:
-        return {launch: self.rows[self.rows["launch"] == launch] for launch in labels.launches_in(self.rows)}
+    @property
+    def phase_title(self) -> str:
+        """For a board of one phase."""
+        return labels.PHASE_TITLES[self.rows["phase"].iloc[0]]
 
     def lines(self) -> pd.DataFrame:
         """One row of each case, by `line`."""
         return self.rows.drop_duplicates("line").set_index("line")
 
-    def grid(self, launch: str, values: pd.Series, blank: Any) -> list[list[Any]]:
-        """The rows' `values` by case and precision, for a board of one phase."""
-        rows = self.launches()[launch]
-        known = dict(zip(zip(rows["line"], rows["precision"], strict=True), values[rows.index], strict=True))
-        return [[known.get((line, precision), blank) for precision in self.precisions] for line in self.lines().index]
+    def shapes(self) -> list[str]:
+        return [", ".join(labels.shape_parts(row)) for _, row in self.lines().iterrows()]
 
-    def cells(self, launch: str) -> list[list[str]]:
-        return self.grid(launch, self.rows.apply(_cell, axis=1), "")
+    def panels(self) -> dict[str, Panel]:
+        """By launch mode, for a board of one phase."""
+        return {launch: self._panel(launch) for launch in labels.launches_in(self.rows)}
+
+    def _panel(self, launch: str) -> Panel:
+        rows = self.rows[self.rows["launch"] == launch]
+        rows = rows.assign(text=rows.apply(_cell, axis=1))
+        ratios, texts = (
+            rows.pivot(index="line", columns="precision", values=name).reindex(
+                self.lines().index, columns=self.precisions
+            )
+            for name in ("speedup", "text")
+        )
+        known = rows["speedup"].dropna()
+        return Panel(
+            title=labels.LAUNCH_TITLES[launch],
+            ratios=ratios.to_numpy().tolist(),
+            texts=texts.astype(object).fillna("").to_numpy().tolist(),
+            mean=labels.format_speedup(statistics.geometric_mean(known)) if len(known) else "",
+            worst=labels.format_speedup(known.min()),
+            counted=str(len(known)) if len(known) == ratios.size else f"{len(known)} of {ratios.size}",
+        )
 
     def notes(self) -> list[str]:
         notes = []
@@ -72,11 +102,6 @@ class Scoreboard:
         if self.other_cases:
             notes.append(f"Left out, for having other precisions, phases or models: {', '.join(self.other_cases)}")
         return notes
-
-    def counted(self, launch: str) -> str:
-        """How many ratios the mean includes, such as "5 of 6" if one is missing."""
-        ratios, cells = self.launches()[launch]["speedup"].notna().sum(), len(self.lines()) * len(self.precisions)
-        return str(ratios) if ratios == cells else f"{ratios} of {cells}"
 
 
 def boards(results: pd.DataFrame) -> Iterator[Scoreboard]:
@@ -94,14 +119,9 @@ def scoreboard_page(board: Scoreboard) -> Iterator[Block]:
     yield Heading(f"\n{board.title}")
     yield _speedups(next(board.phases()))
     yield from board.notes()
-    summaries = [_summary(phase, launch) for phase in board.phases() for launch in phase.launches()]
+    summaries = [_summary(phase, launch) for phase in board.phases() for launch in phase.panels()]
     header = ["phase", "launch", "ratios", "geometric\nmean", "worst", "at", "most\nmemory", "most\nerror"]
     yield TextTable("Over all cases, with memory and error relative to the baseline's", header, summaries, range(2, 8))
-
-
-def geometric_mean(rows: pd.DataFrame) -> float:
-    ratios = rows["speedup"].dropna()
-    return statistics.geometric_mean(ratios) if len(ratios) else float("nan")
 
 
 def line_names(board: Scoreboard) -> list[str]:
@@ -162,20 +182,17 @@ def _cell(row: pd.Series) -> str:
 
 
 def _speedups(board: Scoreboard) -> TextTable:
-    header = [f"{launch}\n{precision}" for launch in board.launches() for precision in board.precisions]
-    panels = map(board.cells, board.launches())
-    rows = [[name, *chain(*cells)] for name, *cells in zip(line_names(board), *panels, strict=True)]
-    return TextTable(
-        labels.PHASE_TITLES[board.rows["phase"].iloc[0]], ["case", *header], rows, range(1, len(header) + 1)
-    )
+    panels = board.panels()
+    header = [f"{launch}\n{precision}" for launch in panels for precision in board.precisions]
+    texts = (panel.texts for panel in panels.values())
+    rows = [[name, *chain(*cells)] for name, *cells in zip(line_names(board), *texts, strict=True)]
+    return TextTable(board.phase_title, ["case", *header], rows, range(1, len(header) + 1))
 
 
 def _summary(board: Scoreboard, launch: str) -> list[str]:
-    rows, names = board.launches()[launch], dict(zip(board.lines().index, line_names(board), strict=True))
+    rows, panel = board.rows[board.rows["launch"] == launch], board.panels()[launch]
+    names = dict(zip(board.lines().index, line_names(board), strict=True))
     worst = rows.sort_values("speedup").iloc[0]
     where = f"{names[worst['line']]} {worst['precision']}" if pd.notna(worst["speedup"]) else ""
-    return [
-        *(worst["phase"], launch, board.counted(launch)),
-        *(labels.format_speedup(geometric_mean(rows)), labels.format_speedup(worst["speedup"]), where),
-        *(labels.format_speedup(rows[column].max()) for column in ("memory_ratio", "error_ratio")),
-    ]
+    most = (labels.format_speedup(rows[column].max()) for column in ("memory_ratio", "error_ratio"))
+    return [worst["phase"], launch, panel.counted, panel.mean, panel.worst, where, *most]

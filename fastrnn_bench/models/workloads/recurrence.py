@@ -1,14 +1,14 @@
 """Builds a workload from one step of a cell: its seeded tensors, and the reference loop over layers and time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastrnn_bench.models.case import Case
+from fastrnn_bench.models.case import Case, Sizes
 from fastrnn_bench.models.definition import NO_PROJECTION, ModelDef, Unsupported
 from fastrnn_bench.models.problem import Problem, sequence_model, weights_by_layer
 from fastrnn_bench.models.workloads.workload import Workload
@@ -29,14 +29,14 @@ class Cell:
     diagonal: bool = False  # weight_hh is a vector
     can_project: bool = False  # `step` multiplies h by weight_hr, if there is one
 
-    def workload(self, name: str, baseline: str, **fields: Any) -> Workload:
+    def workload(self, name: str, baseline: str, **more: Any) -> Workload:
         return Workload(
             name=name,
             outputs=("y", *self.states),
             make_problem=self.make_problem,
             reference=self.reference,
             baseline=baseline,
-            **fields,
+            **more,
         )
 
     def make_problem(self, case: Case) -> Problem:
@@ -117,21 +117,9 @@ class Cell:
 
 def cpu_problem(case: Case, weights: Weights, inputs: tuple[Any, ...], grad_output: Tensor) -> Problem:
     """The case's problem in fp32 on the CPU, without lengths, dropout or zoneout."""
-    return Problem(
-        seq_len=case.seq_len,
-        batch=case.batch,
-        input_size=case.input_size,
-        hidden_size=case.hidden_size,
-        proj_size=case.proj_size,
-        layers=case.layers,
-        bidirectional=case.bidirectional,
-        seed=case.seed,
-        dtype=torch.float32,
-        device=torch.device("cpu"),
-        weights=weights,
-        inputs=inputs,
-        grad_output=grad_output,
-    )
+    sizes = {field.name: getattr(case, field.name) for field in fields(Sizes)}
+    cpu = torch.device("cpu")
+    return Problem(**sizes, dtype=torch.float32, device=cpu, weights=weights, inputs=inputs, grad_output=grad_output)
 
 
 def length_range(seq_len: int) -> tuple[int, int]:

@@ -4,15 +4,18 @@ import math
 from copy import copy
 
 from matplotlib import colormaps
-from matplotlib.colors import LogNorm
+from matplotlib.colors import LogNorm, to_hex
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from fastrnn_bench.report import labels
-from fastrnn_bench.report.scoreboard import FALLBACK_MARK, Scoreboard, geometric_mean, line_names
+from fastrnn_bench.report.scoreboard import FALLBACK_MARK, Scoreboard, line_names
 
 FULL_COLOUR = 8  # the ratio, either way, at which the scale ends. It is fixed, so that two maps can be compared
 SCALE, COLOURS = LogNorm(1 / FULL_COLOUR, FULL_COLOUR), colormaps["RdBu"].with_extremes(bad="0.8")
+
+
+def background(ratio: float) -> str:
+    return to_hex(COLOURS(SCALE(ratio)))
 
 
 def ink(ratio: float) -> str:
@@ -21,34 +24,30 @@ def ink(ratio: float) -> str:
 
 
 def heat_map(board: Scoreboard) -> Figure:
-    launches, lines, precisions = board.launches(), board.lines(), board.precisions
-    width = 4.2 + max(2.9, 1.05 * len(precisions)) * len(launches)
+    panels, lines, precisions = board.panels().values(), board.lines(), board.precisions
+    width = 4.2 + max(2.9, 1.05 * len(precisions)) * len(panels)
     figure = Figure(figsize=(width, 1.9 + 0.38 * len(lines)), layout="constrained")
-    panels = figure.subplots(1, len(launches), squeeze=False, sharey=True)[0]
-    for axes, (launch, rows) in zip(panels, launches.items(), strict=True):
-        ratios = board.grid(launch, rows["speedup"], math.nan)
-        mesh = axes.pcolormesh(ratios, norm=copy(SCALE), cmap=COLOURS, edgecolors="white", linewidth=1.5)
-        for line, cells in enumerate(board.cells(launch)):
+    all_axes = figure.subplots(1, len(panels), squeeze=False, sharey=True)[0]
+    for axes, panel in zip(all_axes, panels, strict=True):
+        mesh = axes.pcolormesh(panel.ratios, norm=copy(SCALE), cmap=COLOURS, edgecolors="white", linewidth=1.5)
+        for line, cells in enumerate(panel.texts):
             for column, text in enumerate(cells):
-                colour = ink(ratios[line][column])
+                colour = ink(panel.ratios[line][column])
                 axes.text(column + 0.5, line + 0.5, text.replace(" ", "\n"), ha="center", va="center", size=9, c=colour)
                 if text.endswith(FALLBACK_MARK):
                     axes.add_patch(Rectangle((column, line), 1, 1, hatch="////", fill=False, lw=0, color="0.75"))
-        mean, worst = (
-            labels.format_speedup(ratio) or "none" for ratio in (geometric_mean(rows), rows["speedup"].min())
-        )
-        axes.set_title(labels.LAUNCH_TITLES[launch], size=10, weight="bold")
-        axes.set_xlabel(f"geometric mean {mean}, worst {worst}\n({board.counted(launch)} ratios)", size=9)
+        mean, worst = panel.mean or "none", panel.worst or "none"
+        axes.set_title(panel.title, size=10, weight="bold")
+        axes.set_xlabel(f"geometric mean {mean}, worst {worst}\n({panel.counted} ratios)", size=9)
         axes.set_xticks([column + 0.5 for column in range(len(precisions))], precisions)
         axes.tick_params(length=0, labeltop=True, labelbottom=False)
         axes.spines[:].set_visible(False)
 
-    shapes = [", ".join(labels.shape_parts(row)) for _, row in lines.iterrows()]
-    names = [f"{name}\n{shape}" for name, shape in zip(line_names(board), shapes, strict=True)]
-    panels[0].set_yticks([line + 0.5 for line in range(len(lines))], names, size=8)
-    panels[0].set_ylim(len(lines), 0)
-    bar = figure.colorbar(mesh, ax=list(panels), ticks=[1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8], format="{x:g}×", aspect=30)
+    names = [f"{name}\n{shape}" for name, shape in zip(line_names(board), board.shapes(), strict=True)]
+    all_axes[0].set_yticks([line + 0.5 for line in range(len(lines))], names, size=8)
+    all_axes[0].set_ylim(len(lines), 0)
+    bar = figure.colorbar(mesh, ax=list(all_axes), ticks=[1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8], format="{x:g}×", aspect=30)
     bar.minorticks_off()
-    figure.suptitle(f"{board.title}\n{labels.PHASE_TITLES[lines['phase'].iloc[0]]}", size=11, wrap=True)
+    figure.suptitle(f"{board.title}\n{board.phase_title}", size=11, wrap=True)
     figure.supxlabel("\n".join(board.notes()), x=0.01, ha="left", size=8, color="0.35", wrap=True)
     return figure

@@ -8,12 +8,12 @@ import jinja2
 import pandas as pd
 
 from fastrnn_bench.report import labels
+from fastrnn_bench.report.figures.heat_map import background, ink
 from fastrnn_bench.report.html import trends
 from fastrnn_bench.report.html.cases import newest_rows, shapes
-from fastrnn_bench.report.html.heat_tables import heat_tables
 from fastrnn_bench.report.page import TextTable
 from fastrnn_bench.report.plots import encode, sweep_figures
-from fastrnn_bench.report.scoreboard import Scoreboard, boards
+from fastrnn_bench.report.scoreboard import Scoreboard, boards, line_names
 from fastrnn_bench.report.verdict import verdict_page
 from fastrnn_bench.results.folder import MACHINE_COLUMNS
 from fastrnn_bench.results.load import SERIES
@@ -35,13 +35,14 @@ def html_report(history: History, policy: Policy) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    templates.globals.update(background=background, ink=ink, line_names=line_names, zip=zip)
     return templates.get_template("report.html").render(
         runs=results["run_id"].nunique(),
         dates=list(dict.fromkeys(f"{moment:%Y-%m-%d}" for moment in results["timestamp"].agg(["min", "max"]))),
         devices=results["device_name"].unique(),
         verdict=list(verdict_page(judgement)) if judgement else [],
         passed=judgement and judgement.passed,
-        scoreboards=[(board, heat_tables(board)) for board in _scoreboards(runs, current)],
+        scoreboards=list(_scoreboards(runs, current)),
         headline=max(all_shapes, key=lambda shape: (bool(shape.fastest), shape.models)),
         shapes=all_shapes,
         sweeps=[
