@@ -1,20 +1,22 @@
 #!/usr/bin/env bash
 # Tests the project on the versions of torch and Triton that it supports, each in a temporary environment.
-# Usage: scripts/ci.sh [newest|oldest|latest]...   The default is `newest oldest`. PYTHON picks the interpreter.
+# Usage: scripts/ci.sh [STACK]...   The default is `newest oldest`. PYTHON picks the interpreter.
 #
-#   newest   the pinned newest versions: scripts/test.sh, and then the slow tests
-#   oldest   the oldest versions that pyproject.toml allows: mypy and a quick subset of the tests
-#   latest   as newest, on whatever has been released by now
+#   newest       the pinned newest versions: scripts/test.sh, and then the slow tests
+#   oldest       the oldest versions that pyproject.toml allows: mypy and a quick subset of the tests
+#   latest       as newest, on whatever has been released by now
+#   every-torch  each minor release of torch from the oldest to the newest: the tests of capture and its guards
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 newest=(torch==2.16.0 triton==3.9.0)
 oldest=(torch==2.11.0 triton==3.6.0 "numpy<2.4") # the interpreter of this Triton fails on a newer NumPy
+every_torch=(2.11 2.12 2.13 2.14 2.15 2.16)
 
 [ $# -gt 0 ] || set -- newest oldest
 for stack in "$@"; do
-  if [[ ! $stack =~ ^(newest|oldest|latest)$ ]]; then
-    echo "Error: unknown stack '$stack'. Choose from newest, oldest and latest." >&2
+  if [[ ! $stack =~ ^(newest|oldest|latest|every-torch)$ ]]; then
+    echo "Error: unknown stack '$stack'. Choose from newest, oldest, latest and every-torch." >&2
     exit 2
   fi
 done
@@ -58,6 +60,20 @@ test_a_subset() {
   TRITON_INTERPRET=1 test_a_sample -k "not ($version_dependent)" tests/kernels
 }
 
+# Capture relies on Dynamo's private names, so a release between two that work can still be wrong.
+test_capture_on_every_torch() {
+  local version failed=()
+  for version in "${every_torch[@]}"; do
+    install "torch==$version.*" "numpy<2.4"
+    "$TEST_VENV/bin/pytest" --quiet --numprocesses 2 tests/kernels/compiler/frontend/test_{capture,refusals}.py ||
+      failed+=("$version")
+  done
+  if [ ${#failed[@]} -gt 0 ]; then
+    echo "Error: the tests of capture fail on torch ${failed[*]}" >&2
+    exit 1
+  fi
+}
+
 for stack in "$@"; do
   echo "Testing on the $stack stack, at $((SECONDS / 60)) min"
   case $stack in
@@ -72,6 +88,9 @@ for stack in "$@"; do
     latest)
       install --upgrade
       test_everything
+      ;;
+    every-torch)
+      test_capture_on_every_torch
       ;;
   esac
 done
