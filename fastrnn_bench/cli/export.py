@@ -7,10 +7,12 @@ import click
 
 from fastrnn_bench.errors import unknown
 
+FORMATS = "github-action-benchmark, bencher-v1, bencher (for a Bencher project on version 0) or markdown."
+
 
 @click.command("export")
 @click.argument("run", type=click.Path(path_type=Path))
-@click.option("--format", "name", metavar="F", required=True, help="github-action-benchmark, bencher or markdown.")
+@click.option("--format", "name", metavar="F", required=True, help=FORMATS)
 def export_command(run: Path, name: str) -> int:
     """Print a run in a format that other dashboards read."""
     from fastrnn_bench.report.export import EXPORTERS

@@ -21,14 +21,14 @@ def github_action_benchmark(results: pd.DataFrame) -> str:
     return _json(entries)
 
 
-def bencher(results: pd.DataFrame) -> str:
-    """Bencher Metric Format, version 0. Its built-in measure `latency` is in nanoseconds."""
-    benchmarks = {}
-    for name, row in _timed(results):
-        bounds = {"lower_value": "low_ms", "upper_value": "high_ms"} if _has_range(row) else {}
-        columns = {"value": "median_ms"} | bounds
-        benchmarks[name] = {"latency": {key: round(row[column] * 1e6, 3) for key, column in columns.items()}}
-    return _json(benchmarks)
+def bencher_v0(results: pd.DataFrame) -> str:
+    """Bencher Metric Format, version 0. A Bencher project takes one version, and a new project takes version 1."""
+    return _json({name: _bencher_measures(row) for name, row in _timed(results)})
+
+
+def bencher_v1(results: pd.DataFrame) -> str:
+    """In version 1, a benchmark is a list with an entry for each set of parameters."""
+    return _json({name: [{"parameters": {}, "measures": _bencher_measures(row)}] for name, row in _timed(results)})
 
 
 def markdown_tables(results: pd.DataFrame) -> str:
@@ -50,7 +50,8 @@ def markdown_tables(results: pd.DataFrame) -> str:
 
 EXPORTERS: dict[str, Callable[[pd.DataFrame], str]] = {
     "github-action-benchmark": github_action_benchmark,
-    "bencher": bencher,
+    "bencher": bencher_v0,
+    "bencher-v1": bencher_v1,
     "markdown": markdown_tables,
 }
 
@@ -62,6 +63,13 @@ def _timed(results: pd.DataFrame) -> Iterator[tuple[str, pd.Series]]:
             "/".join([row["device_name"], labels.model_label(row), wording.case(row), row["launch"], row["phase"]]),
             row,
         )
+
+
+def _bencher_measures(row: pd.Series) -> dict[str, dict[str, float]]:
+    """Bencher's built-in measure `latency` is in nanoseconds."""
+    bounds = {"lower_value": "low_ms", "upper_value": "high_ms"} if _has_range(row) else {}
+    columns = {"value": "median_ms"} | bounds
+    return {"latency": {key: round(row[column] * 1e6, 3) for key, column in columns.items()}}
 
 
 def _has_range(row: pd.Series) -> bool:

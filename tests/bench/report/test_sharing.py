@@ -58,6 +58,8 @@ def test_exports_hold_every_time_under_its_own_name_in_the_readers_units(bench):
     assert second["name"] != name and "a|b" in action.stderr
     metrics = json.loads(bench("export", "run", "--format", "bencher").stdout)
     assert metrics[name] == {"latency": {"value": 1.5e6, "lower_value": 1.25e6, "upper_value": 2e6}}
+    version_1 = json.loads(bench("export", "run", "--format", "bencher-v1").stdout)
+    assert version_1 == {key: [{"parameters": {}, "measures": measures}] for key, measures in metrics.items()}
     assert r"| a\|b |  | train | eager |  |  |  | failed |" in bench("export", "run", "--format", "markdown").stdout
 
     assert "Did you mean 'bencher'?" in bench("export", "run", "--format", "benchr").stderr
