@@ -36,7 +36,12 @@ LEGACY_PROFILER = (
 )
 
 # The profiler events that identify a backend. If torch renames one, those rows report the backend "torch".
-BACKEND_EVENTS = {"aten::_cudnn_rnn": "cudnn", "aten::mkldnn_rnn_layer": "onednn", "Torch-Compiled Region": "inductor"}
+BACKEND_EVENTS = {
+    "aten::_cudnn_rnn": "cudnn",
+    "aten::miopen_rnn": "miopen",
+    "aten::mkldnn_rnn_layer": "onednn",
+    "Torch-Compiled Region": "inductor",
+}
 TORCHSCRIPT_SCOPE = 2  # RecordScope::TORCHSCRIPT_FUNCTION, the scope of the event for a scripted function's call
 
 

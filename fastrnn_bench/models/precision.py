@@ -1,6 +1,5 @@
 """What each `--precision` means."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 
 from fastrnn_bench import _compat
+from fastrnn_bench.models import requirements
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,6 @@ class Precision:
         """Sets cuDNN's and matmul's TF32 switches, for the whole process."""
         _compat.set_tf32(self.tf32)
 
-    def override_notes(self) -> list[str]:
-        """A note if the environment keeps this precision from being what its name says."""
-        if self.tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
-            return ["NVIDIA_TF32_OVERRIDE=0 switches TF32 off, so this row ran in strict fp32"]
-        return []
-
     def wrap(self, forward: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
         """`forward` under autocast, if this precision uses it. Each call casts the weights anew, as training must."""
         if self.autocast is None:
@@ -44,9 +38,9 @@ class Precision:
 
     def unavailable(self, device: torch.device) -> str | None:
         """The reason why the device does not support this precision, or None."""
+        if self.tf32:
+            return requirements.tf32(device)
         before_ampere = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
-        if self.tf32 and (device.type != "cuda" or before_ampere):
-            return "TF32 needs an NVIDIA GPU of compute capability 8.0 or more"
         if before_ampere and torch.bfloat16 in (self.dtype, self.autocast):
             return "bf16 needs a GPU of compute capability 8.0 or more"
         return None

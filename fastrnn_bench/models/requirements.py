@@ -20,10 +20,22 @@ def torchscript(device: torch.device) -> str | None:
     return _torchscript_function("script")
 
 
+def ampere(device: torch.device) -> str | None:
+    """ROCm's torch calls an AMD card "cuda" too, and gives it a compute capability."""
+    if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0):
+        return None
+    return "needs an NVIDIA GPU of compute capability 8.0 or more"
+
+
+def tf32(device: torch.device) -> str | None:
+    if reason := ampere(device):
+        return f"TF32 {reason}"
+    return "NVIDIA_TF32_OVERRIDE=0 switches TF32 off" if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0" else None
+
+
 def triton(device: torch.device) -> str | None:
-    if device.type != "cuda":
-        return "needs an NVIDIA GPU"
-    return triton_interpreter(device) or _toolchain("C", "CC", ["gcc", "clang"])
+    """On any other device, fastrnn_kernels would run its fallback. Like Inductor, it needs Triton and a compiler."""
+    return ampere(device) or inductor(device)
 
 
 def triton_interpreter(device: torch.device) -> str | None:
@@ -45,7 +57,7 @@ TORCHSCRIPT = (torchscript, traced_torchvision)  # the requirements of the model
 
 def inductor(device: torch.device) -> str | None:
     if device.type == "cuda":
-        return triton(device)
+        return triton_interpreter(device) or _toolchain("C", "CC", ["gcc", "clang"])
     return _toolchain("C++", "CXX", ["clang++" if sys.platform == "darwin" else "g++"])
 
 

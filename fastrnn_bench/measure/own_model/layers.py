@@ -1,11 +1,11 @@
 """Finds a model's recurrent layers, and records the calls that they get, so that each can be run without the model."""
 
-import os
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 import fastrnn_kernels
 from fastrnn_bench.measure.own_model.iteration import Iteration, ModelCall, copy_of, seeded
 from fastrnn_bench.measure.worker.harness import tensors_in
+from fastrnn_bench.models import requirements
 
 UNCHANGED = "unchanged"  # the backend of a layer that `convert` leaves as it is
 
@@ -70,13 +71,13 @@ def find_layers(call: ModelCall) -> tuple[list[Layer], bool]:
     """Runs one iteration. Returns the recurrent layers, and whether any output of the model has a gradient."""
     iteration = Iteration(call, fastrnn_kernels.revert)
     layers = [Layer(name, module, []) for name, module in iteration.model.named_modules() if _is_recurrent(module)]
-    hooks = [_record_calls(layer) for layer in layers if isinstance(layer.module, nn.RNNBase | nn.RNNCellBase)]
-    with seeded(call.device):
+    with ExitStack() as stack, seeded(call.device):
+        for layer in layers:
+            if isinstance(layer.module, nn.RNNBase | nn.RNNCellBase):
+                stack.enter_context(_recording_calls(layer))
         iteration.clear()
         differentiable = any(output.requires_grad for output in iteration())
     iteration.clear()
-    for hook in hooks:
-        hook.remove()
     return layers, differentiable
 
 
@@ -94,12 +95,27 @@ def _convert(layer: nn.Module) -> tuple[Any, str]:
     return converted, found[1] if found else ""
 
 
-def _record_calls(layer: Layer) -> Any:
+@contextmanager
+def _recording_calls(layer: Layer) -> Iterator[None]:
+    """Records `layer(x)` before any hook changes its arguments, and `layer.forward(x)`, which runs no hook."""
+    module, forward, is_recorded = layer.module, layer.module.forward, False
+
     def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        nonlocal is_recorded
         kind = next(module.parameters()).device.type
         layer.calls.append(LayerCall(*copy_of((args, kwargs)), Settings(kind, torch.is_grad_enabled(), autocast(kind))))
+        is_recorded = True
 
-    return layer.module.register_forward_pre_hook(record, prepend=True, with_kwargs=True)
+    def recording_forward(*args: Any, **kwargs: Any) -> Any:
+        nonlocal is_recorded
+        if not is_recorded:
+            record(module, args, kwargs)
+        is_recorded = False
+        return forward(*args, **kwargs)
+
+    hook = module.register_forward_pre_hook(record, prepend=True, with_kwargs=True)
+    with hook, mock.patch.object(module, "forward", recording_forward):
+        yield
 
 
 def describe(layer: Layer) -> dict[str, Any]:
@@ -136,7 +152,7 @@ def precision(weight: Tensor, autocast_dtype: torch.dtype | None) -> str:
         return f"amp-{_PRECISIONS[autocast_dtype]}"
     cudnn: Any = torch.backends.cudnn
     switch = cudnn.rnn if cudnn.enabled else torch.backends.cuda.matmul
-    allows_tf32 = weight.is_cuda and switch.fp32_precision == "tf32" and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+    allows_tf32 = switch.fp32_precision == "tf32" and not requirements.tf32(weight.device)
     return "tf32" if weight.dtype == torch.float32 and allows_tf32 else _PRECISIONS[weight.dtype]
 
 

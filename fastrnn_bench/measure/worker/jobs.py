@@ -59,7 +59,7 @@ class JobRunner:
             if task.warmup is not None or not (steady.slow and task.launch == "eager"):
                 repeat(iteration, WARMUP, task.warmup)
             times_ms = repeat(iteration, SAMPLING, task.nloops).results
-        notes = interference_notes(self._device, task.idle_workers) + PRECISIONS[task.case.precision].override_notes()
+        notes = interference_notes(self._device, task.idle_workers)
         if backend == "torchscript":
             notes += missing_switch_notes(task.case.jit)
 

@@ -77,6 +77,7 @@ def test_what_a_machine_lacks_is_named(monkeypatch):
     models = registry.models()
     assert "no TorchScript" in models["jit_premul"].unavailable(CPU)
     assert "C++ compiler" in models["compile"].unavailable(CPU)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     assert "not installed" in models["triton"].unavailable(torch.device("cuda"))
     assert "pip install torchvision" in models["resnet50_jit"].unavailable(CPU)
     assert models["py"].unavailable(CPU) is None

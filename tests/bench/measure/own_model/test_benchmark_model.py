@@ -71,6 +71,15 @@ class Tagger(nn.Module):
 X = torch.randn(2, 3, 4)
 
 
+def test_a_layer_that_is_called_through_its_forward_is_measured_too():
+    class Direct(Tagger):
+        def forward(self, x):
+            return self.rnn.forward(x)[0] + self.rnn(x)[0]
+
+    layer = fb.benchmark_model(Direct(), (X,)).iloc[0]
+    assert list(layer[["layer", "calls", "status"]]) == ["rnn", 2, "ok"]
+
+
 def test_every_layer_has_a_row_with_the_sizes_that_it_sees():
     frame = fb.benchmark_model(*speech()).set_index("layer")
     assert list(frame.index) == ["encoder", "twice", "cell", "unused", "total"]
