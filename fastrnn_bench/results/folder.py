@@ -135,6 +135,9 @@ class RunFolder:
             with writing(self.path / SAMPLES), (self.path / SAMPLES).open("a", encoding="utf-8", newline="") as file:
                 file.write(csv_text(self._sample_records(key, len(rounds), outcome.times_ms)))
         self._save_results()
+        if outcome.status != "ok" and rounds:  # the row has lost its times, so its earlier samples go too
+            rounds.clear()
+            self.save()
 
     def finish(self) -> None:
         self.describe(complete=True)

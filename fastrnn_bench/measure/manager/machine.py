@@ -1,5 +1,6 @@
 """Describes the machine and the commit for run.json. Run folders get shared, so it names no host, user or path."""
 
+import hashlib
 import platform
 import re
 from importlib import metadata
@@ -36,6 +37,12 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
             "cudnn_version": torch.backends.cudnn.version(),
         }
     return description
+
+
+def packages_digest() -> str:
+    """It changes with any installed package. A plugin may import any, and then its commit does not tell its code."""
+    versions = sorted({f"{package.name} {package.version}" for package in metadata.distributions()})
+    return hashlib.sha256("\n".join(versions).encode()).hexdigest()[:10]
 
 
 def current_commit() -> str:

@@ -9,7 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from fastrnn_bench.errors import InputError
-from fastrnn_bench.measure.manager.machine import current_commit, describe_machine, has_uncommitted_changes
+from fastrnn_bench.measure.manager.machine import (
+    current_commit,
+    describe_machine,
+    has_uncommitted_changes,
+    packages_digest,
+)
 from fastrnn_bench.measure.planning.config import Config, combined_options, parse_config
 from fastrnn_bench.measure.planning.options import CHANGEABLE_ON_RESUME, Options
 from fastrnn_bench.measure.planning.plan import Plan, make_plan
@@ -34,7 +39,7 @@ def new_run(flags: Options, config: Config | None, command: str) -> Iterator[tup
         "uncommitted_changes": has_uncommitted_changes(),
         "command": command,
         "options": _as_config(plan),
-        "machine": describe_machine(plan.device),
+        "machine": describe_machine(plan.device) | ({"packages": packages_digest()} if plan.plugins else {}),
     }
     path = Path(plan.out or f"results/{description['run_id']}")
     with locked(path):
@@ -62,6 +67,10 @@ def resumed_run(flags: Options, config: Config | None) -> Iterator[tuple[Plan, R
         _require_same(description["machine"], describe_machine(plan.device), MACHINE_COLUMNS, path)
         if description["commit"] and (commit := current_commit()):
             _require_same(description, {"commit": commit}, ["commit"], path)
+            if (
+                not description["complete"] and has_uncommitted_changes()
+            ):  # the remaining rows will not be the commit's own
+                description["uncommitted_changes"] = True
         folder = RunFolder(path, description, _blank_rows(plan, description))
         folder.reopen()
         yield plan, folder

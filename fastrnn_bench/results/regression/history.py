@@ -56,6 +56,8 @@ class History:
         libraries = {"torch": row["torch_version"], "triton": row["triton_version"]}
         if machine := description.get("machine"):
             libraries |= {name: str(machine.get(key) or "") for name, key in _DESCRIBED_LIBRARIES.items()}
+            if "packages" in machine:  # only a run with plugins has it
+                libraries["the set of installed packages"] = str(machine["packages"])
         return Software("" if description.get("uncommitted_changes") else row["commit"], libraries)
 
 

@@ -46,6 +46,7 @@ def test_one_wrong_round_takes_away_the_times_and_every_speedup_against_that_mod
     assert list(results["status"]) == ["wrong", "ok", "ok", "ok"]
     assert list(results["median_ms"].isna()) == [True, False, False, False]
     assert results["speedup"].isna().all()
+    assert list(fb.load_samples("run")["time_ms"]) == [2, 1, 1]
 
 
 def test_columns_are_typed_and_text_stays_text(clean):

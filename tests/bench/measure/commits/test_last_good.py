@@ -90,6 +90,16 @@ def test_without_a_comparable_commit_repeats_decide_and_the_verdict_says_why(ben
     assert finished.status == 1 and reason in finished.stdout and repeated == ["triton"] * 2
 
 
+def test_a_regression_from_a_plugins_upgraded_dependency_is_not_cleared(bench, monkeypatch):
+    good = commit("Good", 1.2)  # with tonight's packages, the good commit is as slow
+    for night in range(8):
+        describe(write_night(f"history/{night}", night, rivals(), commit=good), night, machine={"packages": "old"})
+    describe(write_night("new", 500, rivals(1.2), commit=commit("Harmless", 1.2)), 500, machine={"packages": "new"})
+    monkeypatch.setattr("fastrnn_bench.measure.manager.confirm.measure_again", lambda run, rows, *more: rows)
+    finished = bench(*GATE, "--confirm")
+    assert finished.status == 1 and "installed packages changed since then" in finished.stdout
+
+
 @pytest.mark.slow
 def test_the_nightly_job_leads_to_the_commit_that_slowed_a_users_plugin(bench):
     def change(subject, seconds):

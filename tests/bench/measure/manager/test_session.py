@@ -33,6 +33,18 @@ def test_a_run_records_uncommitted_changes_to_tracked_files(describe_run):
     assert clean["uncommitted_changes"] is False and len(clean["commit"]) == 40
     Path("model.py").write_text("a = 22")
     assert describe_run("changed")["uncommitted_changes"] is True
+    assert describe_run("clean", resume=True) == clean  # nothing is left to measure
+    Path("clean/run.json").write_text(json.dumps(clean | {"complete": False}))
+    assert describe_run("clean", resume=True)["uncommitted_changes"] is True
+
+
+def test_a_run_with_a_plugin_records_whether_any_package_changed(describe_run):
+    Path("mine.py").write_text("")
+    before, same = (describe_run(out, plugin="mine.py")["machine"]["packages"] for out in ("first", "second"))
+    Path("helper-2.0.dist-info").mkdir()  # the plugin's folder is on the import path
+    Path("helper-2.0.dist-info/METADATA").write_text("Name: helper\nVersion: 2.0\n")
+    assert before == same != describe_run("third", plugin="mine.py")["machine"]["packages"]
+    assert "packages" not in describe_run("built-in")["machine"]
 
 
 def test_a_run_from_before_that_record_still_resumes(describe_run):
