@@ -2,6 +2,7 @@
 
 import ast
 
+import fastrnn_kernels
 from tests.bench.helpers import ROOT
 
 PACKAGE = ROOT / "fastrnn_bench"
@@ -28,6 +29,12 @@ def imported_names(folder):
                     yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
                 case ast.Attribute(value=ast.Name(id="fastrnn_kernels" | "fk")):
                     yield ["fastrnn_kernels", node.attr]
+
+
+def test_the_benchmark_uses_only_public_names_of_the_kernels():
+    used = {".".join(rest) for package, *rest in imported_names(PACKAGE) if package == "fastrnn_kernels" and rest}
+    assert "convert" in used
+    assert used - set(fastrnn_kernels.__all__) == set()
 
 
 def test_imports_run_one_way():

@@ -17,20 +17,10 @@ def test_backend_is_what_ran():
     assert torch.backends.mkldnn.enabled and torch.backends.cudnn.enabled
 
 
-def test_backend_of_our_module_comes_from_its_planner(monkeypatch):
-    asked = []
-
-    class Explanation:
-        backend = "triton-made-up"
-
-    monkeypatch.setattr(
-        fk, "explain", lambda *call, **more: asked.append(torch.is_autocast_enabled("cpu")) or Explanation
-    )
-    fb.register("ours", group="lstm")(
-        lambda problem: building.without_vendor_libraries(building.module_model(problem, fk.LSTM))
-    )
-    outcome = measure("ours", precision="amp-bf16")
-    assert (outcome.status, outcome.backend, asked) == ("ok", "triton-made-up", [True])
+def test_backend_of_our_module_is_the_route_that_it_took():
+    fb.register("ours", group="lstm")(lambda problem: building.module_model(problem, fk.LSTM, engine="torch"))
+    outcome = measure("ours")
+    assert (outcome.status, outcome.backend) == ("ok", "torch-loop")
 
 
 @pytest.mark.filterwarnings("error:fastrnn_kernels runs this cell as a Python loop")
