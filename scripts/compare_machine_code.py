@@ -50,11 +50,12 @@ def load_binary(name, cubin, *args):
         file.write(cubin)
         command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
         print(name, hashlib.sha256(subprocess.run(command, capture_output=True, check=True).stdout).hexdigest())
-    return None, name, 0, 0, 1024
+    return load(name, cubin, *args)
 
 gpu, name, precision, *sizes = sys.argv[1].split(",")
 B, H, layers, directions = map(int, sizes)
-pretend(GPUS[gpu], precision, pytest.MonkeyPatch()).utils.load_binary = load_binary
+utils = pretend(GPUS[gpu], precision, pytest.MonkeyPatch()).utils
+load, utils.load_binary = utils.load_binary, load_binary
 module = build(name, 16, H, "cpu", precision, num_layers=layers, bidirectional=directions == 2)
 run(module, *inputs_for(module, 64 if layers > 1 else 2, B))
 """

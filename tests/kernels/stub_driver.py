@@ -1,5 +1,8 @@
 """Stand-ins for the CUDA driver, so that kernels can be planned, compiled and "launched" without a GPU."""
 
+import re
+import subprocess
+import tempfile
 from types import SimpleNamespace
 
 from fastrnn_kernels.gpu import Gpu
@@ -19,6 +22,17 @@ GPUS = {
 STREAM = 77
 
 
+def load_binary(name, cubin, *args):
+    """Like the driver, it says how many registers a thread has, and how many words of local memory."""
+    import triton
+
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(cubin)
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return None, name, registers, stack // 4, 1024
+
+
 class StubDriver:
     """Triton compiles and loads kernels for this driver as for a real one. It only records their launches."""
 
@@ -26,7 +40,7 @@ class StubDriver:
         self.gpu, self.launches = gpu, []
         self.utils = SimpleNamespace(
             get_device_properties=lambda device: {"max_shared_mem": gpu.shared_bytes},
-            load_binary=lambda name, *args: (None, name, 0, 0, 1024),
+            load_binary=load_binary,
         )
 
     def get_current_device(self):

@@ -3,6 +3,8 @@
 import functools
 import importlib
 import re
+import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -97,6 +99,18 @@ def test_the_package_works_without(missing, uninterpreted):
     )
     finished = run_python(program)
     assert finished.stdout.strip() == "torch.Size([5, 3, 6])", finished.stderr
+
+
+def test_a_missing_compiler_or_header_is_named(uninterpreted, monkeypatch, tmp_path):
+    cause = _compat.triton.cannot_compile.__wrapped__
+    monkeypatch.setenv("CC", sys.executable)
+    monkeypatch.setattr(sysconfig, "get_path", lambda *args: str(tmp_path))
+    assert "Python.h" in cause()
+    (tmp_path / "Python.h").touch()
+    assert cause() == ""
+    monkeypatch.delenv("CC")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "C compiler" in cause()
 
 
 def test_no_other_file_uses_a_private_or_experimental_name():

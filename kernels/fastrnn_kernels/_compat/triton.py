@@ -2,10 +2,13 @@
 
 import functools
 import os
+import shutil
 import sys
+import sysconfig
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -68,6 +71,30 @@ if INTERPRETED:
 def can_relaunch(kernel: Any) -> bool:
     """Whether a launch's result can be launched again as `kernel[grid](...)`, which skips Triton's cache lookup."""
     return hasattr(type(kernel), "__getitem__")
+
+
+def register_usage(kernel: Any) -> tuple[int, int]:
+    """A thread's registers, and its bytes of local memory. The interpreter's kernels have none."""
+    if not can_relaunch(kernel):
+        return 0, 0
+    kernel[1, 1, 1]  # loads it, and launches nothing
+    return kernel.n_regs, 4 * kernel.n_spills
+
+
+@functools.cache
+def cannot_compile() -> str:
+    """Why Triton cannot build its launcher, which is a C extension in every version. It is empty if it can."""
+    if TRITON_MISSING or INTERPRETED or find(triton, "knobs.build.impl"):
+        return TRITON_MISSING
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        return "Triton needs a C compiler, and finds none. Install gcc, or name a compiler in CC"
+    # Triton takes the system's headers in place of those of Debian's scheme, which are under /usr/local.
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    folders = [sysconfig.get_path("include", scheme), *os.environ.get("CPATH", "").split(os.pathsep)]
+    folders += os.environ.get("C_INCLUDE_PATH", "").split(os.pathsep)
+    if not any(Path(folder, "Python.h").is_file() for folder in folders):
+        return f"Triton needs Python.h, which is not in {folders[0]}. Install Python's headers, such as python3-dev"
+    return ""
 
 
 _launch_knobs = None if TRITON_MISSING else find(triton, "knobs.runtime")

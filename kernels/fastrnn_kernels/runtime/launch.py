@@ -4,6 +4,7 @@ Triton takes longer to look up a compiled kernel than to launch it, and asks the
 So this module remembers each compiled kernel, and passes it bare addresses.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from operator import itemgetter
@@ -102,5 +103,17 @@ class Launcher:
         S, groups = self._spec, tuple([make(group) for make, group in pairs])
         options = {"num_warps": S.shape.warps, "launch_cooperative_grid": S.config.needs_sync, "enable_fp_fusion": True}
         options["enable_reflect_ftz"] = not S.cell.signature.is_users  # whether libdevice takes denormals for zero
+        args = self._split(groups), *numbers, *self._constants
+        run = functools.partial(self._function.run, *args, grid=self._grid, **options)
         with _compat.triton.without_slp_vectorizer():
-            return self._function[self._grid](self._split(groups), *numbers, *self._constants, **options)
+            return run(warmup=False, **_register_limit(run(warmup=True), S))
+
+
+def _register_limit(kernel: Any, S: Spec) -> dict[str, int]:
+    """Where a kernel has to spill, ptxas sometimes gives it only 32 registers, and spills kilobytes.
+
+    A stated limit prevents that. It also changes the code of sound kernels, so only those that need it get one.
+    """
+    limit = min(255, 65536 // (32 * S.shape.warps * S.config.programs_per_multiprocessor))
+    registers, spilled_bytes = _compat.triton.register_usage(kernel)
+    return {"maxnreg": limit} if spilled_bytes > 256 and registers <= limit // 2 else {}

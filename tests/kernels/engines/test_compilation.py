@@ -19,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("uninterpreted")
 
 slow = pytest.mark.slow
 TENSOR_MEMORY_COLUMNS = 512
+MAX_SPILLED_BYTES = 2 * KB  # for each thread
 
 
 def compile_for(gpu, name, precision, B, H, monkeypatch, bidirectional=False, **call):
@@ -39,6 +40,7 @@ def compiled_by(call, monkeypatch):
 def assert_fits(plan, kernels, gpu):
     for backward, (kernel, planned) in enumerate(zip(kernels, (plan.forward, plan.backward), strict=True)):
         assert kernel.metadata.shared <= gpu.shared_bytes
+        assert 4 * kernel.n_spills <= MAX_SPILLED_BYTES
         if planned.spec.config.needs_sync:
             assert "trap" in kernel.asm["ptx"] and kernel.metadata.launch_cooperative_grid
             assert kernel.metadata.shared <= plan.engine.shared_bytes(planned.spec, bool(backward))
@@ -132,6 +134,23 @@ def test_32_batch_rows_of_a_wide_cell_with_two_products_compile_and_fit(monkeypa
     plan, kernels = compiled_by(lambda: run_scan(*arguments), monkeypatch)
     assert plan.forward.spec.shape.BB == 32
     assert_fits(plan, kernels, GPUS["H100"])
+
+
+@slow
+@pytest.mark.parametrize("gpu", GPUS)
+def test_a_large_batch_with_norms_spills_little(gpu, monkeypatch):
+    plan, kernels = compile_for(GPUS[gpu], "ln_lstm", "tf32", 2048, 256, monkeypatch)
+    assert_fits(plan, kernels, GPUS[gpu])
+
+
+@pytest.mark.parametrize(("registers", "spilled", "is_limited"), [(32, 1000, True), (32, 0, False), (255, 100, False)])
+def test_only_a_kernel_that_spills_with_few_registers_gets_a_limit(registers, spilled, is_limited, monkeypatch):
+    driver = pretend(GPUS["A100"], "fp32", monkeypatch)
+    driver.utils.load_binary = lambda name, *args: (None, name, registers, spilled, 1024)
+    with torch.no_grad():
+        build("indrnn", 4, 4, "cpu")(torch.zeros(2, 1, 4))
+    (kernel,) = launch._kernels.values()
+    assert (".maxnreg 255" in kernel.asm["ptx"]) == is_limited
 
 
 def test_polled_words_are_written_by_relaxed_stores(monkeypatch):

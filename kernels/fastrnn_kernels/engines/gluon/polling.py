@@ -7,8 +7,12 @@ That takes one trip to the L2 cache, where a counter takes three. A word shows t
 - A phase bit. The lowest bit of an fp32 word says which step wrote it. Two buffers alternate, so the bit flips at every
   second step. It starts at 1, and the host zeroes the buffers.
 
-Each 32-bit word carries its own ready flag, so no memory fence is needed. Both the stores and the polls are relaxed
+Each value carries its own ready flag, so no memory fence is needed. Both the stores and the polls are relaxed
 atomics, because with plain accesses this would be a data race in PTX. A wait traps after `max_spins` polls.
+
+A 16-bit operand is stored in halves and polled in words, each half with its own sentinel. PTX's memory model says
+nothing about a race between accesses of two sizes. We rely on the hardware: the L2 cache serves both, and a load sees
+an aligned 16-bit store whole or not at all. Nothing is assumed about the order of a word's two halves.
 """
 
 from __future__ import annotations
