@@ -1,7 +1,9 @@
 """Runs a cell through `fk.scan` forward and backward, and holds the results against its loop in fp64."""
 
 import copy
+import random
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import torch
@@ -9,7 +11,7 @@ import torch
 import fastrnn_kernels as fk
 from fastrnn_kernels.compiler import interpreter, ir
 from fastrnn_kernels.compiler.frontend import trees
-from fastrnn_kernels.executor import function
+from fastrnn_kernels.executor import function, operators
 from fastrnn_kernels.nn import route, scan_route
 from tests.kernels.helpers import EPSILONS, assert_close, error
 
@@ -21,12 +23,16 @@ def interpreted_ir():
 
     def checked(step, inputs, params, weights, states, **options):
         assert_keeps_the_rules(step, inputs, params, weights, states, options["T"])
-        ran.append(step)
         return run_steps(step, inputs, params, weights, states, **options)
+
+    def forward(chain, plan, T, operands, save):
+        ran.extend(recurrence.step for recurrence in chain.recurrences)
+        return [result.clone() for result in interpreter.run_chain(chain, T, operands)]
 
     with (
         mock.patch.object(interpreter, "run_steps", checked),
-        mock.patch.object(function, "run_chain", lambda chain, plan, *call: interpreter.run_chain(chain, *call)),
+        mock.patch.object(operators, "forward", forward),
+        mock.patch.object(function, "_needs_loop", lambda d_results: True),
         mock.patch.multiple(route, obstacle=lambda *_: "", plan_route=lambda *_: (route.TRACED, None)),
         mock.patch.object(scan_route, "_fusions", {}),
     ):
@@ -93,35 +99,68 @@ def converted(tree, device, dtype):
 
 def run_scan(cell, xs, state, engine="triton", scan=fk.scan, captured=(), **options):
     """The outputs, the last states, and every gradient of a seeded random loss on both, by name."""
+    results, leaves = _call(cell, xs, state, engine, scan, captured, options)
+    used, incoming = _loss_terms(results, lambda name: True)
+    gradients = torch.autograd.grad(used, [*leaves.values()], incoming, materialize_grads=True)
+    return {name: x.detach() for name, x in (results | dict(zip(leaves, gradients, strict=True))).items()}
+
+
+def train(cell, xs, state, engine="triton", scan=fk.scan, captured=(), seed=0, **options):
+    """What training sees, by name: the results, the gradients of a loss that leaves random results out, and those
+    gradients after a loss on all results has been accumulated. A name is missing where a gradient is None, and says
+    whether a result requires one. No two gradients may share memory.
+    """
+    results, leaves = _call(cell, xs, state, engine, scan, captured, options)
+    seen = {name + " (constant)" * (not x.requires_grad): x.detach() for name, x in results.items()}
+    trained = [name for name, x in results.items() if x.requires_grad]
+    rng = random.Random(f"{seed} {[tuple(leaf.shape) for leaf in leaves.values()]}")
+    chosen = rng.sample(trained, rng.randint(1, max(1, len(trained) - 1)))
+    for is_used, label in (chosen.__contains__, f"of {sorted(chosen)}"), (trained.__contains__, "accumulated"):
+        torch.autograd.backward(*_loss_terms(results, is_used), retain_graph=label != "accumulated")
+        gradients = {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
+        storages = [gradient.untyped_storage().data_ptr() for gradient in gradients.values()]
+        assert engine == "torch" or len(set(storages)) == len(storages), dict(zip(gradients, storages, strict=True))
+        seen |= {f"{name} {label}": gradient.clone() for name, gradient in gradients.items()}
+    for leaf in leaves.values():
+        leaf.grad = None
+    return seen
+
+
+def _call(cell, xs, state, engine, scan, captured, options):
+    """The results, and the leaves that require a gradient."""
     xs, state = trees.map_leaves(lambda x: x.detach().requires_grad_(x.is_floating_point()), (xs, state))
     ys, last = scan(cell, xs, state, engine=engine, **options)
-    results = _named("y", ys) | _named("last", last)
     leaves = _named("x", xs) | _named("state", state) | _named("captured", captured)
     leaves |= dict(cell.named_parameters()) if isinstance(cell, torch.nn.Module) else {}
-    leaves = {f"d_{name}": leaf for name, leaf in leaves.items() if leaf.requires_grad}
+    return _named("y", ys) | _named("last", last), {f"d_{name}": x for name, x in leaves.items() if x.requires_grad}
+
+
+def _loss_terms(results, is_used):
+    """The used results, and seeded gradients for them that are exact in every dtype."""
     generator = torch.Generator().manual_seed(1)
-    incoming = [torch.randn(x.shape, generator=generator).bfloat16().to(x) for x in results.values()]  # exact
-    used = [(x, dx) for x, dx in zip(results.values(), incoming, strict=True) if x.requires_grad]
-    gradients = torch.autograd.grad(
-        [x for x, _ in used], [*leaves.values()], [dx for _, dx in used], materialize_grads=True
-    )
-    return {name: x.detach() for name, x in (results | dict(zip(leaves, gradients, strict=True))).items()}
+    incoming = {name: torch.randn(x.shape, generator=generator).bfloat16().to(x) for name, x in results.items()}
+    names = [name for name, x in results.items() if x.requires_grad and is_used(name)]
+    return [results[name] for name in names], [incoming[name] for name in names]
 
 
 def _named(prefix, tree):
     return {f"{prefix}{position}": leaf for position, leaf in enumerate(trees.leaves(tree))}
 
 
-def run_exact(cell, xs, state, **options):
+def run_exact(cell, xs, state, run=run_scan, **options):
     """The loop in fp64."""
     cell = copy.deepcopy(cell).double() if isinstance(cell, torch.nn.Module) else cell
-    return run_scan(cell, *converted((xs, state), None, torch.float64), engine="torch", **options)
+    return run(cell, *converted((xs, state), None, torch.float64), engine="torch", **options)
 
 
 def assert_is_the_loop(cell, xs, state, scan=fk.scan, tolerance=1e-11, **options):
-    """Within rounding of the loop in fp64, at sizes too small for a ratio of errors to be steady."""
+    """Within rounding of the loop in fp64, at sizes too small for a ratio of errors to be steady.
+
+    Any other `scan` is a compiled one. torch.compile itself gives zeros to the results of a graph that are left out.
+    """
     tolerance = tolerance if trees.leaves(state)[0].dtype == torch.float64 else 3e-5
-    assert_close(run_scan(cell, xs, state, scan=scan, **options), run_exact(cell, xs, state, **options), tolerance)
+    run = train if scan is fk.scan else run_scan
+    assert_close(run(cell, xs, state, scan=scan, **options), run_exact(cell, xs, state, run, **options), tolerance)
 
 
 def assert_as_accurate_as_the_loop(cell, calls, precision, scan=fk.scan):
@@ -134,7 +173,12 @@ def assert_as_accurate_as_the_loop(cell, calls, precision, scan=fk.scan):
         results = [run(cell, xs, state, **options, **fixed) for xs, state, options in calls]
         return {name: torch.stack([result[name] for result in results]) for name in results[0]}
 
-    ours, loop, exact = pooled(run_scan, scan=scan), pooled(run_scan, scan=scan, engine="torch"), pooled(run_exact)
+    ours, loop, exact = (
+        pooled(train, scan=scan),
+        pooled(train, scan=scan, engine="torch"),
+        pooled(partial(run_exact, run=train)),
+    )
+    assert ours.keys() == loop.keys() == exact.keys()
     faults = []
     for name, truth in exact.items():
         assert (ours[name].dtype, ours[name].shape) == (loop[name].dtype, truth.shape), name

@@ -18,25 +18,21 @@ from .ir import Node
 from .program import Chain, Projection, Recurrence, Tensors
 
 
-def run_chain(chain: Chain, T: int, arguments: Sequence[Any]) -> list[Tensor]:
-    tensors: Tensors = {None: None}
-    tensors.update(zip(chain.plain, arguments, strict=False))
-    pieces = iter(arguments[len(chain.plain) :])
-    for matrix in chain.packed:
-        tensors[matrix] = torch.cat([next(pieces).to(matrix.dtype) for _ in matrix.pieces])
-    with torch.autocast(arguments[0].device.type, enabled=False):
+def run_chain(chain: Chain, T: int, operands: Sequence[Any]) -> list[Tensor]:
+    tensors: Tensors = {None: None, **dict(zip(chain.operands, operands, strict=True))}
+    with torch.autocast(operands[0].device.type, enabled=False):
         for stage in chain.stages:
             if isinstance(stage, Projection):
                 x, weight, bias, gain = (tensors[name] for name in stage.operands)
                 y = functional.linear(x, weight, bias)
                 tensors[stage.result] = y if gain is None else torch.layer_norm(y, gain.shape, gain, None, stage.eps)
             else:
-                _run_recurrence(stage, chain, tensors, T, arguments[0])
+                _run_recurrence(stage, chain, tensors, T, operands[0])
     return [tensors[name] for name in chain.results]
 
 
 def _run_recurrence(stage: Recurrence, chain: Chain, tensors: Tensors, T: int, first: Tensor) -> None:
-    """Adds its results to the tensors. `first` is the chain's first argument, which tells B and the device."""
+    """Adds its results to the tensors. `first` is the chain's first operand, which tells B and the device."""
 
     def given(names: Sequence[Any]) -> list[Tensor]:
         shapes = (chain.specs[name].at(T, first.shape[-2]) for name in names)

@@ -23,19 +23,18 @@ def is_differentiated(tensors: Tensors) -> bool:
 
 
 def run_chain(chain: Chain, plan: ChainPlan | None, T: int, arguments: Sequence[Any]) -> Sequence[Any]:
-    """Computes what `interpreter.run_chain` does."""
     plain, pieces = operators.contiguous(arguments[: len(chain.plain)]), arguments[len(chain.plain) :]
     if is_differentiated(arguments):
         results: Sequence[Tensor] = FusedChain.apply(chain, plan, T, *plain, *pieces)
         return results
-    return operators.forward(chain, plan, T, plain + _packed(chain, pieces), save=False)
+    return operators.forward(chain, plan, T, _operands(chain, [*plain, *pieces]), save=False)
 
 
 class FusedChain(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, chain: Chain, plan: ChainPlan | None, T: int, *arguments: Any) -> tuple[Tensor, ...]:
-        packed = _packed(chain, arguments[len(chain.plain) :])
-        made = operators.forward(chain, plan, T, [*arguments[: len(chain.plain)], *packed], save=True)
+        operands = _operands(chain, arguments)
+        packed, made = operands[len(chain.plain) :], operators.forward(chain, plan, T, operands, save=True)
         results, saved = made[: len(chain.results)], made[len(chain.results) :]
 
         # Only `_by_loop` needs the unread arguments again, so the caller may otherwise change them in place.
@@ -75,10 +74,12 @@ def _by_matrix(chain: Chain, pieces: Sequence[Any]) -> list[list[Any]]:
     return [[next(remaining) for _ in matrix.pieces] for matrix in chain.packed]
 
 
-def _packed(chain: Chain, pieces: Sequence[Tensor]) -> list[Any]:
-    stacked = [own[0] if len(own) == 1 else torch.cat(own) for own in _by_matrix(chain, pieces)]
-    pairs = zip(stacked, chain.packed, strict=True)
-    return [tensor.to(matrix.dtype, memory_format=torch.contiguous_format).contiguous() for tensor, matrix in pairs]
+def _operands(chain: Chain, arguments: Sequence[Any]) -> list[Any]:
+    operands = list(arguments[: len(chain.plain)])
+    for matrix, pieces in zip(chain.packed, _by_matrix(chain, arguments[len(operands) :]), strict=True):
+        stacked = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        operands.append(stacked.to(matrix.dtype, memory_format=torch.contiguous_format).contiguous())
+    return operands
 
 
 def _unpacked(matrix: Packed, gradient: Any, needed: Sequence[bool]) -> list[Tensor | None]:
@@ -111,11 +112,12 @@ def _by_loop(ctx: Any, needed: Sequence[bool], d_results: Tensors) -> list[Tenso
     with torch.enable_grad():
         # With views, an argument that is given twice or depends on another still gets only its own partial derivative.
         views = [x.view_as(x) if is_needed else x for x, is_needed in zip(arguments, needed, strict=True)]
-        pairs = zip(interpreter.run_chain(ctx.chain, ctx.T, views), d_results, strict=True)
+        pairs = zip(interpreter.run_chain(ctx.chain, ctx.T, _operands(ctx.chain, views)), d_results, strict=True)
         used = [(y, d) for y, d in pairs if d is not None and y.requires_grad]
         if not used:
             return [None] * len(needed)
         ys, ds = zip(*used, strict=True)
         wanted = [view for view, is_needed in zip(views, needed, strict=True) if is_needed]
         found = iter(torch.autograd.grad(ys, wanted, ds, create_graph=create_graph, allow_unused=True))
-    return [next(found) if is_needed else None for is_needed in needed]
+    gradients = [next(found) if is_needed else None for is_needed in needed]
+    return [gradient if gradient is None else gradient.clone() for gradient in gradients]  # some share memory

@@ -1,5 +1,7 @@
 """A converted model among tools that were written for torch's modules. docs/modules.md names each."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -8,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fastrnn_kernels as fk
 from fastrnn_kernels import _compat
+from fastrnn_kernels.nn import fallback
 from tests.kernels.helpers import assert_close, assert_right, build, inputs_for, run, run_python
 
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no torch.jit.script")
@@ -135,14 +138,41 @@ def test_a_tracer_that_cannot_take_our_modules_names_revert_and_works_after_it(t
     torch.testing.assert_close(capture(fk.revert(model))(x), expected)
 
 
-def test_the_flop_count_is_torch_s_again_after_revert():
+@pytest.mark.parametrize("frozen", ["", "weight_hh", "weight_ih_l0"])
+def test_the_flop_count_is_torch_s(frozen, device, monkeypatch):
     def flops(model):
         with FlopCounterMode(display=False) as counter:
-            model(torch.zeros(5, 3, 4))
+            model(torch.zeros(3, 2, 4, device=device))[0].sum().backward()
         return counter.get_total_flops()
 
-    model = Tagger(nn.GRU)
-    assert flops(model) == flops(fk.revert(fk.convert(model))) == 2 * 5 * 3 * 48 * (4 + 16)
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # whose operator torch does not count
+    gru = nn.GRU(4, 8, 2, bidirectional=True, device=device)
+    for name, parameter in gru.named_parameters():
+        parameter.requires_grad_(not frozen or frozen not in name)
+    assert flops(fk.convert(gru, engine="triton")) == flops(gru) > 0
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_without_the_kernels_a_compiled_model_runs_torch_s_operator_unless_the_graph_may_not_break(
+    fullgraph, uninterpreted
+):
+    torch.compiler.reset()
+    model, x = Tagger(), torch.randn(5, 3, 4)
+    expected = model(x)
+    with fk.record_routes() as routes:
+        torch.testing.assert_close(torch.compile(fk.convert(model), fullgraph=fullgraph, backend="eager")(x), expected)
+    assert [route.backend for route in routes] == ["torch"] * (not fullgraph)
+
+
+@pytest.mark.parametrize(
+    ("cuda", "capability", "backend"), [("13", 75, "cudnn"), (None, 90, "cudnn"), ("13", 90, "torch-loop")]
+)
+def test_only_the_cards_on_which_cudnn_is_wrong_are_kept_from_it(cuda, capability, backend, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(fallback, "capability", lambda device: capability)
+    x = SimpleNamespace(is_cuda=True, device="cuda")
+    call = SimpleNamespace(x=x, lengths=None, resets=None, autocast=False, dtype=torch.float16)
+    assert fallback.backend(fk.LSTM(4, 200), call) == backend
 
 
 @pytest.mark.parametrize("name", ["lstm", "gru"])

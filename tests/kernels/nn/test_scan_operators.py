@@ -13,7 +13,7 @@ import fastrnn_kernels as fk
 from fastrnn_kernels._compat.triton import INTERPRETED
 from fastrnn_kernels.compiler.frontend import trees
 from tests.kernels.cells import SigmoidSpike
-from tests.kernels.scan_helpers import assert_is_the_loop, ragged
+from tests.kernels.scan_helpers import assert_as_accurate_as_the_loop, assert_is_the_loop, ragged, under_autocast
 
 NUMBERS = [0, 1e-6, -1e-6, 0.5, -0.5, 1, -1, 2.5, 3, -3, 6, 21, -21, 200, -200, math.inf, -math.inf, math.nan]
 UNARY = (
@@ -107,11 +107,15 @@ class RandomCell(nn.Module):
                     (rng.choice(MIXES), b, (width,), [width]),
                     (rng.choice(NORMS), b, (width,), [width]),
                     (dense, joined, (gates, new_width, width + widths[joined]), [new_width] * gates),
+                    (rng.choice(SPELLINGS), b, (6, new_width, width), [new_width]),
                     (block_diagonal, b, (gates, heads, new_width // heads, width // heads), [new_width] * gates),
                 ]
             )
             self.instructions.append((function, a, b))
-            self.tensors.append(torch.randn(shape) / (shape[-1] ** 0.5 if len(shape) > 2 else 1))
+            tensor = torch.randn(shape) / (shape[-1] ** 0.5 if len(shape) > 2 else 1)
+            if function in SPELLINGS:
+                tensor = nn.ParameterList(part.clone() for part in (*tensor[:3], *tensor[3:, :, 0]))
+            self.tensors.append(tensor)
             widths += added
         self.new_states = [recent(width) for width in self.state_widths]
         self.outputs = [len(widths) - 1, rng.randrange(len(widths))]
@@ -133,9 +137,18 @@ def block_diagonal(a, b, weight, column):
     return list(torch.einsum("bnk,gnjk->gbnj", a.view(len(a), weight.shape[1], -1), weight).flatten(2).unbind())
 
 
+# Each takes three matrices and three biases of its own, in a form that the front end rewrites.
+SPELLINGS = [
+    lambda a, b, p, column: [(F.linear(a, p[0], p[3]) + F.linear(b, p[1], p[4])).tanh()],
+    lambda a, b, p, column: [(a @ (p[0].t() + p[1].t()) + (p[3] + p[4])).tanh()],
+    lambda a, b, p, column: [F.linear(a, p[0], p[3]).sigmoid() * F.linear(a, p[1], p[4]).tanh() + p[5]],
+    lambda a, b, p, column: [F.linear(torch.cat([a, b], 1), torch.cat([p[0], p[1] - p[2]], 1), p[3] - p[4]).tanh()],
+    lambda a, b, p, column: [torch.addmm(p[3], a, torch.stack([p[0], p[1]]).sum(0).T, alpha=0.5).tanh()],
+    lambda a, b, p, column: [(torch.einsum("bi,oi->bo", a, p[0]) + (p[3] - 65) + p[4] + 65).tanh()],
+]
 MIXES = [
     lambda a, b, p, column: [a.sigmoid() * b + p],
-    lambda a, b, p, column: [torch.lerp(a, b, p.sigmoid())],
+    lambda a, b, p, column: [torch.lerp(a.to(p.dtype), b.to(p.dtype), p.sigmoid())],
     lambda a, b, p, column: [torch.maximum(a, b * p)],
     lambda a, b, p, column: [torch.where(column > 0, a, b.sin() * p)],
     lambda a, b, p, column: [F.softplus(a + p) * column],
@@ -158,10 +171,19 @@ QUICK_SEEDS = 3 if INTERPRETED or torch.cuda.is_available() else 16  # the kerne
 @pytest.mark.parametrize(
     "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= QUICK_SEEDS)) for n in range(4 * QUICK_SEEDS)]
 )
-def test_a_random_cell_is_its_loop(seed, fused):
+@pytest.mark.parametrize("autocast", [False, True], ids=["plain", "autocast"])
+def test_a_random_cell_is_its_loop(seed, autocast, fused):
+    fused = fused | {"dtype": torch.float32} if autocast else fused
     cell = RandomCell(seed).to(**fused)
     T, B = 3, cell.B
-    xs = torch.randn(T, B, cell.input_width, **fused), torch.randn(T, B, 1, **fused)
-    state = [torch.randn(B, width, **fused) for width in cell.state_widths]
-    options = ragged(T, B, fused["device"]) if seed % 2 else {}
-    assert_is_the_loop(cell, xs, state, reverse=seed % 3 == 0, **options)
+    options = (ragged(T, B, fused["device"]) if seed % 2 else {}) | {"reverse": seed % 3 == 0}
+
+    def draw():
+        xs = torch.randn(T, B, cell.input_width, **fused), torch.randn(T, B, 1, **fused)
+        return xs, [torch.randn(B, width, **fused) for width in cell.state_widths]
+
+    if autocast:
+        calls = [(*draw(), options) for _ in range(2 if INTERPRETED else 12)]
+        assert_as_accurate_as_the_loop(cell, calls, "fp16", under_autocast(torch.float16))
+    else:
+        assert_is_the_loop(cell, *draw(), **options)

@@ -26,8 +26,8 @@ def as_linear(value: Value) -> Value | None:
     is_numeric = (value.dtype.is_floating_point or value.dtype.is_complex) and left.numel and right.numel
     if not (is_one_matrix and is_numeric) or (left.kind == Kind.FIXED) == (right.kind == Kind.FIXED):
         return None
-    left = graph.reshape(left, left.shape[-2:])
-    right = _transposed(graph.reshape(right, (left.shape[1], right.numel // left.shape[1])))
+    left = _as_matrix(left, left.shape[-2])
+    right = _transposed(_as_matrix(right, left.shape[1]))
     alpha, beta = value.kwargs.get("alpha", 1), value.kwargs.get("beta", 1) if addend else 0
     if left.kind == Kind.FIXED:
         product = _transposed(linear(right, (left,), value.dtype))
@@ -41,5 +41,10 @@ def as_linear(value: Value) -> Value | None:
     return graph.derive(aten.add.Tensor, (result, addend[0]), value.shape, kwargs={"alpha": beta}) if beta else result
 
 
+def _as_matrix(factor: Value, rows: int) -> Value:
+    """`graph.reshape` would look through a view, to a value that the kernels may not have stored."""
+    return factor if len(factor.shape) == 2 else graph.derive("reshape", (factor,), (rows, factor.numel // rows))
+
+
 def _transposed(matrix: Value) -> Value:
-    return matrix.args[0] if matrix.op == "permute" else graph.permute(matrix, (1, 0))
+    return matrix.args[0] if matrix.op == "permute" and matrix.kind == Kind.FIXED else graph.permute(matrix, (1, 0))
