@@ -57,13 +57,32 @@ def run_loop(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> tuple[An
     rows = [x.unbind() for x in sequences]
     active = None if lengths is None else padding.active_steps(lengths, T)
     steps = []
+    if lengths is not None:
+        fillers = _first_steps(call, lengths)
     for t in reversed(range(T)) if reverse else range(T):
         entering = states if resets is None else [padding.zero(state, ~resets[t]) for state in states]
-        output, new_states = trees.call_cell(cell, nesting, [*(row[t] for row in rows), *entering])
+        given = [*(row[t] for row in rows), *entering]
+        if active is not None:
+            given = [
+                torch.where(padding.aligned(active[t], x), x, y.to(x.dtype))
+                for x, y in zip(given, fillers, strict=True)
+            ]
+        output, new_states = trees.call_cell(cell, nesting, given)
         states = new_states if active is None else _select(active[t], new_states, states)
         steps.append(trees.leaves(output))
     ys = [torch.stack(leaves[::-1] if reverse else leaves) for leaves in zip(*steps, strict=True)]
     return trees.with_leaves(output, ys if active is None else [padding.zero(y, active) for y in ys]), states
+
+
+def _first_steps(call: ScanCall, lengths: Tensor) -> list[Tensor]:
+    """The input and the state of each sequence's first step, or of another's if it is empty. A row repeats that step
+    where it is padded. On any other values the cell may give NaN, and 0 * NaN would reach the weights' gradients."""
+    rows = torch.where(lengths > 0, torch.arange(len(lengths), device=lengths.device), lengths.argmax())
+    times = (lengths[rows] - 1).clamp(0, len(call.sequences[0]) - 1) if call.reverse else torch.zeros_like(rows)
+    states = [state.detach()[rows] for state in call.states]
+    if call.resets is not None:
+        states = [padding.zero(state, ~call.resets[times, rows]) for state in states]
+    return [*(x.detach()[times, rows] for x in call.sequences), *states]
 
 
 def _select(active: Tensor, new_states: Sequence[Tensor], states: Sequence[Tensor]) -> list[Tensor]:
