@@ -97,3 +97,19 @@ def is_exporting() -> bool:
     if _HAS_EXPORT_FLAG:
         return torch.compiler._is_exporting_flag  # type: ignore[attr-defined]
     return torch.compiler.is_exporting()
+
+
+def backward_of(node: Any) -> Any:
+    """The `backward` of the autograd.Function that has made this node."""
+    return find(node, "_forward_cls.backward")
+
+
+def is_once_differentiable(backward: Any) -> bool:
+    return getattr(backward, "__code__", None) is torch.autograd.function.once_differentiable(print).__code__
+
+
+def is_hooked(tensor: Any) -> bool:
+    """Whether the backward pass calls a hook on this tensor or on its node, or retains its gradient."""
+    with tensor.grad_fn.register_hook(print) as after, tensor.grad_fn.register_prehook(print) as before:
+        node_is_hooked = len(after.hooks_dict_ref()) + len(before.hooks_dict_ref()) > 2
+    return node_is_hooked or tensor.retains_grad or bool(getattr(tensor, "_backward_hooks", True))

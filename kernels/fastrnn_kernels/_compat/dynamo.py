@@ -8,40 +8,50 @@ import pkgutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import CodeType
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor
 
+from .autograd import is_once_differentiable
 from .lookup import find
 
 CAPTURE_NAMES = (
     "torch._dynamo.config.patch",
+    "torch._dynamo.convert_frame.compile_lock",
+    "torch._dynamo.eval_frame.TorchPatcher.patch",
     "torch._dynamo.exc.TorchDynamoException",
     "torch._dynamo.graph_break",
-    "torch._dynamo.guards.GuardBuilder.CLOSURE_MATCH",
+    "torch._dynamo.guards.GuardBuilder.ID_MATCH",
     "torch._dynamo.guards.install_guard",
+    "torch._dynamo.output_graph.OutputGraph.add_cleanup_hook",
     "torch._dynamo.run",
     "torch._dynamo.source.AttrSource",
-    "torch._dynamo.source.DictGetItemSource",
     "torch._dynamo.symbolic_convert.InstructionTranslator",
     "torch._dynamo.variables.AutogradFunctionVariable",
     "torch._dynamo.variables.ConstantVariable.is_literal",
-    "torch._dynamo.variables.UserDefinedClassVariable",
+    "torch._dynamo.variables.TorchInGraphFunctionVariable",
+    "torch._dynamo.variables.UserFunctionVariable",
     "torch._dynamo.variables.UserMethodVariable.call_function",
     "torch._dynamo.variables.VariableTracker.build",
     "torch._dynamo.variables.base.AttributeMutationExisting",
     "torch._dynamo.variables.base.ValueMutationExisting",
+    "torch._dynamo.variables.functions.WrapperUserFunctionVariable.call_function",
+    "torch._dynamo.variables.higher_order_ops.AutogradFunctionApplyVariable.trace_backward_graph",
+    "torch._dynamo.variables.higher_order_ops.dynamo_enable_grad",
     "torch._higher_order_ops.wrap.dynamo_bypassing_wrapper",
     "torch._meta_registrations",
     "torch._subclasses.fake_tensor.DataDependentOutputException",
     "torch._subclasses.fake_tensor.DynamicOutputShapeException",
     "torch._subclasses.fake_tensor.FakeTensorMode",
+    "torch.distributions.Distribution._validate_args",
     "torch.nn.modules.module._global_backward_hooks",
     "torch.nn.modules.module._global_backward_pre_hooks",
     "torch.nn.modules.module._global_forward_hooks",
     "torch.nn.modules.module._global_forward_pre_hooks",
+    "torch.ops.aten.add.Tensor._op_dk",
     "torch.ops.aten.add.Tensor._schema",
     "torch.utils._python_dispatch.TorchDispatchMode",
     "torch.utils._python_dispatch._disable_current_modes",
@@ -59,11 +69,15 @@ DYNAMO_SETTINGS = {
     "accumulated_recompile_limit": sys.maxsize,
 }
 # The names of nodes in Dynamo's graphs.
-APPLY_FUNCTION, ENTER_AUTOCAST, EXIT_AUTOCAST = "autograd_function_apply", "_enter_autocast", "_exit_autocast"
+APPLY_FUNCTION, APPLY_NONSTRICT = "autograd_function_apply", "flat_apply"
+ENTER_AUTOCAST, EXIT_AUTOCAST = "_enter_autocast", "_exit_autocast"
 
 _HIDES_ATTRIBUTES = torch.__version__ < "2.12"
 PYTREE_NODES: dict[Any, Any] = find(torch, "utils._pytree.SUPPORTED_NODES", {})
 DispatchMode: Any = find(torch, "utils._python_dispatch.TorchDispatchMode", object)
+
+_patches = ExitStack()
+_caches: list[str] = []  # the cached functions that the step which is being traced has called
 
 
 def capture_missing() -> str:
@@ -114,78 +128,129 @@ def fake_tensors() -> tuple[AbstractContextManager[Any], tuple[type[Exception], 
     from torch._subclasses import fake_tensor
 
     errors = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
-    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True), errors
+    mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+    mode._allow_unsafe_data_ptr_access = False  # so that a library's kernel raises, and does not read address 0
+    return mode, errors
+
+
+def compile_lock() -> AbstractContextManager[Any]:
+    """Dynamo's own reentrant lock. Its settings belong to the process, and a second lock could deadlock with it."""
+    return torch._dynamo.convert_frame.compile_lock
+
+
+def compile_step(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile`, without the patches that its first use leaves all over torch."""
+    with mock.patch.object(torch._dynamo.eval_frame.TorchPatcher, "patch", lambda: None):
+        return torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
 
 
 @contextmanager
 def dynamo_settings() -> Iterator[None]:
     """For the time in which Dynamo traces a cell. Fake tensors then log no traceback for a mistake in its shapes."""
-    config, log = torch._dynamo.config, logging.getLogger("torch._subclasses.fake_tensor")
-    was_disabled, log.disabled = log.disabled, True
-    try:
-        settings = {name: value for name, value in DYNAMO_SETTINGS.items() if hasattr(config, name)}
-        with config.patch(settings), _guarding_classes():
-            yield
-    finally:
-        log.disabled = was_disabled
-
-
-@contextmanager
-def _guarding_classes() -> Iterator[None]:
-    """Has Dynamo read and guard what a user's class holds.
-
-    By itself it cannot read a number on an autograd.Function, such as `Spike.scale`. An older one reads `Config.leak`
-    and calls a method without a guard, and so would miss a new value, or a method that a notebook has reloaded.
-    """
-    from torch._dynamo import guards, source, variables
-
-    def read_class(self: Any, original: Any, tx: Any, name: str) -> Any:
-        owner = self.fn_cls if isinstance(self, variables.AutogradFunctionVariable) else self.value
-        value = inspect.getattr_static(owner, name, NotImplemented)
-        is_data = variables.ConstantVariable.is_literal(value) or isinstance(value, (Tensor, enum.Enum))
-        if self.source and is_data and value is not NotImplemented and not name.startswith("__"):
-            return variables.VariableTracker.build(tx, value, source.AttrSource(self.source, name))
-        return original(self, tx, name)
-
-    def call_method(self: Any, original: Any, *args: Any, **kwargs: Any) -> Any:
-        place = getattr(self, "source_fn", None) or self.source
-        if isinstance(place, source.DictGetItemSource) and not (self.fn.__module__ or "").startswith("torch."):
-            guards.install_guard(place.make_guard(guards.GuardBuilder.CLOSURE_MATCH))
-        return original(self, *args, **kwargs)
-
-    mends: list[Any] = [
-        (variables.AutogradFunctionVariable, x, read_class) for x in ("var_getattr", "tp_getattro_impl")
-    ]
-    if torch.__version__ < "2.16":
-        mends += [(variables.UserDefinedClassVariable, "var_getattr", read_class)]
-        mends += [(variables.UserFunctionVariable, "call_function", call_method)]
-    with ExitStack() as stack:
-        for owner, name, mend in mends:
-            if hasattr(owner, name):
-                stack.enter_context(mock.patch.object(owner, name, functools.partialmethod(mend, getattr(owner, name))))
+    config = torch._dynamo.config
+    with (
+        config.patch({name: value for name, value in DYNAMO_SETTINGS.items() if hasattr(config, name)}),
+        mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
+        mock.patch.object(torch.distributions.Distribution, "_validate_args", False),  # which branches on data
+    ):
         yield
 
 
-def mend_tracing() -> None:
-    """Lets an older torch trace two common things, on which it would raise.
+def _read_function_attribute(self: Any, original: Any, tx: Any, name: str) -> Any:
+    """By itself, Dynamo cannot read a number on an autograd.Function, such as `Spike.scale`."""
+    from torch._dynamo import source, variables
 
-    With `self.spike = Spike.apply`, Dynamo steps into `apply` as into any other bound method. And for an nn.LSTMCell
-    without biases on a GPU, the check of the fused operator's arguments asks None for its device.
-    """
-    if torch.__version__ >= "2.16":
-        return
-    method: Any = torch._dynamo.variables.UserMethodVariable
-    metas: Any = torch._meta_registrations
-    call, check = method.call_function, getattr(metas, "rnn_cell_checkSizes", None)
+    value = inspect.getattr_static(self.fn_cls, name, NotImplemented)
+    is_data = variables.ConstantVariable.is_literal(value) or isinstance(value, (Tensor, enum.Enum))
+    if self.source and is_data and value is not NotImplemented and not name.startswith("__"):
+        return variables.VariableTracker.build(tx, value, source.AttrSource(self.source, name))
+    return original(self, tx, name)
 
-    def call_function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        if self.fn is getattr(torch.autograd.Function.apply, "__func__", None):
-            return self.obj.call_method(tx, "apply", args, kwargs)
-        return call(self, tx, args, kwargs)
 
-    method.call_function = call_function
-    if check is not None:
-        metas.rnn_cell_checkSizes = lambda *args: None if args[2] is None else check(*args)
+def _call_bound_apply(self: Any, original: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """With `self.spike = Spike.apply`, an older Dynamo steps into `apply` as into any other bound method."""
+    if self.fn is getattr(torch.autograd.Function.apply, "__func__", None):
+        return self.obj.call_method(tx, "apply", args, kwargs)
+    return original(self, tx, args, kwargs)
+
+
+def _trace_backward(self: Any, original: Any, *args: Any) -> Any:
+    """Dynamo traces a backward with gradients off, which hides its `no_grad` from a second derivative."""
+    operators = torch._dynamo.variables.higher_order_ops
+    is_nested = isinstance(operators.dynamo_enable_grad, functools.partial)  # a backward may apply its own Function
+    mode = torch.no_grad if is_nested or is_once_differentiable(self.bwd_fn) else torch.enable_grad
+    with mock.patch.object(operators, "dynamo_enable_grad", functools.partial(lambda *_: mode())):
+        return original(self, *args)
+
+
+def _call_wrapper(self: Any, original: Any, *args: Any) -> Any:
+    """Dynamo ignores a cache, and calls the function behind it."""
+    if hasattr(self.wrapper_obj, "cache_info") and not (self.wrapper_obj.__module__ or "").startswith("torch."):
+        _caches.append(self.wrapper_obj.__name__)
+    return original(self, *args)
+
+
+def _call_unentered(self: Any, original: Any, *args: Any) -> Any:
+    """Dynamo guards only the code of a function that it does not enter, which closures of other values share."""
+    from torch._dynamo import guards
+
+    function = self.fn if getattr(self, "is_constant", False) else getattr(self, "value", None)
+    if self.source and inspect.isfunction(function) and not (function.__module__ or "").startswith("torch."):
+        guards.install_guard(self.source.make_guard(guards.GuardBuilder.ID_MATCH))
+    return original(self, *args)
+
+
+def patch_tracing() -> None:
+    """Patches Dynamo until `unpatch_tracing`, or until the trace that is under way ends. Dynamo holds its lock."""
+    from torch._dynamo import variables
+
+    _output().add_cleanup_hook(unpatch_tracing)
+    _caches.clear()
+    patches: list[Any] = [
+        (variables.AutogradFunctionVariable, "var_getattr", _read_function_attribute),
+        (variables.AutogradFunctionVariable, "tp_getattro_impl", _read_function_attribute),
+        (variables.TorchInGraphFunctionVariable, "call_function", _call_unentered),
+        (variables.UserFunctionVariable, "call_function", _call_unentered),
+        (variables.UserMethodVariable, "call_function", _call_bound_apply),
+        (variables.higher_order_ops.AutogradFunctionApplyVariable, "trace_backward_graph", _trace_backward),
+        (variables.functions.WrapperUserFunctionVariable, "call_function", _call_wrapper),
+    ]
+    for owner, name, patch in patches:
+        if hasattr(owner, name):
+            _patches.enter_context(mock.patch.object(owner, name, functools.partialmethod(patch, getattr(owner, name))))
+    # For an nn.LSTMCell without biases on a GPU, an older torch asks None for its device.
+    if check := getattr(torch._meta_registrations, "rnn_cell_checkSizes", None):
+        lenient = lambda *args: None if args[2] is None else check(*args)  # noqa: E731
+        _patches.enter_context(mock.patch.object(torch._meta_registrations, "rnn_cell_checkSizes", lenient))
+
+
+def unpatch_tracing() -> None:
+    _patches.close()
+
+
+def _output() -> Any:
+    """What Dynamo has gathered in the trace that is under way."""
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+
+
+def traced_code() -> frozenset[CodeType]:
+    """The code of each function that Dynamo has entered. A backend may ask."""
+    return frozenset(_output().tracing_context.traced_code)
+
+
+def numpy_function(node: Any) -> str:
+    """The name of the NumPy function, method or operator that Dynamo imitates with this node, if it does."""
+    is_imitation = type(node.target).__name__.startswith("numpy_")
+    return node.target.__name__.removeprefix("wrapped_") if is_imitation else ""
+
+
+def definition_for_autograd(op: Any) -> Callable[..., Any] | None:
+    """A library's operator as its CPU runs it under autograd, if it has such a kernel. A GPU's is often opaque."""
+    op = op.default if isinstance(op, torch._ops.OpOverloadPacket) and op.overloads() == ["default"] else op
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace in ("aten", "prim", "prims"):
+        return None
+    key = torch._C.DispatchKey.AutogradCPU
+    return functools.partial(op._op_dk, key) if op.has_kernel_for_dispatch_key(key) else None
 
 
 def without_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -207,11 +272,10 @@ def has_global_module_hooks() -> bool:
 
 def side_effect() -> str:
     """What the function that Dynamo is compiling does besides computing tensors, if anything. A backend may ask."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 
     try:
-        output = InstructionTranslator.current_tx().output
+        output = _output()
         effects = output.side_effects
         for variable in effects._get_modified_vars():
             if isinstance(variable.mutation_type, (AttributeMutationExisting, ValueMutationExisting)):
@@ -222,7 +286,9 @@ def side_effect() -> str:
         if isinstance(read, dict) and any("GeneratorObject" in type(x.unwrap()).__name__ for x in read.values()):
             return "takes from a generator that outlives the step"
         if effects.tensor_hooks or output.backward_state:
-            return "registers a hook"
+            return "calls register_hook"
+        if _caches:
+            return f"calls `{_caches[0]}`, whose cache Dynamo would ignore"
         return "draws from Python's `random`" if output.random_calls else ""
     except AttributeError as error:
         return f"may have side effects, which this version of torch does not show ({error})"
@@ -230,9 +296,7 @@ def side_effect() -> str:
 
 def python_draws() -> int:
     """How often the code that Dynamo has traced so far calls Python's `random`."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    return len(getattr(InstructionTranslator.current_tx().output, "random_calls", ()))
+    return len(getattr(_output(), "random_calls", ()))
 
 
 def break_graph() -> None:

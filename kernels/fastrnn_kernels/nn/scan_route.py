@@ -10,6 +10,7 @@ import operator
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor, fx
 
 from .. import _compat, executor
 from ..compiler.frontend import trees
-from ..compiler.frontend.aten.graph import Row
+from ..compiler.frontend.aten.graph import Graph, Row
 from ..compiler.frontend.aten.replay import record
 from ..compiler.frontend.refusal import Refusal
 from . import route
@@ -30,8 +31,16 @@ if TYPE_CHECKING:
 Results = tuple[Any, list[Tensor]]  # the outputs, nested as the cell nests them, and the leaves of the last state
 
 
+@dataclass
+class _Recording:
+    graph: Graph
+    fusion: Fusion
+    is_checked: bool = False
+
+
 # For each captured step, and each variant of a call that its guards do not tell apart: its fusion, or why it has none.
-_fusions: weakref.WeakKeyDictionary[fx.GraphModule, dict[Any, Fusion | tuple[str, str]]] = weakref.WeakKeyDictionary()
+_fusions: weakref.WeakKeyDictionary[fx.GraphModule, dict[Any, _Recording | tuple[str, str]]]
+_fusions = weakref.WeakKeyDictionary()
 
 
 def run_scan(cell: Callable[..., Any], nesting: Any, call: ScanCall, engine: str) -> Results:
@@ -62,17 +71,37 @@ def loop_reason(call: ScanCall, engine: str) -> str:
 
 def fuse_cell(cell: Callable[..., Any], nesting: Any, call: ScanCall, retry: bool) -> tuple[Fusion, list[Any], Any]:
     """The cell's fusion, the tensors that the cell captures, and how its outputs are nested. Raises a `Refusal`."""
-    from ..compiler.frontend import capture
-
+    capture = _capture()
     inputs = tuple([(x.shape[1:], x.dtype, x.device) for x in call.sequences])
     states = tuple([(x.shape, x.dtype, x.device) for x in call.states])
+    undo: list[Callable[[], None]] = []
     try:
-        step, captured, output_nesting = capture.capture(cell, nesting, inputs, states, retry)
-        return _fuse(step, captured, None, call), captured, output_nesting
+        found, captured, output_nesting = capture.capture(cell, nesting, inputs, states, retry, undo)
+        recording = _fuse(found.step, captured, None, call)
+        if not recording.is_checked:
+            if call.states[0].is_cuda and torch.cuda.is_current_stream_capturing():
+                raise Refusal("a cell's first call checks its capture, which cannot be done in a CUDA graph")
+            try:
+                capture.check(cell, nesting, found, recording.graph, call.sequences, call.states, captured)
+            except Refusal as refusal:
+                _fusions[found.step.module][None] = refusal.reason, refusal.line
+                raise
+            recording.is_checked = True
+        return recording.fusion, captured, output_nesting
     except Refusal as refusal:
+        for step in undo:
+            step()
         if not refusal.line and (code := getattr(getattr(cell, "forward", cell), "__code__", None)):
             refusal.line = f"{code.co_filename}:{code.co_firstlineno} (the cell's definition)"
         raise
+
+
+@functools.cache
+def _capture() -> Any:
+    """An import statement would cost every call a microsecond or two."""
+    from ..compiler.frontend import capture
+
+    return capture
 
 
 def _obstacle(state: Tensor) -> str:
@@ -83,23 +112,25 @@ def _obstacle(state: Tensor) -> str:
             return "a cell cannot be captured under a TorchDispatchMode"
         if _compat.autograd.may_carry_tangents():
             return "the kernels have no forward-mode derivative"
+        return _capture().MISSING
     from ..compiler.frontend import capture
 
     return capture.MISSING
 
 
-def _fuse(step: StepModule, captured: Sequence[Any], variant: Any, call: ScanCall) -> Fusion:
+def _fuse(step: StepModule, captured: Sequence[Any], variant: Any, call: ScanCall) -> _Recording:
     fusions = _fusions.setdefault(step.module, {})
     if variant not in fusions:
         try:
-            with _compat.dynamo.without_dispatch_modes():
-                fusions[variant] = Fusion(record(step.module, step.inputs, step.states, captured))
+            with _compat.dynamo.compile_lock(), _compat.dynamo.without_dispatch_modes():
+                graph = record(step.module, step.inputs, step.states, captured)
+                fusions[variant] = _Recording(graph, Fusion(graph))
         except Refusal as refusal:
             fusions[variant] = refusal.reason, refusal.line
     found = fusions[variant]
-    if not isinstance(found, Fusion):
+    if not isinstance(found, _Recording):
         raise Refusal(*found)
-    found.program(call)
+    found.fusion.program(call)
     return found
 
 
@@ -159,7 +190,7 @@ def _scan_graph(traced: Callable[..., Any], reverse: bool, engine: str) -> Calla
         specs = [(*map(int, x.shape), x.requires_grad) if isinstance(x, Tensor) else x for x in captured]
         variant = *specs, torch.is_grad_enabled()
         try:
-            fusion = _fuse(step, captured, variant, call)
+            fusion = _fuse(step, captured, variant, call).fusion
         except Refusal as refusal:
             _report(refusal, engine)
             states = [state.to(dtype) for state, (_, dtype, _) in zip(call.states, step.states, strict=True)]

@@ -10,3 +10,7 @@ class Refusal(Exception):
 
     def __str__(self) -> str:
         return f"{self.reason}, at {self.line}" if self.line else self.reason
+
+
+def summary(error: Exception) -> str:
+    return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])

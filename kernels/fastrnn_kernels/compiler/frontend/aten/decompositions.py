@@ -37,7 +37,8 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
 
 def _bernoulli(x: Tensor, p: float | None = None, *, generator: Any = None) -> Tensor:
     uniform = torch.empty_like(x, dtype=torch.float32).uniform_(generator=generator)
-    return (uniform < (x if p is None else p)).to(x.dtype)
+    drawn = (uniform < (x if p is None else p)).to(x.dtype)
+    return torch.where(uniform < 2, drawn, x) if x.requires_grad else drawn  # torch's gradient is zero, not None
 
 
 def _per_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

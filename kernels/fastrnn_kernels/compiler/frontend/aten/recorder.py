@@ -67,7 +67,7 @@ class Recorder(_compat.dynamo.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}  # holding the tensor keeps its id from being reused
-        self.in_backward = False
+        self.always_tracks = False  # gradients, even under no_grad
 
     def bind(self, tensor: Tensor, value: Value, protected: str = "") -> None:
         self._aliases[id(tensor)] = tensor, Alias(value, protected=protected)
@@ -76,8 +76,7 @@ class Recorder(_compat.dynamo.DispatchMode):
         return self._alias(tensor).read()
 
     def _tracks_gradients(self) -> bool:
-        """Dynamo switches gradients off in the backward of an autograd.Function, but second derivatives need them."""
-        return self.in_backward or torch.is_grad_enabled()
+        return self.always_tracks or torch.is_grad_enabled()
 
     def _alias(self, tensor: Tensor) -> Alias:
         if id(tensor) not in self._aliases:

@@ -5,7 +5,6 @@ The fake tensors are on the real device, so autocast and dtype promotion do exac
 
 from __future__ import annotations
 
-import operator
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,10 +16,11 @@ from torch import Tensor, fx
 
 from .... import _compat
 from .. import trees
-from ..refusal import Refusal
+from ..refusal import Refusal, summary
 from . import graph
-from .graph import Backward, Graph, Kind, Row, Value
-from .recorder import Recorder
+from .gradients import GradientRecorder
+from .graph import Graph, Kind, Row
+from .schedule import Schedule
 
 FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n(?:    (.+))?')
 LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[3]))
@@ -57,16 +57,16 @@ def isolated_autograd(grad_mode: bool) -> Iterator[None]:
 def record(module: fx.GraphModule, inputs: Sequence[Row], states: Sequence[Row], captured: Sequence[Any]) -> Graph:
     """The graph of `module(*inputs, *states, *captured)`, which returns its outputs and its new states."""
     fake_mode, needs_data = _compat.dynamo.fake_tensors()
-    recorder = Recorder()
-    grad_mode = torch.is_grad_enabled()
+    recorder = GradientRecorder()
 
-    def argument(tensor: Tensor, kind: Kind, requires_grad: bool) -> Tensor:
-        recorder.bind(tensor, graph.argument(tensor, kind, grad_mode and requires_grad), PROTECTED[kind])
+    def argument(tensor: Tensor, kind: Kind) -> Tensor:
+        recorder.bind(tensor, graph.argument(tensor, kind, tensor.requires_grad), PROTECTED[kind])
         return tensor
 
     def row_stand_in(row: Row, kind: Kind) -> Tensor:
         shape, dtype, device = row
-        return argument(torch.empty(shape, dtype=dtype, device=device), kind, dtype.is_floating_point)
+        leaf = torch.empty(shape, dtype=dtype, device=device, requires_grad=dtype.is_floating_point)
+        return argument(leaf.clone(), kind)
 
     def captured_stand_in(given: Any) -> Any:
         if not isinstance(given, Tensor):
@@ -74,10 +74,11 @@ def record(module: fx.GraphModule, inputs: Sequence[Row], states: Sequence[Row],
         if given.layout != torch.strided or hasattr(given, "__tensor_flatten__"):
             raise Refusal(f"the cell reads a {type(given).__name__} of layout {given.layout}, not a plain tensor")
         shape, strides = ([int(size) for size in sizes] for sizes in (given.shape, given.stride()))
-        tensor = torch.empty_strided(shape, strides, dtype=given.dtype, device=given.device)
-        return argument(tensor, Kind.FIXED, given.requires_grad)
+        leaf = torch.empty_strided(shape, strides, dtype=given.dtype, device=given.device)
+        # Autocast would keep its cast of a leaf.
+        return argument(leaf.requires_grad_(given.requires_grad and torch.is_grad_enabled())[...], Kind.FIXED)
 
-    with isolated_autograd(grad_mode), fake_mode:
+    with isolated_autograd(torch.is_grad_enabled()), fake_mode:
         arguments = [
             [row_stand_in(row, Kind.SEQUENCE) for row in inputs],
             [row_stand_in(row, Kind.RECURRENT) for row in states],
@@ -85,36 +86,44 @@ def record(module: fx.GraphModule, inputs: Sequence[Row], states: Sequence[Row],
         ]
         with recorder:
             results = _run(module, trees.leaves(arguments), recorder, needs_data)
-    return Graph(*([recorder.value_of(x) for x in group if isinstance(x, Tensor)] for group in (*arguments, *results)))
+        step = Graph(*([recorder.value_of(x) for x in xs if isinstance(x, Tensor)] for xs in (*arguments, *results)))
+        _rehearse(step)
+    return step
 
 
-def _run(module: fx.GraphModule, tensors: list[Any], recorder: Recorder, needs_data: Any) -> Any:
+def _run(module: fx.GraphModule, tensors: list[Any], recorder: GradientRecorder, needs_data: Any) -> Any:
     interpreter = fx.Interpreter(module)
     interpreter.args_iter = iter(tensors)
     autocasts = []  # that the cell has entered, and which a refusal must not leave open
     token = graph.current_line.set("")
     try:
         for node in module.graph.nodes:
-            graph.current_line.set(users_line(node.meta.get("stack_trace") or ""))
+            graph.current_line.set(users_line(node.meta.get("stack_trace") or "") or graph.current_line.get())
             name = getattr(node.target, "__name__", str(node.target))
+            args, kwargs = interpreter.fetch_args_kwargs_from_env(node)
             if name == _compat.dynamo.APPLY_FUNCTION:
-                result = _apply_function(node, interpreter.fetch_args_kwargs_from_env(node), recorder)
-            elif getattr(node.target, "namespace", "") == "higher_order":
+                if _compat.dynamo.is_tensor_hook(args[0]):
+                    raise Refusal("the cell calls register_hook")
+            elif getattr(node.target, "namespace", "") == "higher_order" and name != _compat.dynamo.APPLY_NONSTRICT:
                 raise Refusal(f"{name} cannot run inside the kernels")
             elif name in ("detach_", "requires_grad_"):  # Autograd handles these, so the recorder would miss them.
                 raise Refusal(f"{name} changes in place whether a tensor has a gradient")
-            else:
-                result = interpreter.run_node(node)
+            definition = _compat.dynamo.definition_for_autograd(node.target)
+            result = interpreter.env[node] = definition(*args, **kwargs) if definition else interpreter.run_node(node)
             if name == _compat.dynamo.ENTER_AUTOCAST:
                 autocasts.append(result)
             elif name == _compat.dynamo.EXIT_AUTOCAST:
                 autocasts.pop()
-            interpreter.env[node] = result
+        for tensor in trees.leaves(result):
+            recorder.settled(tensor)
+        recorder.refuse_what_is_unseen()
     except needs_data as error:
         raise Refusal(f"the result of {name} depends on a tensor's data", graph.current_line.get()) from error
     except Refusal as refusal:
         refusal.line = refusal.line or graph.current_line.get()
         raise
+    except Exception as error:  # Code that Dynamo has not entered may do anything with a tensor that has no data.
+        raise Refusal(f"{name} raises {summary(error)} while it is recorded", graph.current_line.get()) from error
     finally:
         graph.current_line.reset(token)
         for autocast in reversed(autocasts):
@@ -122,89 +131,18 @@ def _run(module: fx.GraphModule, tensors: list[Any], recorder: Recorder, needs_d
     return result
 
 
-def _apply_function(node: fx.Node, call: tuple[Any, Any], recorder: Recorder) -> list[Any]:
-    """Records both passes of an autograd.Function, on leaves of their own so that autograd runs nothing else."""
-    inputs: list[tuple[Value, Tensor]] = []
-
-    def as_leaf(given: Any) -> Any:
-        if not isinstance(given, Tensor):
-            return given
-        value = recorder.value_of(given)
-        leaf = torch.empty_like(given, requires_grad=value.differentiable)
-        recorder.bind(leaf, value, "an input of an autograd.Function")
-        if value.differentiable:
-            inputs.append((value, leaf))
-        return leaf
-
-    arguments = [as_leaf(given) for given in call[0]]
-    takes_state = any(value.op == "argument" and value.kind == Kind.RECURRENT for value, _ in inputs)
-    if takes_state and _compat.dynamo.is_tensor_hook(
-        arguments[0]
-    ):  # which would also act on the previous step's output
-        raise Refusal("register_hook is called on the state that enters the step")
-    assert callable(node.target)
-    results = list(node.target(*arguments, **call[1]))
-    used = [user.args[1] for user in node.users if user.target is operator.getitem and user.users]
-    differentiable = {i for i in used if isinstance(i, int) and getattr(results[i], "requires_grad", False)}
-    if len(differentiable) > 1:
-        raise Refusal("an autograd.Function has several outputs that need a gradient")
-    for position in differentiable:
-        value = _with_backward(results[position], inputs, recorder)
-        results[position] = torch.empty_like(results[position])
-        recorder.bind(results[position], value)
-    return results
-
-
-def _with_backward(result: Tensor, inputs: list[tuple[Value, Tensor]], recorder: Recorder) -> Value:
-    value = recorder.value_of(result)
-    kind = max(value.kind, *(given.kind for given, _ in inputs))
-    cotangent = Value("cotangent", (), value.shape, value.dtype, value.device, kind)
-    arriving = torch.empty_like(result)
-    recorder.bind(arriving, cotangent)
-    recorder.in_backward = True
-    with torch.autograd.set_multithreading_enabled(False):
-        found = torch.autograd.grad(
-            result, [leaf for _, leaf in inputs], arriving, allow_unused=True, create_graph=True
-        )
-    recorder.in_backward = False
-    reached = [(given, tensor) for (given, _), tensor in zip(inputs, found, strict=True) if tensor is not None]
-    gradients = tuple(recorder.value_of(tensor) for _, tensor in reached)
-
-    dependent = graph.descendants([cotangent], gradients)
-    # What is made of a saved result is made in the backward pass, where a second derivative can follow it.
-    computed = dependent | (graph.descendants([value], gradients) - {value})
-    read = [operand for step in graph.ancestors(gradients) if step in computed for operand in step.operands]
-    saved = [x for x in (*read, *gradients) if x not in computed]
-    args = value, tuple(given for given, _ in reached), tuple(dict.fromkeys(saved))
-    custom = graph.derive("custom", args, value.shape)
-    if custom.kind == Kind.FIXED and not _is_linear(dependent, gradients):
-        raise Refusal("an autograd.Function of parameters alone has a backward that is not linear in the gradient")
-    cotangent.kind = custom.kind
-    for step in dependent:
-        step.kind = custom.kind
-    custom.backward = Backward(cotangent, gradients)
-    return custom
-
-
-def _is_linear(dependent: set[Value], gradients: tuple[Value, ...]) -> bool:
-    """Only then is one backward pass over the sum of all steps' gradients the same as one pass for each step."""
-
-    def is_linear_or_zero(given: Any) -> bool:
-        if isinstance(given, Value):
-            return given in dependent or (given.op == "full" and given.args == (0,))
-        return given == 0
-
-    def is_linear(value: Value) -> bool:
-        linear = [isinstance(given, Value) and given in dependent for given in value.args]
-        if value.name in (*graph.VIEWS, "cotangent", "neg", "sum", "mean"):
-            return True
-        if value.name == "cast":
-            return value.dtype.is_floating_point
-        if value.name in ("mul", "mm"):
-            return sum(linear) == 1
-        if value.name == "div":
-            return not linear[1] and not value.kwargs.get("rounding_mode")
-        terms = {"add": value.args, "sub": value.args, "where": value.args[1:], "masked_fill": value.args[::2]}
-        return value.name in terms and all(map(is_linear_or_zero, terms[value.name]))
-
-    return all(map(is_linear, dependent)) and all(map(is_linear_or_zero, gradients))
+def _rehearse(step: Graph) -> None:
+    """Refuses an operator that `torch.vmap` cannot run for all steps at once."""
+    for value in graph.ancestors([*step.outputs, *step.new_states]):
+        if value.kind != Kind.FIXED and not isinstance(value.op, str) and not graph.is_pointwise(value):
+            tensors = {
+                x: torch.empty((2, *x.shape)[x.kind == Kind.FIXED :], dtype=x.dtype, device=x.device)
+                for x in value.operands
+            }
+            try:
+                with torch.autocast(value.device.type, enabled=False):
+                    Schedule([value], tensors).run(tensors, 2)
+            except (RuntimeError, ValueError) as error:
+                raise Refusal(
+                    f"{value.name} cannot run for all steps at once ({summary(error)})", value.line
+                ) from error

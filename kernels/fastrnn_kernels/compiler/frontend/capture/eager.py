@@ -8,43 +8,74 @@ from __future__ import annotations
 
 import functools
 import inspect
+import random
+import sys
 import traceback
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable
-from types import CellType, FunctionType
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from enum import Enum
+from itertools import islice
+from types import CellType, CodeType, FunctionType
+from typing import Any, NamedTuple
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from .... import _compat
 from ..aten.graph import Row
 from ..aten.replay import users_line
 from ..refusal import Refusal
 from .markers import StepModule, cut, trace_step
+from .watches import Watch
 
 # The captures of one cell at one set of shapes. A Python number that changes at every call would never stop.
 MAX_VARIANTS = 32
+# Dynamo replaces NumPy's functions with torch's. These mean the same in both, for all values.
+PLAIN_NUMPY = frozenset(
+    """add sub subtract mul multiply truediv divide neg negative pos abs absolute pow power square sqrt exp exp2 expm1
+    log log2 log10 log1p sin cos tan tanh floor ceil minimum maximum clip lt le gt ge eq ne getitem array asarray
+    float32 float64 ones zeros full eye arange linspace reshape transpose copy astype sum mean""".split()  # noqa: SIM905
+)
+
+
+class Captured(NamedTuple):
+    step: StepModule
+    traced_code: frozenset[CodeType]  # of the functions that Dynamo has entered, and whose reads it guards
+    watch: Watch  # on what it does not guard. The check sets it
 
 
 def capture(
-    cell: Callable[..., Any], nesting: Any, inputs: tuple[Row, ...], states: tuple[Row, ...], retry: bool
-) -> tuple[StepModule, list[Any], Any]:
+    cell: Callable[..., Any],
+    nesting: Any,
+    inputs: tuple[Row, ...],
+    states: tuple[Row, ...],
+    retry: bool,
+    undo: list[Callable[[], None]],
+) -> tuple[Captured, list[Any], Any]:
     """The step, the values that it captures, and how its outputs are nested. An unchanged cell gives the same module.
 
-    A failed trace leaves no guards, so a cell that failed once is traced again only if `retry` is set.
+    A failed trace leaves no guards, so a cell that looks as it did then is traced again only if `retry` is set.
+    A function that Dynamo does not enter runs, and may draw. A trace adds to `undo` what takes those draws back.
     """
     if torch.is_inference_mode_enabled():  # in which Dynamo's guard of a NumPy number fails
         with torch.inference_mode(False), torch.no_grad():
-            return capture(cell, nesting, inputs, states, retry)
+            return capture(cell, nesting, inputs, states, retry, undo)
     if _compat.dynamo.has_global_module_hooks():
         raise Refusal("a hook is registered for all modules, and Dynamo has no guard for such hooks")
     kind: Any = getattr(cell, "__code__", type(cell))
     tracer = _tracer(kind, inputs, states)
-    found = tracer.look_up(cell, nesting, inputs, states) or tracer.trace(cell, nesting, inputs, states, retry)
-    (step, arguments), output_nesting = found
-    return step, [arguments[position] for position in step.captured], output_nesting
+    found = tracer.look_up(cell, nesting, inputs, states)
+    if found is None or not found[0][0].watch.holds():
+        undo.append(functools.partial(random.setstate, random.getstate()))
+        if numpy := sys.modules.get("numpy.random"):
+            undo.append(functools.partial(numpy.set_state, numpy.get_state(legacy=False)))
+        with _compat.dynamo.compile_lock():
+            if found is not None:
+                tracer.forget()
+            found = tracer.trace(cell, nesting, inputs, states, retry)
+    (captured, arguments), output_nesting = found
+    return captured, [arguments[position] for position in captured.step.captured], output_nesting
 
 
 def _call_cell(cell: Callable[..., Any], nesting: Any, inputs: Any, states: Any) -> Any:
@@ -55,32 +86,43 @@ def _call_cell(cell: Callable[..., Any], nesting: Any, inputs: Any, states: Any)
 
 
 def _backend(traced: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-    effect = _compat.dynamo.side_effect()
-    is_symbolic = any(isinstance(example, (torch.SymInt, torch.SymFloat)) for example in examples)
+    reason, line = _compat.dynamo.side_effect(), ""
+    if any(isinstance(example, (torch.SymInt, torch.SymFloat)) for example in examples):
+        reason = reason or "reads a tensor that is marked as dynamic"
+    for node in traced.graph.nodes:
+        if not reason and (name := _compat.dynamo.numpy_function(node)) and name not in PLAIN_NUMPY:
+            reason = f"calls NumPy's `{name}`, which Dynamo only imitates"
+            line = users_line(node.meta.get("stack_trace") or "")
 
     def refuse(*arguments: Any) -> Any:  # Raising here also keeps Dynamo from replaying the side effect.
-        raise Refusal(f"the cell {effect or 'reads a tensor that is marked as dynamic'}")
+        raise Refusal(f"the cell {reason}", line)
 
-    if effect or is_symbolic:
+    if reason:
         return refuse
-    step = cut(traced)
-    return lambda *arguments: [(step, arguments)]
+    captured = Captured(cut(traced), _compat.dynamo.traced_code(), Watch())
+    return lambda *arguments: [(captured, arguments)]
 
 
 class _Tracer:
     """Dynamo keeps its captures on a code object and tries them in turn, so each tracer has a copy of its own."""
 
     def __init__(self) -> None:
+        self._failures: dict[Hashable, dict[Hashable, tuple[str, str]]] = {}  # by a cell's identity and its numbers
+        self._captures: Counter[Hashable] = Counter()
+        with _compat.dynamo.compile_lock():
+            self.forget()
+
+    def forget(self) -> None:
         function = FunctionType(_call_cell.__code__.replace(), globals())
         self.look_up = _compat.dynamo.without_tracing(function)
-        self._compiled = torch.compile(function, backend=_backend, fullgraph=True, dynamic=False)
-        self._failures: dict[Hashable, tuple[str, str]] = {}
-        self._captures: Counter[Hashable] = Counter()
+        self._compiled = _compat.dynamo.compile_step(function, _backend)
 
     def trace(self, cell: Callable[..., Any], nesting: Any, inputs: Any, states: Any, retry: bool) -> Any:
-        identity = _identity(cell)
-        if identity in self._failures and not retry:
-            raise Refusal(*self._failures[identity])
+        numbers: list[Any] = []
+        identity = _identity(cell, numbers)
+        failures, variant = self._failures.get(identity, {}), tuple(numbers)
+        if not retry and (variant in failures or len(failures) >= MAX_VARIANTS):
+            raise Refusal(*failures.get(variant) or next(reversed(failures.values())))
         if self._captures[identity] >= MAX_VARIANTS:
             raise Refusal(
                 f"the cell has changed {MAX_VARIANTS} times between calls. "
@@ -90,11 +132,11 @@ class _Tracer:
             with _compat.dynamo.dynamo_settings():
                 found = self._compiled(cell, nesting, inputs, states)
         except _compat.dynamo.dynamo_error() as error:
-            self._failures[identity] = _explain(error)
-            raise Refusal(*self._failures[identity]) from error
+            self._failures.setdefault(identity, {})[variant] = _explain(error)
+            raise Refusal(*_explain(error)) from error
         if found is None:
             raise Refusal("Dynamo, which captures the cell, is switched off")
-        self._failures.pop(identity, None)
+        failures.pop(variant, None)
         self._captures[identity] += 1
         return found
 
@@ -104,20 +146,33 @@ def _tracer(kind: Hashable, inputs: tuple[Row, ...], states: tuple[Row, ...]) ->
     return _Tracer()
 
 
-def _identity(cell: Any) -> Any:
-    """Equal for the closures, partials and bound methods that a caller makes anew at each call."""
-    if isinstance(cell, nn.Module):
-        return weakref.ref(cell), cell.training
-    if inspect.ismethod(cell):
-        return _identity(cell.__func__), _identity(cell.__self__)
-    if isinstance(cell, functools.partial):
-        code, parts = _identity(cell.func), [*cell.args, *cell.keywords.values()]
-    elif inspect.isfunction(cell):
-        code, parts = cell.__code__, [x.cell_contents for x in cell.__closure__ or () if _is_bound(x)]
-    else:
-        return type(cell)
-    modules = [_identity(part) for part in parts if isinstance(part, nn.Module)]
-    return code, *modules, *(part for part in parts if isinstance(part, (bool, str)))
+def _identity(part: Any, numbers: list[Any], depth: int = 4) -> Any:
+    """Equal for the closures, partials and bound methods that a caller makes anew at each call, if they hold the same
+    kinds of things. The numbers that they hold, which may never repeat, go into `numbers`."""
+    if isinstance(part, (int, float)) and not isinstance(part, bool):
+        numbers.append(repr(part))
+        return float
+    if isinstance(part, Tensor):
+        numbers.append(part.shape)
+        return part.dtype, part.device
+    if isinstance(part, (bool, str, type, Enum)) or inspect.ismodule(part):
+        return part
+    own: Any = type(part)
+    parts: Iterable[Any] = getattr(part, "__dict__", {}).values()
+    if isinstance(part, nn.Module):
+        own, parts = weakref.ref(part), [*part.children(), *(x for x in parts if not isinstance(x, (dict, set)))]
+    elif inspect.isfunction(part):
+        closure = [x.cell_contents for x in part.__closure__ or () if _is_bound(x)]
+        own, parts = part.__code__, [*closure, part.__defaults__, part.__kwdefaults__]
+    elif inspect.ismethod(part):
+        parts = part.__func__, part.__self__
+    elif inspect.isroutine(part):
+        own = part.__name__
+    elif isinstance(part, functools.partial):
+        parts = part.func, part.args, part.keywords
+    elif isinstance(part, (tuple, list, dict)):
+        parts = part.values() if isinstance(part, dict) else part
+    return own, *[_identity(x, numbers, depth - 1) for x in islice(parts, 16) if depth > 0]
 
 
 def _is_bound(variable: CellType) -> bool:

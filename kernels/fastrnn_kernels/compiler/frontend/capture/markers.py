@@ -48,6 +48,13 @@ def _leave(outputs: list[Tensor], new_states: list[Tensor], passed: Any) -> list
     return [result.clone(memory_format=torch.contiguous_format) for result in results]
 
 
+@torch.compiler.assume_constant_result
+def _patch_dynamo(on: bool) -> bool:
+    """Dynamo runs this while it traces."""
+    (_compat.dynamo.patch_tracing if on else _compat.dynamo.unpatch_tracing)()
+    return on
+
+
 def trace_step(
     cell: Callable[..., Any], nesting: Any, inputs: Sequence[Row], states: Sequence[Row], passed: Any = ()
 ) -> tuple[list[Tensor], Any]:
@@ -55,11 +62,13 @@ def trace_step(
 
     A state may change its dtype in the first steps, as under autocast. The step that counts is the one that keeps it.
     """
+    _patch_dynamo(True)
     for _ in range(len(states) + 1):
         output, new_states = trees.call_cell(cell, nesting, _enter(inputs, states))
         if [new.dtype for new in new_states] == [dtype for _, dtype, _ in states]:
             break
         states = [(row[0], new.dtype, row[2]) for row, new in zip(states, new_states, strict=True)]
+    _patch_dynamo(False)
     return _leave(trees.leaves(output), new_states, passed), trees.nesting_of(output)
 
 
