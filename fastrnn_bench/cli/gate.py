@@ -57,12 +57,7 @@ def gate_command(
     from fastrnn_bench.results.regression.history import read_history
     from fastrnn_bench.results.regression.policy import Pattern, read_policy
 
-    if reason is not None and not reason.strip():
-        raise InputError("--accept needs a reason")
-    if only and not reason:
-        raise InputError("--only needs --accept")
-    if reason and history.is_file():
-        raise InputError(f"--accept keeps its record in the history, so {history} has to be a folder")
+    check_acceptance(reason, only, history)
     policy, patterns = read_policy(threshold, rules), [Pattern(text) for text in only]
     run_id, file = load_run(new)["run_id"].iloc[0], named_files(new, RESULTS)[0]
     if confirm and not (file.name == RESULTS and file.with_name(RUN).exists()):
@@ -85,6 +80,15 @@ def gate_command(
     finally:  # an error still leaves the verdict so far
         publish([*verdict_page(judgement), *notes], summary)
     return int(not judgement.passed)
+
+
+def check_acceptance(reason: str | None, only: Sequence[str], history: Path) -> None:
+    if reason is not None and not reason.strip():
+        raise InputError("--accept needs a reason")
+    if only and not reason:
+        raise InputError("--only needs --accept")
+    if reason and history.is_file():
+        raise InputError(f"--accept keeps its record in the history, so {history} has to be a folder")
 
 
 def _confirmed(judgement: Judgement, folder: Path, plugins: Sequence[str], notes: list[str]) -> Judgement:

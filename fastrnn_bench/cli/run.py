@@ -10,7 +10,8 @@ from typing import Any
 import click
 
 from fastrnn_bench.cli.flags import command_line, given_flags, option_flag, selection_flags
-from fastrnn_bench.measure.planning.config import load_config
+from fastrnn_bench.measure.planning.config import Config, load_config
+from fastrnn_bench.measure.planning.options import Options
 from fastrnn_bench.results.schema import FAULTS
 
 
@@ -29,8 +30,11 @@ def run_command(config: str | None, resume: bool, partition: str | None, **value
     A list of sizes or precisions sweeps them. The exit status is 1 if a row is wrong, failed or timed out, or if
     nothing could be measured.
     """
-    flags, loaded = given_flags(values), None if config is None else load_config(config)
+    return measure(given_flags(values), None if config is None else load_config(config), partition, resume)
 
+
+def measure(flags: Options, loaded: Config | None, partition: str | None, resume: bool = False) -> int:
+    """Measures with a progress bar, shows the results and returns the exit status."""
     from fastrnn_bench.cli.progress import ProgressBar
     from fastrnn_bench.measure.manager.runner import execute
     from fastrnn_bench.measure.manager.session import new_run, resumed_run
