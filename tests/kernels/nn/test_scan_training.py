@@ -82,7 +82,7 @@ def test_a_gradient_is_none_until_the_steps_reach_it(steps, seed, fused):
     """Each state feeds the next a step later. Q's gate shares a product with R's, and feeds only the last state."""
 
     def step(p, x, state):
-        first, second, logged = state
+        first, second, _ = state
         return second * p.b, ((x @ p.W + first @ p.R).tanh(), first * p.a, (first @ p.Q + x @ p.V).sin())
 
     state = [torch.randn(B, H, **fused) for _ in range(3)]
