@@ -89,7 +89,7 @@ def force_engine(monkeypatch):
 @pytest.fixture
 def one_launch(force_engine):
     """For tests that watch cuBLAS, which the stepwise engine calls at each step."""
-    force_engine("diagonal", "persistent", "streamed")
+    force_engine("diagonal", "streamed")
 
 
 @pytest.fixture(autouse=True)

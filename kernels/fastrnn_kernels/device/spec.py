@@ -102,7 +102,7 @@ class Config:
 
     needs_sync: bool = False  # programs wait for each other, so all of them must be resident at once
     rounds_to_tf32: bool = False  # the operands of the matmul are rounded in the kernel
-    avoids_tensor_memory: bool = False  # see `cooperative.would_exhaust_tensor_memory`
+    avoids_tensor_memory: bool = False  # see engines/streamed.py
     keeps_every_operand: bool = False  # each step publishes its operands to memory of its own, even in inference
     partials_size: int = 0  # the room for one product's buffer in `Workspace.partials`
     packed_size: int = 0  # the room for one program's copy of one product's weights in `Workspace.weights`

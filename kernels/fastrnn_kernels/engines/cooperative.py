@@ -8,12 +8,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from ..compiler.backend import Product
 from ..device.spec import Problem, Shape, Slices, Spec
-from ..device.sync import COUNTER_STRIDE, Workspace
 from ..gpu import Gpu
 from ..sizes import MB, cdiv, next_power_of_2
 from .engine import CALL_TIME, Engine, Launch, Plan
@@ -66,21 +62,6 @@ class CooperativeEngine(Engine):
         return best, least
 
 
-def would_exhaust_tensor_memory(problem: Problem, gpu: Gpu) -> bool:
-    """On sm_100, strict fp32 would put the weights into tensor memory, and take up to all 512 of its columns.
-
-    A second program on the same multiprocessor would then wait for that memory, while the first waits for it.
-    """
-    return problem.precision == "fp32" and 100 <= gpu.capability < 120
-
-
-def time_in_plain_triton(S: Spec, products: float) -> float:
-    """Adds the cell and its all-gathers to the time of a step's products. Strict fp32 computes each three times."""
-    shape = S.shape
-    units_per_thread = shape.BB * shape.BH / (32 * shape.warps)
-    return products * (1.5 if shape.precision == "fp32" else 1) + 0.33 * (units_per_thread - 1) + 2 * shape.gathers
-
-
 def gate_rows(shape: Shape, product: Product, min_rows: int = 1) -> dict[str, int]:
     """The fields of `Slices` that say how many gates a program's weights are padded to."""
     gates = max(next_power_of_2(product.G), min_rows // shape.BH)
@@ -104,15 +85,3 @@ def partials_size(planned: Launch) -> int:
     """The number of floats in `Workspace.partials` in the backward pass: two buffers for each product in each head."""
     S = planned.spec
     return int(planned.grid_rows * S.shape.heads * S.shape.products * 2 * S.config.partials_size)
-
-
-def barrier_workspace(planned: Launch, like: Tensor, backward: bool, packs_weights: bool) -> Workspace:
-    """The workspace of an engine that uses the barriers of device/sync.py."""
-    shape, config = planned.spec.shape, planned.spec.config
-    counters, stats = planned.grid_rows * shape.barriers * COUNTER_STRIDE, stats_size(planned)
-    return Workspace(
-        like.new_zeros(counters, dtype=torch.int32) if config.needs_sync else None,
-        like.new_empty(stats, dtype=torch.float32) if stats else None,
-        like.new_empty(partials_size(planned), dtype=torch.float32) if backward else None,
-        like.new_empty(shape.programs * shape.products * config.packed_size) if packs_weights else None,
-    )

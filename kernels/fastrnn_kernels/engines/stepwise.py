@@ -185,7 +185,7 @@ def cudnn_time(problem: Problem, B: int, gpu: Gpu) -> float:
         reading_weights = gates * product.heads * product.K * (1.1e-6 if is_fast else 3.8e-6)
         time += launches * (1 if problem.directions == 1 else 0.75) + max(time_per_work * work, reading_weights)
         time += B * gates / 1e5  # the pointwise part
-    return time
+    return time * (1.5 if problem.precision == "fp32" else 1)  # at 64 x 512, a training step is 1.46 times tf32's
 
 
 def _operand_index(step: int, T: int, reverse: int, save: bool) -> int:

@@ -1,4 +1,6 @@
-"""The streamed engine: one launch, like the persistent engine, but each step reads the weights from the L2 cache.
+"""The streamed engine: one launch in plain Triton, in which each step reads the weights from the L2 cache.
+
+It serves strict fp32 at sizes that the Gluon engine cannot hold, and is what Triton's interpreter runs.
 
 A program first copies its weights to `workspace.weights`: slice by slice, padded, rounded, and in the order that the
 tensor cores take them. The loop over the slices then needs no mask and no conversion, so Triton can pipeline it.
@@ -9,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from .._compat.triton import INTERPRETED, jit, tl
@@ -24,19 +27,13 @@ from ..device.matmul import (
     split_gates,
 )
 from ..device.spec import Config, Problem, Shape, Slices, Spec
-from ..device.sync import Workspace, arrive, wait
+from ..device.sync import COUNTER_STRIDE, Workspace, arrive, wait
 from ..gpu import Gpu
-from ..sizes import KB, MMA_ALIGN, round_up
-from .cooperative import (
-    Candidates,
-    CooperativeEngine,
-    barrier_workspace,
-    buffer_sizes,
-    gate_rows,
-    time_in_plain_triton,
-    would_exhaust_tensor_memory,
-)
-from .engine import Launch
+from ..sizes import KB, MMA_ALIGN, next_power_of_2, round_up
+from .cooperative import Candidates, CooperativeEngine, buffer_sizes, gate_rows, partials_size, stats_size
+from .engine import Launch, Plan
+
+MAX_TENSOR_ELEMENTS = 1 << 20  # Triton's limit
 
 
 @jit
@@ -99,17 +96,28 @@ class Streamed(CooperativeEngine):
     start_matmul_bwd = start_matmul_bwd
     finish_matmul_bwd = reduce_partial_sums
 
+    def plan(self, problem: Problem, B: int, gpu: Gpu | None) -> Plan | None:
+        if gpu is not None or not problem.cell.products:
+            return super().plan(problem, B, gpu)
+        width = next_power_of_2(problem.head_width)
+        S = self.spec(problem, 16, width, 4, BK=width)
+        if problem.gates_padded * width**2 > MAX_TENSOR_ELEMENTS or S.config.needs_sync:
+            return None
+        reason = "Triton's interpreter runs programs one after another, so none may wait for another"
+        return self.independent_plan(S, problem, B, 0, 0, reason)
+
     def candidates(self, problem: Problem, gpu: Gpu, backward: bool) -> Candidates:
         # An H100's cache is two halves of 25 MiB, each of which keeps its own copy of what it reads.
         if problem.weight_bytes > 0.4 * gpu.l2_bytes:
             return
-        size, avoids = problem.element_size, would_exhaust_tensor_memory(problem, gpu)
+        size, avoids = problem.element_size, _would_exhaust_tensor_memory(problem, gpu)
+        # The tensor cores round their sums towards zero. In strict fp32, Triton starts each slice's sum from zero, and
+        # slices of at most 64 columns keep that bias below fp32's own error.
         for rows, BB in (64, 16), (64, 32), (128, 16), (128, 32):
             if (BH := rows // problem.gates_padded) >= MMA_ALIGN:
                 for slice_bytes in 256, 128:  # the first wins if it fits: 5.5 + 10.8 against 5.9 + 15.7 at H 1536
                     S = self.spec(problem, BB, BH, rows // 16, BK=slice_bytes // size, avoids_tensor_memory=avoids)
-                    times = [_time(P.slices.weight_rows, P.product.K, BB, size, backward) for P in S.products]
-                    yield S, time_in_plain_triton(S, sum(times))
+                    yield S, _time(S, size, backward)
 
     def configure(self, shape: Shape, products: Sequence[Product], **choices: int) -> tuple[Config, list[Slices]]:
         BK = choices["BK"]
@@ -134,13 +142,38 @@ class Streamed(CooperativeEngine):
         return int((slices.weight_rows * slices.BK + operand) * size * buffers + product + 8 * KB)
 
     def workspace(self, planned: Launch, like: Tensor, backward: bool) -> Workspace:
-        return barrier_workspace(planned, like, backward, packs_weights=True)
+        shape, config = planned.spec.shape, planned.spec.config
+        counters, stats = planned.grid_rows * shape.barriers * COUNTER_STRIDE, stats_size(planned)
+        return Workspace(
+            like.new_zeros(counters, dtype=torch.int32) if config.needs_sync else None,
+            like.new_empty(stats, dtype=torch.float32) if stats else None,
+            like.new_empty(partials_size(planned), dtype=torch.float32) if backward else None,
+            like.new_empty(shape.programs * shape.products * config.packed_size),
+        )
 
 
-def _time(rows: int, K: int, BB: int, element_size: int, backward: bool) -> float:
-    """At H 1024 in tf32, 64 weight rows and 32 batch rows took 8.8 + 19.7, and 128 and 16 took 12.7 + 16.0."""
-    kilobytes = rows * K * element_size / KB
-    return 1 + kilobytes / 55 + BB * K / 2400 if backward else 3 + kilobytes / 45 + BB / 100
+def _would_exhaust_tensor_memory(problem: Problem, gpu: Gpu) -> bool:
+    """On sm_100, strict fp32 would put the weights into tensor memory, and take up to all 512 of its columns.
+
+    A second program on the same multiprocessor would then wait for that memory, while the first waits for it.
+    """
+    return problem.precision == "fp32" and 100 <= gpu.capability < 120
+
+
+def _time(S: Spec, element_size: int, backward: bool) -> float:
+    """At H 1024 in tf32, 64 weight rows and 32 batch rows took 8.8 + 19.7, and 128 and 16 took 12.7 + 16.0.
+
+    The terms for strict fp32's three matmuls, for a thread's further units and for all-gathers are not fitted.
+    """
+    shape, products = S.shape, 0.0
+    for P in S.products:
+        kilobytes = P.slices.weight_rows * P.product.K * element_size / KB
+        if backward:
+            products += 1 + kilobytes / 55 + shape.BB * P.product.K / 2400
+        else:
+            products += 3 + kilobytes / 45 + shape.BB / 100
+    units_per_thread = shape.BB * shape.BH / (32 * shape.warps)
+    return products * (1.5 if shape.precision == "fp32" else 1) + 0.33 * (units_per_thread - 1) + 2 * shape.gathers
 
 
 STREAMED = Streamed()

@@ -15,13 +15,12 @@ from ..device.spec import Problem
 from ..engines.diagonal import DIAGONAL
 from ..engines.engine import Engine, Plan
 from ..engines.gluon import GLUON, HOPPER
-from ..engines.persistent import PERSISTENT
 from ..engines.stepwise import STEPWISE, cudnn_time
 from ..engines.streamed import STREAMED
 from ..engines.tiled import TILED
 from ..gpu import Gpu
 
-ENGINES: list[Engine] = [DIAGONAL, HOPPER, GLUON, TILED, PERSISTENT, STREAMED, STEPWISE]
+ENGINES: list[Engine] = [DIAGONAL, HOPPER, GLUON, TILED, STREAMED, STEPWISE]
 
 
 def precision(dtype: torch.dtype, on_gpu: bool, of_matmul: bool = False) -> str:

@@ -112,7 +112,7 @@ def test_a_short_sequence_at_gain_one(name, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("engine", ["gluon", "tiled", "persistent", "streamed", "stepwise"])
+@pytest.mark.parametrize("engine", ["gluon", "tiled", "streamed", "stepwise"])
 @pytest.mark.parametrize(
     ("name", "precision", "B", "H"),
     [("lstm", "tf32", 64, 512), ("ln_lstm", "fp16", 37, 200), ("ln_gru", "bf16", 300, 72), ("tanh", "fp16", 9, 650)],

@@ -28,7 +28,6 @@ def assert_accurate(name, precision, B, H):
     [
         ("gluon", "fp16", 250, 400),  # in waves
         ("tiled", "tf32", 70, 200),
-        ("persistent", "tf32", 37, 100),
         ("streamed", "tf32", 37, 200),
         ("stepwise", "bf16", 5, 200),
     ],

@@ -32,7 +32,7 @@ def test_a_thousand_repeats_give_identical_bits(name, precision):
 
 
 @pytest.mark.parametrize("warm_up", [1, 2])
-@pytest.mark.parametrize("engine", ["gluon", "tiled", "persistent", "stepwise"])
+@pytest.mark.parametrize("engine", ["gluon", "tiled", "streamed", "stepwise"])
 def test_graph_replay_reads_new_inputs_and_draws_new_masks(engine, warm_up, force_engine):
     force_engine(engine)
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -165,7 +165,7 @@ torch.cuda.synchronize()
 """
 
 
-@pytest.mark.parametrize("engines", [("gluon", "hopper"), ("tiled",), ("persistent",)])
+@pytest.mark.parametrize("engines", [("gluon", "hopper"), ("tiled",), ("streamed",)])
 def test_a_wait_for_a_lost_program_ends_in_an_error(engines):
     finished = run_python(LOSE_A_PROGRAM, *engines)
     assert finished.returncode != 0 and "CUDA error" in finished.stderr, finished.stderr

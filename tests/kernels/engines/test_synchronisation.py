@@ -14,7 +14,7 @@ import torch
 import fastrnn_kernels as fk
 from fastrnn_kernels._compat.triton import INTERPRETED
 from fastrnn_kernels.device import matmul, sync
-from fastrnn_kernels.engines import persistent
+from fastrnn_kernels.engines import streamed
 from fastrnn_kernels.gpu import Gpu
 from fastrnn_kernels.planning import planner
 from tests.kernels.engines.awkward_cells import AWKWARD, WITHOUT_RESETS
@@ -98,10 +98,10 @@ def small_gpu(multiprocessors, monkeypatch, quicker_interpreter, poisoned_memory
 @pytest.mark.parametrize(
     ("engine", "name", "B", "H"),
     [
-        ("persistent", "lstm", 5, 40),
-        ("persistent", "ln_lstm", 3, 35),
-        pytest.param("persistent", "gru", 40, 70, marks=slow),  # two waves
-        ("persistent", "relu", 2, 70),
+        ("streamed", "lstm", 5, 40),
+        ("streamed", "ln_lstm", 3, 35),
+        pytest.param("streamed", "gru", 40, 70, marks=slow),  # two waves
+        ("streamed", "relu", 2, 70),
         ("streamed", "ln_gru", 5, 90),
         ("stepwise", "lstm", 2, 40),
         pytest.param("stepwise", "ln_lstm_output", 2, 19, marks=slow),
@@ -117,8 +117,9 @@ def test_programs_that_wait_for_each_other(engine, name, B, H, force_engine):
 
 @pytest.mark.parametrize(("multiprocessors", "together"), [(6, True), (3, False)])
 @pytest.mark.parametrize("name", ["lstm", pytest.param("ln_gru", marks=slow)])
-def test_two_directions_share_a_launch_if_there_is_room(name, together, force_engine):
-    force_engine("persistent")
+def test_two_directions_share_a_launch_if_there_is_room(name, together, force_engine, monkeypatch):
+    monkeypatch.setattr(streamed.Streamed, "max_directions", 2)  # the engines that do share have no interpreter
+    force_engine("streamed")
     module = build(name, 4, 35 if together else 83, "cpu", zoneout=0.25, bidirectional=True)
     x, states = inputs_for(module, 3, 3)
     assert ("both directions at once" in fk.explain(module, x).reason) == together
@@ -131,7 +132,7 @@ def test_two_directions_step_by_step(force_engine):
     assert_right(module, *inputs_for(module, 3, 2), lengths=torch.tensor([2, 3]))
 
 
-@pytest.mark.parametrize("engine", ["persistent", "stepwise"])
+@pytest.mark.parametrize("engine", ["streamed", "stepwise"])
 def test_inference_in_reverse_with_two_slots_for_h(engine, force_engine):
     force_engine(engine)
     module, theirs = build("gru", 4, 40, "cpu", bidirectional=True), torch.nn.GRU(4, 40, bidirectional=True)
@@ -145,12 +146,12 @@ def test_inference_in_reverse_with_two_slots_for_h(engine, force_engine):
 @pytest.mark.parametrize(
     ("engine", "name", "H"),
     [
-        ("persistent", "heads_with_norms", 70),
+        ("streamed", "heads_with_norms", 70),
         ("streamed", "bottleneck", 70),
         ("stepwise", "heads_with_norms", 10),
         ("stepwise", "reset_first_gru", 10),
-        pytest.param("persistent", "cornn", 70, marks=slow),
-        pytest.param("persistent", "nas", 20, marks=slow),
+        pytest.param("streamed", "cornn", 70, marks=slow),
+        pytest.param("streamed", "nas", 20, marks=slow),
         pytest.param("stepwise", "bottleneck", 40, marks=slow),
         pytest.param("stepwise", "slstm", 20, marks=slow),
     ],
@@ -161,9 +162,9 @@ def test_programs_that_wait_for_each_other_in_any_cell(engine, name, H, force_en
     assert_is_the_loop(*build_case(AWKWARD[name], T=3, B=3, H=H, dtype=torch.float32), reverse=True, **options)
 
 
-@pytest.mark.parametrize(("waiter", "wrong"), [(persistent, "y"), (matmul, "d_x")], ids=["forward", "backward"])
+@pytest.mark.parametrize(("waiter", "wrong"), [(streamed, "y"), (matmul, "d_x")], ids=["forward", "backward"])
 def test_the_results_are_wrong_without_a_product_s_wait(waiter, wrong, monkeypatch, force_engine):
-    force_engine("persistent")
+    force_engine("streamed")
     monkeypatch.setattr(waiter, "wait", lambda *args: None)
     module = build("lstm", 4, 24, "cpu")
     with pytest.raises(AssertionError, match=f"^{wrong}: off by"):
@@ -171,7 +172,7 @@ def test_the_results_are_wrong_without_a_product_s_wait(waiter, wrong, monkeypat
 
 
 def test_the_results_are_wrong_without_a_norm_s_wait(monkeypatch, force_engine):
-    force_engine("persistent")
+    force_engine("streamed")
     wait_for = sync._wait_for
     monkeypatch.setattr(sync, "_wait_for", lambda counter, count, S: hasattr(S, "cell") or wait_for(counter, count, S))
     module = build("ln_lstm_bare", 4, 24, "cpu")

@@ -55,8 +55,7 @@ def test_a_cell_is_about_as_accurate_as_its_loop(name, precision):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("engine", ["persistent", "streamed"])
-def test_strict_fp32_has_no_bias_from_the_tensor_cores(engine, force_engine):
+def test_strict_fp32_has_no_bias_from_the_tensor_cores(force_engine):
     """A CTRNN does not damp that bias. With one sum over all 256 columns, it has five times its loop's error."""
-    force_engine(engine)
+    force_engine("streamed")
     test_a_cell_is_about_as_accurate_as_its_loop("ctrnn", "fp32")

@@ -47,7 +47,7 @@ def test_a_pass_prepared_for_other_tensors_and_another_length_gives_the_same_bit
     assert_same(results, afresh(run, module, *args, **call))
 
 
-@pytest.mark.parametrize("engine", ["persistent", "stepwise"])
+@pytest.mark.parametrize("engine", ["streamed", "stepwise"])
 def test_one_pass_serves_lengths_on_both_sides_of_the_padding_threshold(engine, device, force_engine, monkeypatch):
     force_engine(engine)
     for threshold, value in ("WORK", 1), ("ROWS", 6), ("USES", 1):

@@ -1,6 +1,6 @@
 """A persistent engine that is written in Gluon, where layouts are explicit.
 
-It splits the work as device/matmul.py describes, and is faster than the persistent engine for three reasons:
+It splits the work as device/matmul.py describes, and is faster than the streamed engine for three reasons:
 
 - The weights stay in registers as far as they fit, and in shared memory beyond that (mma.py).
 - A product changes layout once, or goes straight to memory (layouts.py).

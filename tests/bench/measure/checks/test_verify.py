@@ -60,7 +60,7 @@ def test_verify_uses_the_interpreter_and_run_never_does(bench, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     args = "--seq-len", 2, "--batch", 2, "--input-size", 3, "--hidden-size", 4, "--device", "cpu"
     assert bench("verify", *args, "--models", "rnn_tanh_triton", "--out", "out").status == 0
-    assert set(pd.read_csv("out/verify.csv")["backend"]) == {"triton-persistent"}
+    assert set(pd.read_csv("out/verify.csv")["backend"]) == {"triton-streamed"}
 
     monkeypatch.setattr(Worker, "_spawn", lambda worker: pytest.fail("there is nothing to measure"))
     timed = bench("run", *args, "--models", "rnn_tanh_triton")
