@@ -8,7 +8,7 @@ import click
 
 from fastrnn_bench.cli.commit_flags import commit_flags, interruptible, run_keywords
 from fastrnn_bench.cli.flags import given_flags, option_flag
-from fastrnn_bench.cli.verdict_flags import summary_flag, threshold_flag
+from fastrnn_bench.cli.verdict_flags import memory_threshold_flag, summary_flag, threshold_flag
 from fastrnn_bench.errors import InputError
 from fastrnn_bench.measure.planning.options import Options
 from fastrnn_bench.repository import require_commit
@@ -18,6 +18,7 @@ from fastrnn_bench.repository import require_commit
 @click.argument("old")
 @click.argument("new")
 @threshold_flag
+@memory_threshold_flag
 @summary_flag
 @click.option("--across-devices", is_flag=True, help="Compare runs from different devices.")
 @click.option("--commits", is_flag=True, help="OLD and NEW are commits: measure both now. The flags below need this.")
@@ -27,13 +28,14 @@ def compare_command(
     old: str,
     new: str,
     threshold: float,
+    memory_threshold: float | None,
     summary: Path | None,
     across_devices: bool,
     commits: bool,
     config: str | None,
     **values: Any,
 ) -> None:
-    """Show two runs, or two commits, side by side: faster, slower, same, or too noisy to tell."""
+    """Show two runs, or two commits, side by side: faster, slower, same, or too noisy to tell, and their memory."""
     from fastrnn_bench.measure.commits.alternation import measure_both
     from fastrnn_bench.report.comparison import comparison_page, run_title
     from fastrnn_bench.report.page import publish
@@ -50,5 +52,7 @@ def compare_command(
     else:
         runs = [load_run(old), load_run(new)]
         titles = [run_title(run, run["run_id"].iloc[0]) for run in runs]
-    compared = compare(runs[0], runs[1], threshold=threshold, across_devices=across_devices)
+    compared = compare(
+        runs[0], runs[1], threshold=threshold, memory_threshold=memory_threshold, across_devices=across_devices
+    )
     publish(comparison_page(titles, compared), summary)

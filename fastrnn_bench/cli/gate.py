@@ -10,7 +10,7 @@ import click
 
 from fastrnn_bench.cli.commit_flags import interruptible
 from fastrnn_bench.cli.flags import plugin_flag
-from fastrnn_bench.cli.verdict_flags import rules_flag, summary_flag, threshold_flag
+from fastrnn_bench.cli.verdict_flags import memory_threshold_flag, rules_flag, summary_flag, threshold_flag
 from fastrnn_bench.errors import InputError
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 @click.argument("new", type=click.Path(path_type=Path))
 @click.option("--history", metavar="DIR", required=True, type=click.Path(path_type=Path), help="The earlier runs.")
 @threshold_flag
+@memory_threshold_flag
 @rules_flag
 @click.option("--confirm", is_flag=True, help="Measure suspects again, against their last good commit if possible.")
 @click.option("--accept", "reason", metavar="REASON", help="Record the failures in DIR as intended.")
@@ -37,6 +38,7 @@ def gate_command(
     new: Path,
     history: Path,
     threshold: float,
+    memory_threshold: float | None,
     rules: Path | None,
     confirm: bool,
     reason: str | None,
@@ -58,7 +60,7 @@ def gate_command(
     from fastrnn_bench.results.regression.policy import Pattern, read_policy
 
     check_acceptance(reason, only, history)
-    policy, patterns = read_policy(threshold, rules), [Pattern(text) for text in only]
+    policy, patterns = read_policy(threshold, rules, memory_threshold), [Pattern(text) for text in only]
     run_id, file = load_run(new)["run_id"].iloc[0], named_files(new, RESULTS)[0]
     if confirm and not (file.name == RESULTS and file.with_name(RUN).exists()):
         raise InputError(f"--confirm needs the run folder, with its {RUN}, and {new} is none")

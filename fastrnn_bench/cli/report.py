@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from fastrnn_bench.cli.verdict_flags import rules_flag, threshold_flag
+from fastrnn_bench.cli.verdict_flags import memory_threshold_flag, rules_flag, threshold_flag
 from fastrnn_bench.text import write_output
 
 
@@ -12,8 +12,11 @@ from fastrnn_bench.text import write_output
 @click.argument("runs", metavar="RUN...", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option("--out", metavar="FILE", default="report.html", show_default=True, type=click.Path(path_type=Path))
 @threshold_flag
+@memory_threshold_flag
 @rules_flag
-def report_command(runs: tuple[Path, ...], out: Path, threshold: float, rules: Path | None) -> None:
+def report_command(
+    runs: tuple[Path, ...], out: Path, threshold: float, memory_threshold: float | None, rules: Path | None
+) -> None:
     """Write one HTML file on some runs, or on a whole history."""
     from fastrnn_bench.report.html.document import html_report
     from fastrnn_bench.results.folder import RESULTS
@@ -21,6 +24,6 @@ def report_command(runs: tuple[Path, ...], out: Path, threshold: float, rules: P
     from fastrnn_bench.results.regression.history import read_runs
     from fastrnn_bench.results.regression.policy import read_policy
 
-    policy = read_policy(threshold, rules)
+    policy = read_policy(threshold, rules, memory_threshold)
     write_output(out, html_report(read_runs(named_files(runs, RESULTS), runs), policy))
     click.echo(out)

@@ -14,6 +14,12 @@ threshold_flag = click.option(
     show_default=True,
     help="The smallest change that counts. A bare number below 1 is a fraction.",
 )
+memory_threshold_flag = click.option(
+    "--memory-threshold",
+    metavar="PERCENT",
+    type=parse_threshold,
+    help="The smallest change of peak memory that counts.  [default: the threshold]",
+)
 rules_flag = click.option(
     "--rules", metavar="FILE", type=click.Path(path_type=Path), help="TOML: other thresholds, and what only warns."
 )

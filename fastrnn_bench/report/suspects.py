@@ -58,5 +58,7 @@ def _flags(row: pd.Series, options: dict[str, Any]) -> Iterator[str]:
         *([("device", options["device"])] if "device" in options else []),
         ("threshold", f"{100 * row['threshold']:g}%"),
     ]
+    if row["memory_threshold"] != row["threshold"]:
+        values.append(("memory_threshold", f"{100 * row['memory_threshold']:g}%"))
     for name, value in values:
         yield from (f"--{name.replace('_', '-')}", str(value))

@@ -10,6 +10,9 @@ from fastrnn_bench.results.schema import UNDECIDED
 
 MAX_NAMES = 8
 
+_REPEATS_FAILED = "its repeats, in fresh processes, were over the limit too"
+_REPEAT_PASSED = "a repeat was within the limit"
+
 
 def names(items: Iterable[str]) -> str:
     unique = list(dict.fromkeys(items))
@@ -51,11 +54,9 @@ def verdict_counts(verdicts: pd.Series) -> str:
     return ", ".join(f"{count} {verdict}" for verdict, count in verdicts.value_counts().items())
 
 
-def detail(row: pd.Series) -> str:
-    """What a row of the timeline has to say for its verdict, beyond its time."""
-    match row["verdict"]:
-        case "more memory":
-            return f"from {labels.format_number(row['level_mb'])} to {labels.format_number(row['peak_mem_mb'])} MiB"
+def time_detail(row: pd.Series) -> str:
+    """What a row of the timeline has to say for its `time_verdict`, beyond its figures."""
+    match row["time_verdict"]:
         case "broken" if pd.notna(row["time_ms"]):
             peak = row["peak_mem_mb"]
             return "ok, but its peak memory is " + ("missing" if pd.isna(peak) else f"{peak:g} MiB")
@@ -66,12 +67,29 @@ def detail(row: pd.Series) -> str:
         case "accepted":
             return str(row["reason"])
         case "slower" | "cleared" if row["time_decision"] != UNDECIDED:
-            good = short_hash(row["good_commit"])
-            return f"{change(row['new_ms'] / row['old_ms'])} against the last good commit, {good}, measured in turn"
+            return _against_last_good(row, change(row["new_ms"] / row["old_ms"]))
         case "slower" if pd.notna(row["repeat_ms"]):
-            return "its repeats, in fresh processes, were over the limit too"
+            return _REPEATS_FAILED
         case "cleared":
-            return "a repeat was within the limit"
+            return _REPEAT_PASSED
         case "slower" if row["time_ms"] / row["recent_ms"] <= row["limit_ms"] / row["level_ms"]:
             return "like recent nights, but slower than the best level that it has sustained"
     return str(row["message"])
+
+
+def memory_detail(row: pd.Series) -> str:
+    """The same for its `memory_verdict`."""
+    match row["memory_verdict"]:
+        case "accepted":
+            return str(row["reason"])
+        case "more memory" | "cleared" if row["memory_decision"] != UNDECIDED:
+            return _against_last_good(row, f"{row['new_mb'] - row['old_mb']:+z,.1f} MiB")
+        case "more memory" if pd.notna(row["repeat_mb"]):
+            return _REPEATS_FAILED
+        case "cleared":
+            return _REPEAT_PASSED
+    return ""
+
+
+def _against_last_good(row: pd.Series, difference: str) -> str:
+    return f"{difference} against the last good commit, {short_hash(row['good_commit'])}, measured in turn"

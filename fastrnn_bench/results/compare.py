@@ -3,22 +3,33 @@
 import pandas as pd
 
 from fastrnn_bench.errors import InputError
-from fastrnn_bench.results.load import Sources, load_run, valid_times
+from fastrnn_bench.results.load import Sources, load_run, valid_memory, valid_times
 from fastrnn_bench.results.schema import KEY
+from fastrnn_bench.results.threshold import memory_changes
 
 ONE_ROUND_UNCERTAINTY = 0.05  # assumed for a single round, which cannot show how much processes differ
 
 
 def compare(
-    old: Sources | pd.DataFrame, new: Sources | pd.DataFrame, *, threshold: float = 0.05, across_devices: bool = False
+    old: Sources | pd.DataFrame,
+    new: Sources | pd.DataFrame,
+    *,
+    threshold: float = 0.05,
+    memory_threshold: float | None = None,
+    across_devices: bool = False,
 ) -> pd.DataFrame:
     """A row for each measurement in either run, with `old_ms`, `new_ms`, their `ratio` (new over old) and a `verdict`.
 
     Each run is a frame, or whatever `load_results` takes. The verdict is `faster`, `slower`, `same` or `noisy`; where
     a run has no time for the row, it is `unmeasured`, and `old_status` and `new_status` say why.
+
+    Peak memory has `old_mb`, `new_mb`, `memory_ratio` and a `memory_verdict`: `more memory`, `less memory`, `same` or
+    `unmeasured`. Without a `memory_threshold`, `threshold` holds for it too.
     """
-    if not 0 <= threshold < 1:
-        raise InputError(f"threshold must be a fraction such as 0.05, not {threshold!r}")
+    memory_threshold = threshold if memory_threshold is None else memory_threshold
+    for name, value in ("threshold", threshold), ("memory_threshold", memory_threshold):
+        if not 0 <= value < 1:
+            raise InputError(f"{name} must be a fraction such as 0.05, not {value!r}")
     runs = {"old": load_run(old, "old"), "new": load_run(new, "new")}
     before, after = (", ".join(sorted(run["device_name"].unique())) for run in runs.values())
     if before != after and not across_devices:
@@ -53,8 +64,17 @@ def compare(
         "old_status": old_rows["status"].fillna("absent"),
         "new_status": new_rows["status"].fillna("absent"),
         **{name: new_rows[name].fillna(old_rows[name]) for name in ("group", "caveat")},
+        **_memory(old_rows["mb"], new_rows["mb"], memory_threshold),
     }
     return pd.DataFrame(columns).reset_index()
+
+
+def _memory(old_mb: pd.Series, new_mb: pd.Series, threshold: float) -> dict[str, pd.Series]:
+    more, less = memory_changes(old_mb, new_mb, threshold)
+    verdict = pd.Series("same", old_mb.index).case_when(
+        [(old_mb.isna() | new_mb.isna(), "unmeasured"), (more, "more memory"), (less, "less memory")]
+    )
+    return {"old_mb": old_mb, "new_mb": new_mb, "memory_ratio": new_mb / old_mb, "memory_verdict": verdict.astype(str)}
 
 
 def _ranges(run: pd.DataFrame) -> pd.DataFrame:
@@ -64,6 +84,7 @@ def _ranges(run: pd.DataFrame) -> pd.DataFrame:
     assumed = (rows["std_ms"] / time).clip(lower=ONE_ROUND_UNCERTAINTY)
     return rows[["status", "group", "caveat"]].assign(
         ms=time,
+        mb=valid_memory(rows),
         low=rows["low_ms"].where(repeated, time * (1 - assumed)),
         high=rows["high_ms"].where(repeated, time * (1 + assumed)),
         uncertainty=((rows["high_ms"] - rows["low_ms"]) / time / 2).where(repeated, assumed),

@@ -54,6 +54,12 @@ def valid_times(results: pd.DataFrame) -> pd.Series:
     )
 
 
+def valid_memory(results: pd.DataFrame) -> pd.Series:
+    """`peak_mem_mb` where the row has a valid time and the peak is finite and not negative, and NaN elsewhere."""
+    peak = results["peak_mem_mb"]
+    return peak.where(valid_times(results).notna() & peak.between(0, math.inf, "left"))
+
+
 def named_files(source: Sources, name: str) -> list[Path]:
     """The files among the sources, and the files called `name` in or under the folders among them."""
     files: dict[Path, Path] = {}

@@ -29,19 +29,23 @@ class Alternation:
         runners: tuple[CommitRunner, CommitRunner],
         options: OptionTable,
         rows: pd.DataFrame,
+        progress: Say,
         first_old: pd.DataFrame | None = None,
     ) -> None:
         """`runners` are the old commit's and the new one's. `first_old` is the old one's first round, if it has run."""
         self._runners, self._options, self._rows, self._first_old = runners, options, rows, first_old
-        self._round_number = 0
+        self._progress, self._round_number = progress, 0
         self.latest = rows  # what was measured last
 
     def __call__(self, wanted: np.ndarray) -> tuple[Floats, Floats, Floats, Floats]:
         self._round_number += 1
         rows, figures = self._rows[wanted], {}
         for side in turns(self._round_number):
-            known = self._first_old if (self._round_number, side) == (1, 0) else None
-            measured = self._runners[side].run_rows(self._options, rows) if known is None else known
+            measured = self._first_old if (self._round_number, side) == (1, 0) else None
+            if measured is None:
+                runner = self._runners[side]
+                self._progress(f"Round {self._round_number}: {len(rows)} series to measure at {runner.name}")
+                measured = runner.run_rows(self._options, rows)
             self.latest = measured
             found = rows[list(KEY)].merge(measured[valid_times(measured).notna()], "left")
             figures[side] = found["median_ms"].to_numpy(), found["peak_mem_mb"].to_numpy()
@@ -72,6 +76,7 @@ def _as_one_run(rounds: list[pd.DataFrame]) -> pd.DataFrame:
         median_ms=times.transform("median"),
         low_ms=times.transform("min"),
         high_ms=times.transform("max"),
+        peak_mem_mb=rows.groupby(list(KEY))["peak_mem_mb"].transform("max"),
         rounds=len(rounds),
     )
     faults_first = summarised.iloc[np.argsort(rows["status"] == "ok", kind="stable")]

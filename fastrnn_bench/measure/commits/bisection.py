@@ -30,6 +30,18 @@ class NothingToFind(Exception):
     """The bad end is not clearly worse than the good one."""
 
 
+class Settings(NamedTuple):
+    threshold: float
+    memory_threshold: float
+    min_rounds: int
+    progress: Say  # is told of each round
+
+    @property
+    def thresholds(self) -> Floats:
+        """A column: for time, and for memory."""
+        return np.array([[self.threshold], [self.memory_threshold]])
+
+
 class Step(NamedTuple):
     verdict: str
     reason: str
@@ -49,20 +61,19 @@ class Regression:
     cannot_run: bool = False  # the bad end gives no rows at all
 
 
-def bisect(
-    good: Commit, bad: Commit, keywords: dict[str, Any], threshold: float, min_rounds: int, say: Say
-) -> list[Commit]:
+def bisect(good: Commit, bad: Commit, keywords: dict[str, Any], settings: Settings, say: Say) -> list[Commit]:
     """The first bad commit, or all that could be if some were skipped. `keywords` are those of `fastrnn_bench.run`."""
     if good == bad or try_git("merge-base", "--is-ancestor", good.hash, bad.hash) is None:
         raise InputError(f"the good commit {short_hash(good.hash)} is not an ancestor of {short_hash(bad.hash)}")
     with commit_runner(good.hash) as reference:
         with commit_runner(bad.hash) as runner:
+            settings.progress(f"Round 1: measuring at {reference.name}")
             first = _first_round(reference, good, keywords)
-            regression = _compare_ends((reference, runner), first, threshold, min_rounds, say)
+            regression = _compare_ends((reference, runner), first, settings, say)
         goods, skipped = [good], set()
         while untested := [each for each in _candidates(bad, goods) if each != bad and each not in skipped]:
             with commit_runner(untested[0].hash) as runner:
-                step = _test((reference, runner), first.options, regression, threshold, min_rounds)
+                step = _test((reference, runner), first.options, regression, settings)
             say(f"{untested[0]}: {step.verdict} ({step.reason})")
             if step.verdict == GOOD:
                 goods.append(untested[0])
@@ -91,13 +102,11 @@ def _first_round(reference: CommitRunner, good: Commit, keywords: dict[str, Any]
     return Round(timed, options)
 
 
-def _compare_ends(
-    runners: tuple[CommitRunner, CommitRunner], first: Round, threshold: float, min_rounds: int, say: Say
-) -> Regression:
-    rows, thresholds = first.rows, np.full(len(first.rows), threshold)
+def _compare_ends(runners: tuple[CommitRunner, CommitRunner], first: Round, settings: Settings, say: Say) -> Regression:
+    rows, thresholds = first.rows, settings.thresholds.repeat(len(first.rows), axis=1)
     try:
         rounds = paired.measure_until_decided(
-            Alternation(runners, first.options, rows, rows), thresholds, 0, min_rounds
+            Alternation(runners, first.options, rows, settings.progress, rows), thresholds, 0, settings.min_rounds
         )
     except CannotRun as cause:
         say(f"Looking for the first commit that cannot run. The bad one cannot: {cause}")
@@ -110,8 +119,8 @@ def _compare_ends(
     if not changed.any():
         worst = np.argmax(np.nan_to_num(change.size[0], nan=-np.inf))
         raise NothingToFind(
-            f"the difference is within the noise, or under the threshold of {100 * threshold:g}%. The largest is "
-            f"{np.expm1(change.size[0, worst]):+.1%} ± {change.error[0, worst]:.1%} "
+            f"the difference is within the noise, or under the threshold of {100 * settings.threshold:g}%. "
+            f"The largest is {np.expm1(change.size[0, worst]):+.1%} ± {change.error[0, worst]:.1%} "
             f"after {change.rounds[0, worst]} rounds, for {_name(rows.iloc[worst])}"
         )
     for place in np.flatnonzero(changed):
@@ -124,20 +133,19 @@ def _test(
     runners: tuple[CommitRunner, CommitRunner],
     options: OptionTable,
     regression: Regression,
-    threshold: float,
-    min_rounds: int,
+    settings: Settings,
 ) -> Step:
     def undecided(rounds: paired.Rounds) -> np.ndarray:
-        decisions = _decisions(rounds, regression, threshold)
+        decisions = _decisions(rounds, regression, settings.thresholds)
         return (decisions == UNDECIDED).any(axis=0) & ~(decisions == WORSE).any()
 
-    alternation = Alternation(runners, options, regression.rows)
+    alternation = Alternation(runners, options, regression.rows, settings.progress)
     try:
-        rounds = paired.measure_while(alternation, len(regression.rows), undecided, min_rounds)
+        rounds = paired.measure_while(alternation, len(regression.rows), undecided, settings.min_rounds)
     except CannotRun as cause:
         return Step(BAD if regression.cannot_run else SKIPPED, f"cannot run: {cause}")
 
-    broke, decisions = _broke(rounds), _decisions(rounds, regression, threshold)
+    broke, decisions = _broke(rounds), _decisions(rounds, regression, settings.thresholds)
     if (broke & regression.broke).any():
         return Step(BAD, "broken")
     sizes = _describe(np.where(np.isnan(regression.size), np.nan, rounds.changes(0).size))
@@ -148,14 +156,14 @@ def _test(
     return Step(SKIPPED, f"{sizes}, too noisy to tell") if (decisions == UNDECIDED).any() else Step(GOOD, sizes)
 
 
-def _decisions(rounds: paired.Rounds, regression: Regression, threshold: float) -> np.ndarray:
+def _decisions(rounds: paired.Rounds, regression: Regression, thresholds: Floats) -> np.ndarray:
     """Whether each quantity that is worse at the bad end is worse here too.
 
     The cut is the threshold, or more on a noisy machine, but at most half of the regression. A single round decides if
     it looks just like one of the ends, which a spike rarely does.
     """
     change, half = rounds.changes(regression.noise), regression.size / 2
-    cut = np.minimum(np.maximum(np.log1p(threshold), _CUT_SIGMAS * regression.noise), half)
+    cut = np.minimum(np.maximum(np.log1p(thresholds), _CUT_SIGMAS * regression.noise), half)
     slack = _SAME_SIGMAS * change.error
     like_good = (abs(change.size) <= slack) & (slack < cut)
     like_bad = (abs(change.size - regression.size) <= slack) & (slack < regression.size - cut)

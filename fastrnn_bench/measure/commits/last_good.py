@@ -73,14 +73,14 @@ class LastGoodComparer:
         return options | {"plugin": [checkout.portable(os.path.relpath(plugin)) for plugin in plugins]}
 
     def _compare(self, runners: tuple[CommitRunner, CommitRunner], rows: pd.DataFrame) -> pd.DataFrame:
-        run, threshold = self._judgement.rows, rows["threshold"].to_numpy()
+        run, thresholds = self._judgement.rows, rows[["threshold", "memory_threshold"]].to_numpy().T
         noise = paired.round_noise(run["time_ms"].to_numpy(), run["low_ms"].to_numpy())
-        alternation = Alternation(runners, self._options(), rows)
-        rounds = paired.measure_until_decided(alternation, threshold, noise)
+        alternation = Alternation(runners, self._options(), rows, self._say)
+        rounds = paired.measure_until_decided(alternation, thresholds, noise)
         for name in MACHINE_COLUMNS:
             if (here := alternation.latest[name].iloc[0]) != (there := rows[name].iloc[0]):
                 raise InputError(f"cannot confirm the run here: its {name} is {there}, not {here}")
-        time, memory = rounds.decisions(threshold, noise)
+        time, memory = rounds.decisions(thresholds, noise)
         return rows.assign(
             **{name: upper_median(values) for name, values in vars(rounds).items()},
             rounds=np.isfinite(rounds.old_ms + rounds.new_ms).sum(axis=1),

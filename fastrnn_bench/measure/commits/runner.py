@@ -15,6 +15,7 @@ import pandas as pd
 import tomli_w
 
 from fastrnn_bench.measure.commits.checkout import Checkout, temporary_checkout, working_checkout
+from fastrnn_bench.repository import short_hash
 from fastrnn_bench.results.folder import read_description
 from fastrnn_bench.results.load import load_results
 from fastrnn_bench.results.schema import CASE, SIZES
@@ -32,7 +33,8 @@ class Round(NamedTuple):
 
 
 class CommitRunner:
-    def __init__(self, checkout: Checkout, connection: Connection, scratch: Path) -> None:
+    def __init__(self, checkout: Checkout, connection: Connection, scratch: Path, name: str) -> None:
+        self.name = name
         self._checkout, self._connection, self._scratch = checkout, connection, scratch
 
     def run(self, keywords: dict[str, Any]) -> Round:
@@ -76,7 +78,7 @@ def commit_runner(commit: str | None) -> Iterator[CommitRunner]:
         stack.enter_context(process)
         stack.enter_context(connection)
         stack.callback(process.kill)  # its workers end with it
-        yield CommitRunner(checkout, connection, scratch)
+        yield CommitRunner(checkout, connection, scratch, short_hash(commit) if commit else "the working directory")
 
 
 def _cases(options: OptionTable, rows: pd.DataFrame) -> Iterator[OptionTable]:

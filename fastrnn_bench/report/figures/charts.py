@@ -14,9 +14,11 @@ from matplotlib.lines import Line2D
 from matplotlib.typing import ColorType
 
 from fastrnn_bench.report import labels
+from fastrnn_bench.results.load import valid_memory
 
 Colours = Mapping[str, ColorType]
 
+_MEMORY_TITLE = "peak memory (MiB)"
 _AXIS_TITLES = {
     "seq_len": "sequence length T",
     "batch": "batch size B",
@@ -27,13 +29,16 @@ _AXIS_TITLES = {
 
 
 def ranked_bars(rows: pd.DataFrame, left_out: list[str], colours: Colours) -> Figure:
-    """The models of one case, fastest first, with the range of their rounds and their speed-up."""
-    launches, has_sections = labels.launches_in(rows), rows["rivals"].nunique() > 1
+    """The models of one case, fastest first, with the range of their rounds, their speed-up and their memory."""
+    panels, has_sections = _panels(rows), rows["rivals"].nunique() > 1
     lines = rows.groupby("launch").size().max() + has_sections * rows["rivals"].nunique()
-    figure = Figure(figsize=(2.6 + 4.4 * len(launches), 1.9 + 0.32 * lines), layout="constrained")
-    for launch, axes in zip(launches, figure.subplots(1, len(launches), squeeze=False)[0], strict=True):
-        _style(axes, labels.LAUNCH_TITLES[launch])
-        _draw_bars(axes, labels.fastest_first(rows[rows["launch"] == launch]), has_sections, colours)
+    widths = [4.4 if column == "median_ms" else 2.2 for _, column in panels]
+    figure = Figure(figsize=(2.6 + sum(widths), 1.9 + 0.32 * lines), layout="constrained")
+    all_axes = figure.subplots(1, len(panels), squeeze=False, width_ratios=widths)[0]
+    for (launch, column), axes in zip(panels, all_axes, strict=True):
+        _style(axes, launch, column)
+        draw = _draw_bars if column == "median_ms" else _draw_memory_bars
+        draw(axes, labels.fastest_first(rows[rows["launch"] == launch]), has_sections, colours)
         axes.set_ylim(lines - 0.4, -0.6)
 
     baselines = labels.baselines(rows)
@@ -43,11 +48,11 @@ def ranked_bars(rows: pd.DataFrame, left_out: list[str], colours: Colours) -> Fi
 
 
 def sweep_lines(rows: pd.DataFrame, swept: str, left_out: list[str], colours: Colours) -> Figure:
-    """Each model's time against one size, with the range of its rounds as a band, and its throughput below."""
+    """Each model's time against one size, with the range of its rounds as a band, and its memory."""
     # A model without a baseline does less work than its group's first, and is drawn with those.
     first_baseline = next((name for name in rows["baseline"] if name), "")
     sections = list(rows.groupby(rows["baseline"].replace("", first_baseline), sort=False))
-    figure = Figure(figsize=(11.5, 1 + 5.4 * len(sections)), layout="constrained")
+    figure = Figure(figsize=(3.5 + 3.4 * len(_panels(rows)), 1.2 + 3.4 * len(sections)), layout="constrained")
     for (baseline, own), part in zip(sections, figure.subfigures(len(sections), squeeze=False)[:, 0], strict=True):
         if len(sections) > 1:
             part.suptitle(labels.rivals_title(str(baseline)), size=11, weight="bold")
@@ -57,8 +62,7 @@ def sweep_lines(rows: pd.DataFrame, swept: str, left_out: list[str], colours: Co
 
 
 def _draw_bars(axes: Axes, ranked: pd.DataFrame, has_sections: bool, colours: Colours) -> None:
-    starts = ~ranked["rivals"].duplicated().to_numpy()
-    places = np.arange(len(ranked)) + has_sections * starts.cumsum()  # each section's title takes a line
+    starts, places = ~ranked["rivals"].duplicated(), _places(ranked, has_sections)
     bars = axes.barh(
         places,
         ranked["median_ms"],
@@ -84,21 +88,35 @@ def _draw_bars(axes: Axes, ranked: pd.DataFrame, has_sections: bool, colours: Co
     axes.grid(axis="x", color="0.92")
 
 
+def _draw_memory_bars(axes: Axes, ranked: pd.DataFrame, has_sections: bool, colours: Colours) -> None:
+    """The models keep the places that they have by time."""
+    peaks = valid_memory(ranked)
+    bars = axes.barh(_places(ranked, has_sections), peaks.fillna(0), 0.7, color=[colours[m] for m in ranked["model"]])
+    axes.bar_label(bars, [labels.format_number(peak) for peak in peaks], padding=5, size=9)
+    axes.set(xlabel=_MEMORY_TITLE, xlim=(0, 1.25 * peaks.max()), yticks=[])
+    axes.grid(axis="x", color="0.92")
+
+
+def _places(ranked: pd.DataFrame, has_sections: bool) -> np.ndarray:
+    """Each section's title takes a line."""
+    return np.arange(len(ranked)) + has_sections * (~ranked["rivals"].duplicated()).to_numpy().cumsum()
+
+
 def _draw_sweep(part: SubFigure, rows: pd.DataFrame, swept: str, colours: Colours) -> None:
-    """A panel of times for each launch mode, and under them the throughput of the last mode."""
-    launches = labels.launches_in(rows)
-    measures = [name for name in labels.THROUGHPUT_TITLES if name in rows and rows[name].notna().any()]
-    grid = part.add_gridspec(1 + bool(measures), 6, height_ratios=[3, 2][: 1 + bool(measures)])
+    """A panel of times for each launch mode, and one of the last mode's memory."""
+    panels = _panels(rows)
     lines: dict[str, Line2D] = {}
-    for row, panels in enumerate(
-        [[(launch, "median_ms") for launch in launches], [(launches[-1], m) for m in measures]]
-    ):
-        for place, (launch, column) in enumerate(panels):
-            width = 6 // len(panels)
-            axes = part.add_subplot(grid[row, place * width : (place + 1) * width])
-            _style(axes, labels.LAUNCH_TITLES[launch])
-            lines |= _draw_lines(axes, rows[rows["launch"] == launch], swept, sorted(set(rows[swept])), column, colours)
+    for (launch, column), axes in zip(panels, part.subplots(1, len(panels), squeeze=False)[0], strict=True):
+        _style(axes, launch, column)
+        lines |= _draw_lines(axes, rows[rows["launch"] == launch], swept, sorted(set(rows[swept])), column, colours)
     part.legend(lines.values(), lines.keys(), loc="outside right center", frameon=False)
+
+
+def _panels(rows: pd.DataFrame) -> list[tuple[str, str]]:
+    """Each panel's launch mode and column. A CPU's rows have no memory."""
+    launches = labels.launches_in(rows)
+    has_memory = (valid_memory(rows[rows["launch"] == launches[-1]]) > 0).any()
+    return [(launch, "median_ms") for launch in launches] + [(launches[-1], "peak_mem_mb")] * int(has_memory)
 
 
 def _draw_lines(
@@ -112,19 +130,21 @@ def _draw_lines(
         (lines[_name(first)],) = axes.plot(sizes, points[column], style, color=colour, ms=4)
         if column == "median_ms":
             axes.fill_between(sizes, points["low_ms"], points["high_ms"], color=colour, alpha=0.18, linewidth=0)
-    axes.set(xscale="log", xlabel=_AXIS_TITLES[swept], ylabel=labels.THROUGHPUT_TITLES.get(column, "time (ms)"))
+    axes.set(xscale="log", xlabel=_AXIS_TITLES[swept], ylabel="time (ms)" if column == "median_ms" else _MEMORY_TITLE)
     ticks = sizes[:: 1 + len(sizes) // 10]
     axes.set_xticks(ticks, map(str, ticks), size=9)
-    if (spread := rows[column].max() / rows[column].min()) > 5:
+    least, most = rows[column].min(), rows[column].max()
+    if 0 < 5 * least < most:
         axes.set_yscale("log")
-        axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if spread < 300 else (1,)))
-    axes.yaxis.set_major_formatter(ticker.EngFormatter() if column == "tokens_per_s" else "{x:g}")
+        axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if most < 300 * least else (1,)))
+    axes.yaxis.set_major_formatter("{x:g}")
     axes.minorticks_off()
     axes.grid(color="0.92")
     return lines
 
 
-def _style(axes: Axes, title: str) -> None:
+def _style(axes: Axes, launch: str, column: str) -> None:
+    title = labels.LAUNCH_TITLES[launch] if column == "median_ms" else "memory"
     axes.set_title(title, loc="left", size=10, weight="bold")
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_axisbelow(True)

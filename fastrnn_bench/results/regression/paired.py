@@ -13,9 +13,9 @@ import numpy as np
 
 from fastrnn_bench.results.regression.noise import Floats
 from fastrnn_bench.results.schema import NOT_WORSE, UNDECIDED, WORSE
+from fastrnn_bench.results.threshold import MEMORY_SLACK_MB
 
 MIN_ROUNDS, MAX_ROUNDS = 3, 20
-MEMORY_SLACK_MB = 1.0  # less growth than this is the allocator's rounding
 MIN_MEMORY_MB = 0.001  # keeps the logarithm finite
 
 _TRIMMED = 0.2  # the share of the rounds that is dropped at each end, so that a spike does not count
@@ -46,10 +46,10 @@ class Rounds:
         old_mb, new_mb = (np.maximum(mb, MIN_MEMORY_MB) for mb in (self.old_mb, self.new_mb))
         return change(np.stack([self.old_ms, old_mb]), np.stack([self.new_ms, new_mb]), least_noise)
 
-    def decisions(self, threshold: Floats, round_noise: float) -> np.ndarray:
-        """The decisions on time and on memory, as two rows. `threshold` is a fraction."""
+    def decisions(self, thresholds: Floats, round_noise: float) -> np.ndarray:
+        """The decisions on time and on memory, as two rows. `thresholds` has the same two rows, of fractions."""
         largest_mb = np.maximum(np.fmax.reduce(self.old_mb, axis=1), MIN_MEMORY_MB)
-        thresholds = np.stack([threshold, np.fmax(threshold, MEMORY_SLACK_MB / largest_mb)])
+        thresholds = np.stack([thresholds[0], np.fmax(thresholds[1], MEMORY_SLACK_MB / largest_mb)])
         return decide(self.changes(np.array([[round_noise], [0]])), np.log1p(thresholds))
 
 
@@ -80,12 +80,12 @@ def decide(change: Change, threshold: Floats) -> np.ndarray:
 MeasureRound = Callable[[np.ndarray], tuple[Floats, Floats, Floats, Floats]]
 
 
-def measure_until_decided(measure: MeasureRound, threshold: Floats, noise: float, min_rounds: int = 1) -> Rounds:
+def measure_until_decided(measure: MeasureRound, thresholds: Floats, noise: float, min_rounds: int = 1) -> Rounds:
     def undecided(rounds: Rounds) -> np.ndarray:
-        time, memory = rounds.decisions(threshold, noise) == UNDECIDED
+        time, memory = rounds.decisions(thresholds, noise) == UNDECIDED
         return time | (memory & np.isfinite(rounds.old_mb[:, 0] + rounds.new_mb[:, 0]))
 
-    return measure_while(measure, len(threshold), undecided, min_rounds)
+    return measure_while(measure, thresholds.shape[1], undecided, min_rounds)
 
 
 def measure_while(

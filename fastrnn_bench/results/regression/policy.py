@@ -1,4 +1,4 @@
-"""A user's policy for each series: its threshold, and whether it only warns. Patterns select the series."""
+"""A user's policy for each series: its thresholds, and whether it only warns. Patterns select the series."""
 
 import warnings
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from fastrnn_bench.text import read_toml
 PATTERN_COLUMNS = (*SERIES, "group", "case_name")
 MAX_RULES = 1_000
 
-_RULE_KEYS = ("match", "threshold", "warn_only")
+_RULE_KEYS = ("match", "threshold", "memory_threshold", "warn_only")
 
 
 class Pattern:
@@ -47,6 +47,7 @@ class Rule:
 
     pattern: Pattern
     threshold: float | None
+    memory_threshold: float | None
     warn_only: bool | None
 
 
@@ -54,10 +55,12 @@ class Rule:
 class Policy:
     threshold: float
     rules: Sequence[Rule] = ()  # a later one overrides an earlier one
+    memory_threshold: float | None = None  # with None, a series' threshold holds for its memory too
 
     def settings(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """Each row's `threshold` and `warn_only`."""
+        """Each row's `threshold`, `memory_threshold` and `warn_only`."""
         settings = pd.DataFrame({"threshold": self.threshold, "warn_only": False}, rows.index)
+        settings["memory_threshold"] = pd.Series(self.memory_threshold, rows.index, float)
         for rule in self.rules:
             matched = rule.pattern.matches(rows)
             if not matched.any():
@@ -65,12 +68,12 @@ class Policy:
             for name in settings:
                 if (value := getattr(rule, str(name))) is not None:
                     settings.loc[matched, str(name)] = value
-        return settings
+        return settings.fillna({"memory_threshold": settings["threshold"]})
 
 
-def read_policy(threshold: float, rules: Path | None) -> Policy:
+def read_policy(threshold: float, rules: Path | None, memory_threshold: float | None = None) -> Policy:
     if rules is None:
-        return Policy(threshold)
+        return Policy(threshold, (), memory_threshold)
     document = read_toml(rules)
     try:
         tables = document.pop("rule", None)
@@ -78,7 +81,7 @@ def read_policy(threshold: float, rules: Path | None) -> Policy:
             raise InputError("it must hold rules and nothing else, each in a table headed [[rule]]")
         if len(tables) > MAX_RULES:
             raise InputError(f"it has {len(tables):,} rules, and the limit is {MAX_RULES:,}")
-        return Policy(threshold, [_parse_rule(table) for table in tables])
+        return Policy(threshold, [_parse_rule(table) for table in tables], memory_threshold)
     except InputError as error:
         raise InputError(f"{rules}: {error}") from None
 
@@ -88,11 +91,12 @@ def _parse_rule(table: dict[str, Any]) -> Rule:
     for key in table:
         if key not in _RULE_KEYS:
             raise unknown("key", key, _RULE_KEYS)
-    pattern, threshold, warn_only = map(table.get, _RULE_KEYS)
+    pattern, *thresholds, warn_only = map(table.get, _RULE_KEYS)
     if not isinstance(pattern, str):
         raise InputError('each rule needs a pattern, such as match = "jit*, launch=eager"')
-    if threshold is None and warn_only is None:
-        raise InputError(f"the rule for {pattern!r} sets neither threshold nor warn_only")
+    if thresholds == [None, None] and warn_only is None:
+        raise InputError(f"the rule for {pattern!r} sets neither threshold nor warn_only nor memory_threshold")
     if not isinstance(warn_only, bool | None):
         raise InputError(f"warn_only must be true or false, not {warn_only!r}")
-    return Rule(Pattern(pattern), None if threshold is None else parse_threshold(str(threshold)), warn_only)
+    time, memory = (None if given is None else parse_threshold(str(given)) for given in thresholds)
+    return Rule(Pattern(pattern), time, memory, warn_only)

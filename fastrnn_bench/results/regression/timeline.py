@@ -1,6 +1,5 @@
 """Judges every row of many runs against the earlier rows of its series. The gate and the report share this."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, TypeVar
@@ -8,11 +7,18 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
-from fastrnn_bench.results.load import SERIES, valid_times
+from fastrnn_bench.results.load import SERIES, valid_memory, valid_times
 from fastrnn_bench.results.regression.history import History
 from fastrnn_bench.results.regression.policy import Policy
 from fastrnn_bench.results.regression.tracker import Tracker
-from fastrnn_bench.results.regression.verdicts import Evidence, Measured, confirmed_verdicts, first_verdicts
+from fastrnn_bench.results.regression.verdicts import (
+    Evidence,
+    Expected,
+    Measured,
+    confirmed_verdicts,
+    first_verdicts,
+    separate_verdicts,
+)
 from fastrnn_bench.results.schema import ROW_TYPES, UNDECIDED
 
 Arrays = TypeVar("Arrays")
@@ -27,11 +33,10 @@ def timeline(history: History, policy: Policy) -> pd.DataFrame:
     `first_verdict` is from the earlier nights alone, and `verdict` also takes in what --confirm measured.
     """
     rows = _in_order(history)
-    time = valid_times(rows)
     rows = rows.assign(
         row=rows.index,
-        time_ms=time,
-        memory_mb=rows["peak_mem_mb"].where(time.notna() & rows["peak_mem_mb"].between(0, math.inf, "left")),
+        time_ms=valid_times(rows),
+        memory_mb=valid_memory(rows),
         accepted=rows["reason"] != "",
     ).join(policy.settings(_described(rows)), on="series")
     rows = with_evidence(rows, history.repeats, history.comparisons)
@@ -59,6 +64,13 @@ def with_evidence(rows: pd.DataFrame, repeats: pd.DataFrame, comparisons: pd.Dat
     rows = rows.drop(columns=[*best, *compared], errors="ignore")
     rows = rows.join(best, on=_MEASUREMENT).join(compared, on=_MEASUREMENT)
     return rows.fillna({"good_commit": "", "time_decision": UNDECIDED, "memory_decision": UNDECIDED})
+
+
+def with_separate_verdicts(rows: pd.DataFrame) -> pd.DataFrame:
+    """Adds `time_verdict` and `memory_verdict` to rows of a timeline."""
+    figures = arrays(Measured, rows), arrays(Expected, rows), arrays(Evidence, rows)
+    time, memory = separate_verdicts(rows["verdict"].to_numpy(), *figures)
+    return rows.assign(time_verdict=time, memory_verdict=memory)
 
 
 def arrays(kind: type[Arrays], columns: Mapping[str, Any] | pd.DataFrame) -> Arrays:

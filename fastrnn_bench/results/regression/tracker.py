@@ -9,9 +9,10 @@ import numpy as np
 
 from fastrnn_bench.results.regression.levels import LEVEL_NIGHTS, SUSTAINED_NIGHTS, Indices, Levels, append
 from fastrnn_bench.results.regression.noise import Floats, cautious_noise, sigmas_for, typical_noise, upper_median
-from fastrnn_bench.results.regression.paired import MEMORY_SLACK_MB, MIN_MEMORY_MB
+from fastrnn_bench.results.regression.paired import MIN_MEMORY_MB
 from fastrnn_bench.results.regression.shift import Machine, Software, shared_shift
 from fastrnn_bench.results.regression.verdicts import FAILING, Expected, Measured
+from fastrnn_bench.results.threshold import MEMORY_SLACK_MB
 
 YOUNG_NIGHTS = 5  # a series with fewer nights is taken to be at least as noisy as its rounds
 ASSUMED_NOISE = 0.02  # for a series of which nothing is known; graph replay on an H100 repeats within this
@@ -54,7 +55,7 @@ class Tracker:
         allowance = np.maximum(excused, 0)
         # A machine that is fast tonight could hide a regression, so its shift is taken out of the excess.
         over_threshold = excess - np.minimum(excused, 0) > threshold
-        level_mb, limit_mb = self._memory_limits(series, threshold, sigmas)
+        level_mb, limit_mb = self._memory_limits(series, np.log1p(measured.memory_threshold), sigmas)
         failing = self._passes_since_failure[series] == 0
         margin = np.fmax(threshold, np.where(failing, RECOVERY_SIGMAS, sigmas) * noise * doubt)
         return Expected(
@@ -121,10 +122,10 @@ class Tracker:
 
         To have passed is not enough: in a creep, each commit is close to the one before.
         """
-        slack = 1 + AT_LEVEL * measured.threshold
         slowest = np.maximum(measured.time_ms, np.exp(self._time.sustained(measured.series)))
-        slower = slowest > expected.level_ms * slack
-        larger = measured.memory_mb > np.maximum(expected.level_mb * slack, expected.level_mb + MEMORY_SLACK_MB)
+        slower = slowest > expected.level_ms * (1 + AT_LEVEL * measured.threshold)
+        slack_mb = np.maximum(AT_LEVEL * measured.memory_threshold * expected.level_mb, MEMORY_SLACK_MB)
+        larger = measured.memory_mb > expected.level_mb + slack_mb
         return ~slower & ~larger & (self._passes_since_failure[measured.series] >= RECOVERY_NIGHTS)
 
 

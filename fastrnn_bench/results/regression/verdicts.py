@@ -11,6 +11,7 @@ import numpy as np
 
 from fastrnn_bench.results.regression.noise import Floats
 from fastrnn_bench.results.schema import FAULTS, UNDECIDED, WORSE
+from fastrnn_bench.results.threshold import memory_changes
 
 SUSPECT = ("slower", "more memory")  # the verdicts that measuring again can clear
 FAILING = (*SUSPECT, "broken", "vanished")
@@ -29,6 +30,7 @@ class Measured:
     memory_mb: Floats  # NaN unless the row has a valid time and a valid peak
     accepted: np.ndarray  # whether a change was accepted at this row
     threshold: Floats
+    memory_threshold: Floats
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,6 @@ def first_verdicts(measured: Measured, expected: Expected) -> np.ndarray:
     untimed = np.isnan(measured.time_ms)
     faulty = np.isin(measured.status, [*FAULTS, "ok"])  # an ok row without a time is a fault too
     fault_accepted = (measured.status == expected.accepted_status) & (measured.status != "ok")
-    tolerated_ratio = expected.limit_ms / expected.level_ms
     checks = [
         (measured.accepted, "accepted"),
         (untimed & ((expected.timed_row >= 0) | (faulty & ~fault_accepted)), "broken"),
@@ -72,7 +73,7 @@ def first_verdicts(measured: Measured, expected: Expected) -> np.ndarray:
         (np.isnan(expected.level_ms), "new"),
         (_exceeds(measured.time_ms, expected.limit_ms), "slower"),
         (_exceeds(measured.memory_mb, expected.limit_mb), "more memory"),
-        (_exceeds(expected.recent_ms, measured.time_ms * tolerated_ratio), "faster"),
+        (_is_faster(measured, expected), "faster"),
     ]
     return np.select([applies for applies, _ in checks], [verdict for _, verdict in checks], "same")
 
@@ -84,6 +85,35 @@ def confirmed_verdicts(first: np.ndarray, measured: Measured, expected: Expected
     suspect = np.isin(first, SUSPECT)
     is_open = suspect | np.isin(first, ["same", "faster"])
     return np.select([is_open & slower, is_open & larger, suspect], ["slower", "more memory", "cleared"], first)
+
+
+def separate_verdicts(
+    verdicts: np.ndarray, measured: Measured, expected: Expected, evidence: Evidence
+) -> tuple[np.ndarray, np.ndarray]:
+    """The verdicts on time and on memory. A series' own verdict names only one, though both may have changed."""
+    over_time, over_memory = (
+        _exceeds(measured.time_ms, expected.limit_ms),
+        _exceeds(measured.memory_mb, expected.limit_mb),
+    )
+    larger = _is_worse(measured.memory_mb, expected.limit_mb, evidence.repeat_mb, evidence.memory_decision)
+    _, smaller = memory_changes(expected.level_mb, measured.memory_mb, measured.memory_threshold)
+    accepted = verdicts == "accepted"
+    memory_alone = np.isin(verdicts, ["more memory", "cleared"]) | (accepted & larger & ~over_time)
+    time = np.select(
+        [~memory_alone, over_time, _is_faster(measured, expected)], [verdicts, "cleared", "faster"], "same"
+    )
+    checks: list[tuple[np.ndarray, np.ndarray | str]] = [
+        (np.isnan(measured.memory_mb) | np.isnan(measured.time_ms), "unmeasured"),
+        (np.isnan(expected.level_mb), np.where(accepted, "accepted", "new")),
+        (larger, np.where(accepted, "accepted", "more memory")),
+        (over_memory, "cleared"),
+        (smaller, "less memory"),
+    ]
+    return time, np.select([applies for applies, _ in checks], [verdict for _, verdict in checks], "same")
+
+
+def _is_faster(measured: Measured, expected: Expected) -> np.ndarray:
+    return _exceeds(expected.recent_ms, measured.time_ms * (expected.limit_ms / expected.level_ms))
 
 
 def _is_worse(value: Floats, limit: Floats, repeat: Floats, decision: np.ndarray) -> np.ndarray:

@@ -50,6 +50,15 @@ def test_the_report_marks_regressions_but_tells_apart_what_was_cleared_or_accept
     assert re.search(r"FAIL: .*\(triton\)", page.text)
 
 
+def test_more_memory_is_marked_on_a_chart_of_memory(bench):
+    write_history([1.0] * 3)
+    write_night("history/last", 9, rivals(0.5, peak_mem_mb=150.0))
+    assert bench("report", "history").status == 0
+    charts = re.findall(r"<figure.*?</figure>", Path("report.html").read_text(), re.DOTALL)
+    (marked,) = (chart for chart in charts if "<circle" in chart)
+    assert len(charts) == 3 and "150 MiB" in marked and "more memory, +50.0%" in marked
+
+
 def checked(model, ms, **changes):
     return timed_row(model, ms, rel_error=3e-4, **changes)
 

@@ -73,6 +73,7 @@ def test_bars_are_ranked_and_carry_spread_speedup_and_setting(saved):
     assert [label.get_text() for label in graph.get_yticklabels()] == ["triton", "cudnn", ODD_NAME, "jit_simple*"]
     assert [bar.get_width() for bar in graph.patches] == [1, 3, 6, 0.5]
     assert list(graph.collections[0].get_segments()[0][:, 0]) == [0.75, 1.25]
+    assert [bar.get_width() for bar in figure.axes[2].patches] == [150.5] * 4
     assert graph.texts[0].get_text() == "1.00  (3.00×)"
     assert "Test GPU" in figure.get_suptitle() and "T 100, B 64, I 512, H 512, L 1, tf32" in figure.get_suptitle()
     assert "cheat (wrong)" in figure.get_supxlabel()
@@ -123,7 +124,7 @@ def test_models_are_ranked_if_their_baseline_is_unchecked_too():
     assert printed(fb.load_results(write_run("run", nets)))[-2] == "1 jit torch 1.00 2.00× unchecked 150"
 
 
-def test_plots_keep_two_baselines_apart_and_a_sweep_shows_throughput(saved):
+def test_plots_keep_two_baselines_apart_and_a_sweep_shows_memory(saved):
     times = {("cudnn", "cudnn"): 4, ("triton", "cudnn"): 1, ("jit_zoneout", "jit_zoneout"): 2}
     outcomes = [
         (row(model, baseline=baseline, batch=batch), timed(ms))
@@ -138,9 +139,7 @@ def test_plots_keep_two_baselines_apart_and_a_sweep_shows_throughput(saved):
     assert [part.get_suptitle() for part in (first, second)] == ["against cudnn", "against jit_zoneout"]
     assert {axes.get_ylabel(): list(axes.lines[0].get_ydata()) for axes in second.axes if len(axes.lines) == 1} == {
         "time (ms)": [2, 2],
-        "tokens/s": [400_000, 800_000],
-        "µs per step": [20, 20],
-        "TFLOP/s": pytest.approx([5.03316, 10.0663], rel=1e-5),
+        "peak memory (MiB)": [150.5, 150.5],
     }
 
 

@@ -40,11 +40,26 @@ def test_devices_are_compared_only_on_request_and_changes_come_first(bench):
     lines = [" ".join(line.split()) for line in bench("compare", "old", "new", "--across-devices").stdout.splitlines()]
     assert lines[0] == "2 shared rows: 1 same, 1 slower" and "Only in the old run: 1 row of gone." in lines
     assert [line for line in lines if "train eager" in line] == [
-        "triton train eager 1.00 2.00 +100.0% slower",
-        "cudnn train eager 3.00 3.00 +0.0% same",
+        "triton train eager 1.00 2.00 +100.0% 100 100 +0.0% slower",
+        "cudnn train eager 3.00 3.00 +0.0% 100 100 +0.0% same",
     ]
     assert "in common" in bench("compare", "old", write_night("other", 2, rivals(), batch=1)).stderr
     assert "holds 3 runs" in bench("compare", ".", "new").stderr
+
+
+def test_a_faster_row_that_takes_more_memory_says_both_and_comes_first(bench, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
+    write_night("old", 0, [timed_row(name, 1.0) for name in "abcd"])
+    figures = {"a": (1.1, 100.0), "b": (0.5, 150.0), "c": (1.0, 50.0), "d": (1.0, 103.0)}
+    write_night("new", 1, [timed_row(name, ms, peak_mem_mb=mb) for name, (ms, mb) in figures.items()])
+    assert list(fb.compare("old", "new")["memory_verdict"]) == ["same", "more memory", "less memory", "same"]
+    printed = bench("compare", "old", "new", "--memory-threshold", "2%").stdout
+    assert [" ".join(line.split()) for line in printed.splitlines() if "train eager" in " ".join(line.split())] == [
+        "b train eager 1.00 0.500 -50.0% 100 150 +50.0% faster, more memory",
+        "a train eager 1.00 1.10 +10.0% 100 100 +0.0% slower",
+        "d train eager 1.00 1.00 +0.0% 100 103 +3.0% more memory",
+        "c train eager 1.00 1.00 +0.0% 100 50.0 -50.0% less memory",
+    ]
 
 
 def test_exports_hold_every_time_under_its_own_name_in_the_readers_units(bench):

@@ -96,7 +96,8 @@ def test_an_interrupted_search_leaves_no_process_and_no_worktree(stop, tmp_path)
     ) as search:
         wait_until(lambda: (pid.exists() and pid.read_text()) or search.poll() is not None)
         search.send_signal(stop)
-        assert search.communicate(timeout=60)[1].strip() == "Error: interrupted"
+        said = search.communicate(timeout=60)[1].splitlines()
+        assert [line for line in said if line and not line.startswith("Round ")] == ["Error: interrupted"]
     assert search.returncode == 130 and not is_running(pid.read_text().strip())
 
 
@@ -106,5 +107,8 @@ def test_two_commits_are_compared_in_alternating_rounds(bench, tmp_path):
         commit(f"The {name} one", ms, action=f"print({name!r}, options['models'], file=open({str(log)!r}, 'a'))")
     finished = bench("compare", "--commits", "HEAD~", "HEAD", "--models", "triton", "--summary", tmp_path / "out.md")
     assert finished.status == 0 and "The new one" in finished.stdout
-    assert "| triton | train | eager | 1.00 | 1.30 | +30.0% | slower |" in (tmp_path / "out.md").read_text()
+    assert (
+        "| triton | train | eager | 1.00 | 1.30 | +30.0% | 100 | 100 | +0.0% | slower |"
+        in (tmp_path / "out.md").read_text()
+    )
     assert log.read_text().splitlines() == [f"{name} ['triton']" for name in ("old", "new", "new", "old", "old", "new")]

@@ -41,6 +41,7 @@ def test_slow_code_fails_and_the_printed_command_finds_its_commit(bench):
     tonight(1.1)
     finished = bench(*GATE, "--confirm", "--summary", "new/verdict.md")
     assert finished.status == 1 and "+10.0% against the last good commit" in finished.stdout
+    assert "Round 3: 1 series to measure at the working directory" in finished.stderr
     verdict = Path("new/verdict.md").read_text()
     assert rf"| {slow[:10]} | Make it \*slow\* |" in verdict and "Harmless" in verdict and "Good" not in verdict
     assert bench(*printed_command(verdict)).stdout.endswith(f"{slow} Make it *slow*\n")

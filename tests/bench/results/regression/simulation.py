@@ -105,6 +105,7 @@ class Job:
                 memory_mb=np.full(count, np.nan),
                 accepted=np.zeros(count, bool),
                 threshold=np.full(count, self.regression.threshold),
+                memory_threshold=np.full(count, self.regression.threshold),
             )
             expected = tracker.expect(measured, software)
             verdicts = first_verdicts(measured, expected)
@@ -121,7 +122,10 @@ class Job:
             old, new = (self.measure(night, commit, series, 1)[0] for commit in (expected.good_row[series], night))
             return old, new, old * np.nan, new * np.nan
 
-        noise, threshold = paired.round_noise(measured.time_ms, measured.low_ms), measured.threshold[mask]
+        noise, threshold = (
+            paired.round_noise(measured.time_ms, measured.low_ms),
+            np.tile(measured.threshold[mask], (2, 1)),
+        )
         return paired.measure_until_decided(both_commits, threshold, noise).decisions(threshold, noise)
 
     def repeat(self, night, mask):

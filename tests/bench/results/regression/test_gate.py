@@ -77,7 +77,7 @@ def test_the_threshold_is_a_percentage_or_a_fraction(gate, threshold, status):
 @pytest.mark.parametrize(
     ("rows", "words"),
     [
-        (rivals(peak_mem_mb=120.0), "triton: from 100 to 120 MiB"),
+        (rivals(peak_mem_mb=120.0), "1 more memory"),
         *((rivals(peak_mem_mb=mb), "ok, but its peak memory is") for mb in (None, float("inf"), -1.0)),
         (rivals()[:1], "vanished"),
         *((rivals(None, status=status, message="why"), f"{status}: why") for status in ("skipped", "oom", "wrong")),
@@ -91,6 +91,45 @@ def test_what_else_fails_goes_on_failing(gate, rows, words):
         write_night(f"history/broken{night}", night, rows)
     finished = gate(rows)
     assert finished.status == 1 and words in finished.stdout
+
+
+def lines_of(finished):
+    return [" ".join(line.split()) for line in finished.stdout.splitlines() if "train" in line and "bench" not in line]
+
+
+@pytest.mark.parametrize(
+    ("ms", "mb", "status", "expected"),
+    [
+        (0.75, 120.0, 1, ["more memory triton train eager 120 100 105 +20.0%", "faster triton train eager 0.750"]),
+        (1.5, 120.0, 1, ["slower triton train eager 1.50", "more memory triton train eager 120"]),
+        (1.0, 50.0, 0, ["less memory triton train eager 50.0 100 105 -50.0%"]),
+    ],
+)
+def test_memory_has_its_own_verdict_in_its_own_unit(gate, ms, mb, status, expected):
+    write_history(STEADY)
+    finished = gate(rivals(ms, peak_mem_mb=mb))
+    assert finished.status == status and "MiB" in finished.stdout
+    assert all(line.startswith(start) for line, start in zip(lines_of(finished), expected, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("ms", "mb", "flags", "rule", "status"),
+    [
+        (1.0, 103.0, [], "", 0),
+        (1.0, 103.0, ["--memory-threshold", "2%"], "", 1),
+        (1.0, 100.9, ["--memory-threshold", "0"], "", 0),
+        (1.0, 120.0, ["--memory-threshold", "25%"], "", 0),
+        (1.2, 100.0, ["--memory-threshold", "25%"], "", 1),
+        (1.0, 120.0, ["--threshold", "25%"], "", 0),
+        (1.0, 120.0, [], 'threshold = "25%"', 0),
+        (1.0, 120.0, ["--memory-threshold", "5%"], 'threshold = "25%"', 1),
+        (1.0, 120.0, ["--memory-threshold", "5%"], 'memory_threshold = "25%"', 0),
+    ],
+)
+def test_memory_has_its_own_threshold_or_else_that_of_time(gate, ms, mb, flags, rule, status):
+    write_history(STEADY[:3])
+    Path("rules.toml").write_text(f'[[rule]]\nmatch = "triton"\nwarn_only = false\n{rule}')
+    assert gate(rivals(ms, peak_mem_mb=mb), *flags, "--rules", "rules.toml").status == status
 
 
 def test_more_memory_since_the_second_night_goes_on_failing(gate):
