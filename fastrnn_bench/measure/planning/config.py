@@ -1,12 +1,16 @@
 """Reads config files, and the presets that come with the package. Both are TOML."""
 
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from fastrnn_bench.errors import InputError, unknown
-from fastrnn_bench.measure.planning.options import WHOLE_RUN_OPTIONS, Options, parse_options
+from fastrnn_bench.measure.planning.option_types import ListOf
+from fastrnn_bench.measure.planning.options import OPTION_TYPES, WHOLE_RUN_OPTIONS, Options, parse_options
 from fastrnn_bench.text import read_toml
+
+_THOUSANDS = re.compile(r"(?<![\d,])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
 
 
 @dataclass(frozen=True)
@@ -59,10 +63,30 @@ def parse_config(document: dict[str, Any]) -> Config:
             raise InputError("each [[case]] needs a name")
         if name in cases:
             raise InputError(f"two cases are named {name!r}")
-        cases[name] = parse_options(_without("name", table))
+        cases[name] = _parse_table(_without("name", table))
         if misplaced := [option for option in WHOLE_RUN_OPTIONS if option in cases[name].explicit]:
             raise InputError(f"{misplaced[0]} holds for the whole run: move it from the case {name!r} to the top")
-    return Config(parse_options(_without("case", document)), cases)
+    return Config(_parse_table(_without("case", document)), cases)
+
+
+def _parse_table(table: dict[str, Any]) -> Options:
+    options = parse_options(table)
+    for name, value in table.items():
+        option_type = OPTION_TYPES[name.lower().replace("-", "_")]
+        if isinstance(value, str) and isinstance(option_type, ListOf) and option_type.holds_integers:
+            _refuse_thousands(name, value)
+    return options
+
+
+def _refuse_thousands(name: str, text: str) -> None:
+    """TOML has brackets for lists, so "8,192" may be one size. Powers of two, as in "256,512", leave no doubt."""
+    for number in _THOUSANDS.findall(text):
+        items = number.split(",")
+        if any(int(item).bit_count() != 1 for item in items):
+            raise InputError(
+                f"{name} has {number}, which may be one size or {len(items)}. "
+                f"Write {''.join(items)} or [{', '.join(items)}], without quotes."
+            )
 
 
 def _without(key: str, table: dict[str, Any]) -> dict[str, Any]:

@@ -57,9 +57,12 @@ class ListOf(click.ParamType):
 
     def __init__(self, item_type: click.ParamType, split_at_commas: bool = True) -> None:
         self._item_type, self._split_at_commas = item_type, split_at_commas
+        self.holds_integers = isinstance(item_type, Integer)
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[Any, ...]:
         if isinstance(value, str):
+            if self.holds_integers and (found := re.search(r"\b[1-9]\d{0,2},0\d\d\b", value)):
+                self.fail(f"a comma separates items, so write {found[0]} as {found[0].replace(',', '')}.", param, ctx)
             value = [item.strip() for item in value.split(",") if item.strip()] if self._split_at_commas else [value]
         if not value:
             self.fail("it is empty.", param, ctx)

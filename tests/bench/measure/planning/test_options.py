@@ -51,6 +51,7 @@ def assert_refused(finished, message):
         ("--precision bf61", "Did you mean 'bf16'?"),
         ("--phase xyz", "Choose from: inference, forward, backward, train"),
         ("--hidden-size 256,0", "'--hidden-size': 0 is not in the range 1<=x"),
+        ("--hidden-size 512,1,024", "a comma separates items, so write 1,024 as 1024"),
         ("--batch -3", "'--batch': -3 is not in the range"),
         ("--seq-len 1.5", "'1.5' is not a valid integer"),
         ("--layers ,", "'--layers': it is empty"),
@@ -88,6 +89,12 @@ def test_a_bad_option_gets_one_line_and_exit_2(bench, args, message):
         ("hiden_size = 3", "my.toml: unknown option 'hiden_size'. Did you mean 'hidden_size'?"),
         ("batch = true", "my.toml: invalid value for batch: 'True' is not a valid integer"),
         ("batch = [2, 1.5]", "'1.5' is not a valid integer"),
+        ("hidden_size = '1,024'", "hidden_size: a comma separates items, so write 1,024 as 1024"),
+        ("hidden_size = '8,192'", "hidden_size has 8,192, which may be one size or 2. Write 8192 or [8, 192]"),
+        ("[[case]]\nname = 'a'\nSeq-Len = '512, 16,384'", "Seq-Len has 16,384, which may be one size or 2"),
+        ("hidden_size = ['1,024']", "'1,024' is not a valid integer"),
+        ("hidden_size = '1.024'", "'1.024' is not a valid integer"),
+        ("nloops = '1,000'", "'1,000' is not a valid integer"),
         ("batch = []", "batch: it is empty"),
         ("rounds = [1, 2]", "rounds: [1, 2] is not a single value"),
         ("out = false", "out: False is not text"),
@@ -122,6 +129,13 @@ def test_the_small_preset_is_used_only_when_nothing_was_chosen():
         assert not full.uses_small_preset
         assert full.tasks[0].case.hidden_size == 512
         assert "compile" in full.cases[""].models
+
+
+@pytest.mark.parametrize(
+    ("text", "sizes"), [("256,512", (256, 512)), ("100, 200", (100, 200)), ("8,100,2000", (8, 100, 2000))]
+)
+def test_text_that_can_only_be_a_list_is_one(text, sizes):
+    assert plan(f"models = 'py'\nhidden_size = '{text}'").cases[""].hidden_size == sizes
 
 
 def test_lists_sweep_as_a_grid():
