@@ -22,32 +22,18 @@ jobs:
     if: github.ref_name == github.event.repository.default_branch || github.event_name == 'schedule'
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 180
-    env:
-      GIT_AUTHOR_NAME: github-actions[bot]
-      GIT_AUTHOR_EMAIL: 41898282+github-actions[bot]@users.noreply.github.com
-      GIT_COMMITTER_NAME: github-actions[bot]
-      GIT_COMMITTER_EMAIL: 41898282+github-actions[bot]@users.noreply.github.com
     steps:
       - uses: actions/checkout@v7
         with:
           fetch-depth: 0 # the gate measures the last good commit, and lists those since
-      - name: Fetch the history
-        id: history
-        run: scripts/history.sh fetch "$RUNNER_TEMP/nightly/history"
       - name: Measure and gate
-        run: scripts/nightly.sh --device cuda
+        run: scripts/nightly.sh --device cuda --branch bench-history --summary "$GITHUB_STEP_SUMMARY"
         env:
           NIGHTLY_OUT: ${{ runner.temp }}/nightly
           NIGHTLY_ACCEPT: ${{ inputs.accept }}
           NIGHTLY_ACCEPT_ONLY: ${{ inputs.only }}
-      - name: Post the summary
-        if: ${{ !cancelled() && steps.history.outcome == 'success' }}
-        run: cat "$RUNNER_TEMP/nightly/summary.md" >> "$GITHUB_STEP_SUMMARY"
-      - name: Push the history
-        if: ${{ !cancelled() && steps.history.outcome == 'success' }}
-        run: scripts/history.sh push "$RUNNER_TEMP/nightly/history"
       - name: Upload the report and the run
-        if: ${{ !cancelled() && steps.history.outcome == 'success' }}
+        if: ${{ !cancelled() }}
         uses: actions/upload-artifact@v7
         with:
           name: nightly-report

@@ -1,3 +1,4 @@
+import os
 import sys
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +12,7 @@ from fastrnn_bench.measure.messages import Reply
 from fastrnn_bench.measure.worker.__main__ import reply_for_error
 from fastrnn_bench.measure.worker.jobs import JobRunner
 from fastrnn_bench.models import registry
+from fastrnn_bench.repository import git
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +27,18 @@ def isolated(tmp_path, monkeypatch):
         del sys.modules[name]
     torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = False, True
     torch.backends.cuda.matmul.fp32_precision = "none"
+
+
+@pytest.fixture
+def clone(monkeypatch):
+    """The working directory is a clone of ../origin, with one commit. As on a CI runner, git knows no user."""
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+    git("init", "--bare", "--initial-branch", "main", "origin")
+    git("clone", "origin", "clone")
+    monkeypatch.chdir("clone")
+    git("config", "user.useConfigOnly", "true")
+    git("-c", "user.name=test", "-c", "user.email=test", "commit", "--allow-empty", "--message", "Start")
+    git("push", "origin", "HEAD:refs/heads/main")
 
 
 @pytest.fixture

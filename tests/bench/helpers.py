@@ -38,5 +38,9 @@ def measure(*args, **changes):
     return JobRunner(CPU).measure(task(*args, **changes))
 
 
+def names_in(folder):
+    return sorted(path.name for path in Path(folder).iterdir())
+
+
 def timed(*times_ms, backend="cudnn"):
     return Outcome(status="ok", backend=backend, times_ms=times_ms, rel_error=3e-4, peak_mem_mb=150.5, setup_s=0.5)

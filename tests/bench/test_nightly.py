@@ -1,18 +1,125 @@
-"""The nightly scripts."""
+"""`bench nightly`, and the script that calls it."""
 
+import errno
 import os
+import shutil
 import subprocess
 import sys
+from datetime import UTC, datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import fastrnn_bench as fb
-from tests.bench.helpers import ROOT, TINY, UNINSTALLED
+from fastrnn_bench.measure.manager import session
+from fastrnn_bench.measure.manager.process import Worker
+from fastrnn_bench.measure.messages import Reply
+from fastrnn_bench.repository import git
+from tests.bench.helpers import ROOT, TINY, UNINSTALLED, names_in, timed
+from tests.bench.results.regression.nights import describe, rivals, write_night
+
+
+@pytest.fixture
+def night(bench, no_gpu, monkeypatch):
+    """Runs a night on which every row takes that long. It draws no plots, which are slow."""
+    monkeypatch.setattr("fastrnn_bench.report.plots.save_plots", lambda *_: [])
+    clock = (datetime(2030, 1, day, tzinfo=UTC) for day in range(1, 32))  # real nights could start within one second
+    monkeypatch.setattr(session, "datetime", SimpleNamespace(now=lambda zone: next(clock)))
+
+    def run(*options, ms=1.0):
+        monkeypatch.setattr(Worker, "run", lambda *_: Reply(timed(ms, ms)))
+        return bench("nightly", *TINY, "--models", "cudnn", "--phase", "inference", "--rounds", "1", *options)
+
+    return run
+
+
+def summary():
+    return Path("nightly/summary.md").read_text()
+
+
+def nights(history="nightly/history"):
+    return list(fb.load_results(history).sort_values("timestamp")["median_ms"])
+
+
+def test_a_slower_night_is_confirmed_kept_and_reported_until_it_is_accepted(night):
+    first = night()
+    assert first.status == 0 and "no history yet" in summary()
+    assert [line.split()[0] for line in first.stderr.splitlines()] == ["Measuring", "Round", "Judging"]
+    assert night(ms=2.0).status == 1 and "| slower | cudnn |" in summary()
+    assert "2 runs on" in Path("nightly/report.html").read_text()
+    kept = {file.name for file in Path("nightly/history").glob("*/*")}
+    assert kept == {"results.csv", "run.json", "confirmations.csv"}
+    assert night("--accept", "on purpose", "--only", "cudnn", ms=2.0).status == 0
+    assert night(ms=2.0).status == 0
+    assert nights() == [1, 2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--only cudnn", "--only needs --accept"),
+        ("--accept why --only colour=red", "colour"),
+        ("--rules absent.toml", "cannot read absent.toml"),
+        ("--models cudn", "Did you mean 'cudnn'?"),
+        ("--branch bench-history", "git: "),
+        ("--history nightly", "where unfinished runs stay too"),
+    ],
+)
+def test_a_mistake_stops_it_before_measuring_and_replaces_the_last_verdict(night, options, message):
+    Path("nightly").mkdir()
+    Path("nightly/summary.md").write_text("PASS")
+    Path("nightly/report.html").touch()
+    finished = night(*options.split())
+    assert finished.status == 2 and message in finished.stderr
+    assert summary().startswith("## ERROR") and message in summary() and "PASS" not in summary()
+    assert names_in("nightly") == ["summary.md"]
+
+
+@pytest.mark.parametrize("launch", ["graph", "eager"])
+def test_a_job_that_lost_its_gpu_does_not_time_the_cpu(night, launch):
+    earlier = write_night("nightly/history/earlier", 0, rivals(), launch=launch, device_name="H100")
+    if launch == "eager":
+        describe(earlier, 0, options={"device": "cuda:0"})
+    assert night().status == 3 and "no GPU was found" in summary()
+    assert names_in("nightly/history") == ["earlier"]
+    assert night("--device", "cpu").status == 3 and "CANNOT JUDGE" in summary()  # the first night on a new device
+    assert len(names_in("nightly/history")) == 2
+
+
+def test_a_full_disk_leaves_the_history_whole_and_leads_the_summary(night, monkeypatch):
+    def copy_half(source, target):
+        Path(target).write_bytes(Path(source).read_bytes()[:100])
+        assert nights() == [1]  # so a kill at this moment does no harm either
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    night()
+    monkeypatch.setattr(shutil, "copyfile", copy_half)
+    finished = night()
+    assert finished.status == 2 and "No space left" in finished.stderr
+    assert len(names_in("nightly/history")) == 1
+    assert summary().startswith("## ERROR: cannot write") and "PASS: nothing got worse" in summary()
+
+
+def test_a_night_whose_gate_raises_is_still_pushed_and_reported(night, clone):
+    finished = night("--branch", "times", "--accept", "why", "--only", "jit")
+    assert finished.status == 2 and "nothing was accepted" in finished.stderr
+    assert "results.csv" in git("-C", "../origin", "ls-tree", "-r", "times")
+    assert Path("nightly/report.html").exists()
+
+
+def test_a_night_that_cannot_be_pushed_goes_with_the_next(night, clone):
+    hook = Path("../origin/hooks/pre-receive")
+    hook.write_text("#!/bin/sh\nexit 1\n")
+    hook.chmod(0o755)
+    assert night("--branch", "times").status == 2 and summary().startswith("## ERROR: git")
+    hook.unlink()
+    assert night("--branch", "times").status == 0
+    assert git("-C", "../origin", "ls-tree", "-r", "times").count("results.csv") == 2
 
 
 @pytest.mark.slow
-def test_the_first_night_passes_and_a_failing_night_is_kept_and_reported():
+def test_the_script_passes_a_first_night_and_keeps_and_reports_a_failing_one():
     def night(model):
         options = [*TINY, "--device", "cpu", "--models", model, "--phase", "inference", "--rounds", "1"]
         environment = UNINSTALLED | {
@@ -31,26 +138,3 @@ def test_the_first_night_passes_and_a_failing_night_is_kept_and_reported():
     status, summary = night("mistyped")
     assert status == 2 and "ERROR" in summary
     assert list(fb.load_results("a night/history")["model"]) == ["cudnn", "py"]
-
-
-def test_the_history_branch_starts_empty_grows_and_is_never_mistaken_for_empty():
-    identity = {f"GIT_{role}_{field}": "test" for role in ("AUTHOR", "COMMITTER") for field in ("NAME", "EMAIL")}
-    environment = os.environ | identity | {"GIT_CONFIG_GLOBAL": os.devnull}
-
-    def run(*command):
-        return subprocess.run(command, cwd="clone", env=environment, check=False).returncode
-
-    history = ROOT / "scripts/history.sh"
-    Path("clone").mkdir()
-    assert run("git", "init", "--bare", "../origin") == run("git", "clone", "../origin", ".") == 0
-    for name in ("first", "second"):  # neither sees the other's file
-        assert run(history, "fetch", f"../{name}") == 0
-        Path(name, name).touch()
-    assert (
-        run(history, "push", "../first") == run(history, "push", "../second") == run(history, "fetch", "../third") == 0
-    )
-    assert sorted(path.name for path in Path("third").iterdir()) == [".git", "first", "second"]
-
-    assert run(history, "push", ".") == 2
-    Path("origin").rename("unreachable")
-    assert run(history, "fetch", "../fourth") != 0
