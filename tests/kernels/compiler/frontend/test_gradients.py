@@ -159,10 +159,10 @@ def test_a_function_that_dynamo_does_not_enter_is_fused(name):
     torch.testing.assert_close(gradients(FUSED[name], "triton"), gradients(FUSED[name], "torch"))
 
 
-@pytest.mark.parametrize("name", ["allow_in_graph", "composite"])
+@pytest.mark.parametrize("name", ["allow_in_graph", "composite", "nonstrict_trace", "once"])
 def test_it_is_fused_under_torch_compile(name):
     torch.compiler.reset()
-    found = gradients(FUSED[name], "triton", wrap=torch.compile(backend="eager", fullgraph=True))
+    found = gradients(FUSED[name], "triton", wrap=torch.compile(backend="aot_eager", fullgraph=True))
     torch.testing.assert_close(found, gradients(FUSED[name], "torch"))
 
 

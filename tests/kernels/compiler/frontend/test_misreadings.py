@@ -24,6 +24,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:fastrnn_kernels runs", "ignore:D
 GAIN, TABLE, CALLS = 0.5, np.array([1.2, 0.3, 1.4, 8.0]), []
 settings = types.ModuleType("settings")
 hidden_gain = allow_in_graph(lambda v: v * GAIN)
+cached_gain = functools.lru_cache(lambda: GAIN)
+hidden_cache = allow_in_graph(lambda v: v * cached_gain())
 constant_gain = torch.compiler.assume_constant_result(lambda: GAIN)
 
 
@@ -70,6 +72,7 @@ CHANGES = {
     "getenv": (lambda self, h: -h if os.getenv("FASTRNN_TEST_SIGN") == "-" else h, set_variable),
     "environ": (lambda self, h: -h if "FASTRNN_TEST_SIGN" in os.environ else h, set_variable),
     "allow_in_graph": (lambda self, h: hidden_gain(h), set_gain),
+    "hidden cache": (lambda self, h: hidden_cache(h), lambda *given: (set_gain(*given), cached_gain.cache_clear())),
     "assume_constant_result": (lambda self, h: h * constant_gain(), set_gain),
     "list in a tuple": (lambda self, h: h * self.leaks[0][0], lambda cell, _: cell.leaks[0].insert(0, 0.1)),
     "NumPy array": (lambda self, h: h * torch.from_numpy(np.exp(-self.table)), lambda cell, _: cell.table.fill(2)),
@@ -159,6 +162,12 @@ def test_the_check_touches_no_generator_hook_or_gradient(monkeypatch):
     assert len(checks) == 1 and torch.equal(torch.get_rng_state(), before)
     assert not hooked and linear.weight.grad is None and gain.grad is None
     gain.sum().backward()
+
+
+def test_a_cell_that_is_made_in_inference_mode_is_checked():
+    with torch.inference_mode():
+        linear = nn.Linear(4, 4).double()
+        assert_is_the_loop(lambda x, h: x + F.linear(h, F.dropout(linear.weight, training=False)))
 
 
 def test_the_check_takes_nan_for_nan():

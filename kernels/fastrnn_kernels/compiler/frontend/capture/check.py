@@ -74,6 +74,8 @@ def check(
                 if value.differentiable and value not in hidden
             }
             return dict(zip(names, ys, strict=True)), _gradients(ys, leaves, generator)
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:
             who = "the cell" if run is run_cell else "the captured step"
             raise Refusal(f"{who} raises {summary(error)} in the check of the capture") from error
@@ -119,8 +121,8 @@ class _SameDraws(_compat.dynamo.DispatchMode):
             return op(*args, **kwargs)
         kwargs.pop("generator", None)
         with self:
-            if name in DECOMPOSITIONS:
-                return DECOMPOSITIONS[name](*args, **kwargs)
+            if (result := DECOMPOSITIONS.get(name, op.decompose)(*args, **kwargs)) is not NotImplemented:
+                return result
             if name in DRAWS:
                 empty: Any = torch.empty_like if name.endswith("_like") else torch.empty
                 return getattr(empty(*args, **kwargs), DRAWS[name])()
@@ -172,7 +174,7 @@ def _difference(ours: Results, cells: Results, tolerance: float) -> str:
         return "None" if x is None else f"{list(x.shape)} of {x.dtype} on {x.device}, requires_grad={x.requires_grad}"
 
     def wide(x: Tensor) -> Tensor:
-        return x.detach().to_dense().to(torch.promote_types(x.dtype, torch.float64))
+        return x.detach().to_dense().to(torch.promote_types(x.dtype, torch.float32))
 
     def size(x: Tensor) -> float:
         return x.nan_to_num(0, 0, 0).abs().sum().item() / max(x.numel(), 1)

@@ -134,6 +134,8 @@ def _reads(thing: Any, names: set[str], quoted: set[str], ran: Collection[CodeTy
         reads = [thing.__iter__]
     elif inspect.ismethod(thing):
         return [lambda: (thing.__self__, thing.__func__)]
+    elif hasattr(type(thing), "cache_info"):  # whose entries are among its referents
+        return [partial(gc.get_referents, thing)]
     elif isinstance(thing, partial):
         reads = [lambda: (thing.func, thing.args, thing.keywords)]
     elif isinstance(thing, FunctionType) and thing.__code__ in ran:
@@ -167,7 +169,7 @@ def _is_unsteady(thing: Any) -> bool:
         if isinstance(thing, ModuleType)
         else (thing if isinstance(thing, type) else type(thing)).__module__
     )
-    is_mutable = isinstance(thing, Iterator) or type(thing).__name__ == "ndarray" or hasattr(type(thing), "cache_info")
+    is_mutable = isinstance(thing, Iterator) or type(thing).__name__ == "ndarray"
     return is_mutable or any(f"{module}.".startswith(f"{name}.") for name in UNSTEADY)
 
 
