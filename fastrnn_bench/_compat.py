@@ -127,6 +127,16 @@ def host_events(call: Callable[[], Any]) -> set[tuple[str, int]]:
     return {(event.name(), event.scope()) for events in threads for event in events if event.kind() == "push"}
 
 
+def torch_scan() -> Any:
+    """torch's prototype of a scan, or None if it is gone."""
+    return _find("torch._higher_order_ops.scan", "scan")
+
+
+def compile_error() -> type[Exception]:
+    """What torch.compile raises for code that it cannot compile. If the name is gone, such a row is `failed`."""
+    return _find("torch._dynamo.exc", "TorchDynamoException") or NotImplementedError
+
+
 def is_out_of_memory(error: Exception) -> bool:
     """torch's CPU allocator raises a plain RuntimeError. If its wording changes, such a row is `failed`, not `oom`."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)

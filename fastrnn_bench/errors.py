@@ -17,9 +17,11 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
 
 
 def one_line(error: BaseException) -> str:
-    """An exception's type and the first line of its message, short enough for a table cell."""
+    """An exception's type and the start of its message, short enough for a table cell."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     # TorchScript puts the cause after a traceback of its own.
     if lines and "TorchScript" in lines[0]:
         lines.reverse()
-    return ": ".join([type(error).__name__, *lines[:1]])[:300]
+    # A line that ends with a colon only announces the cause, as in "backend='inductor' raised:".
+    count = next((index + 1 for index, line in enumerate(lines) if not line.endswith(":")), len(lines))
+    return ": ".join([type(error).__name__, " ".join(lines[:count])]).removesuffix(": ")[:300]

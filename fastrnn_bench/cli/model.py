@@ -42,9 +42,8 @@ def model_command(target: str, autocast: str | None) -> int:
 
 
 def _build(file: str, function: str) -> tuple[Any, Any]:
-    from torch import nn
-
     from fastrnn_bench.models.plugins import import_file
+    from fastrnn_bench.models.workloads.user_model import model_and_inputs
 
     functions = {name: value for name, value in vars(import_file(file, "file")).items() if callable(value)}
     if function not in functions:
@@ -53,6 +52,4 @@ def _build(file: str, function: str) -> tuple[Any, Any]:
         built = functions[function]()
     except (Exception, SystemExit) as error:
         raise InputError(f"{file}:{function} raised {one_line(error)}") from error
-    if not (isinstance(built, tuple) and len(built) == 2 and isinstance(built[0], nn.Module)):
-        raise InputError(f"{file}:{function} must return (model, inputs), where the model is an nn.Module")
-    return built[0], built[1]
+    return model_and_inputs(built, f"{file}:{function}")

@@ -2,7 +2,7 @@
 
 import importlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal
@@ -14,7 +14,7 @@ from fastrnn_bench.errors import InputError, unknown
 from fastrnn_bench.models import requirements
 from fastrnn_bench.models.definition import ModelDef, Unsupported
 from fastrnn_bench.models.problem import Problem
-from fastrnn_bench.models.workloads.user_cell import UserCell
+from fastrnn_bench.models.workloads.cells import UNCHECKED
 from fastrnn_bench.models.workloads.workload import Workload
 
 Creator = Callable[..., ModelDef]  # it is called with the keyword `problem`
@@ -40,7 +40,7 @@ class Model:
     uncapturable: str = ""  # the reason why it cannot be captured in a CUDA graph, if that is known
     seeded_zoneout: bool = False  # it supports any `Problem.zoneout`, and draws its masks as the reference does
     layout: str = ""  # another project's layout that its module's weights can be mapped to
-    cell: UserCell | None = None  # the cell from which `register_cell` made this model
+    add_group: Callable[[], None] | None = None  # for a user's cell, step or model: registers its group in a worker
 
 
 _models: dict[str, Model] = {}
@@ -76,6 +76,8 @@ def add_group(group: str, members: Sequence[Model]) -> None:
         raise InputError(f"there is already a group named {group!r}")
     for model in members:
         _check_may_add(model)
+    for name in [name for name, model in _models.items() if model.group == group and model.add_group]:
+        del _models[name]
     _models.update({model.name: model for model in members})
 
 
@@ -92,20 +94,46 @@ def check_name(name: str, kind: str) -> None:
         raise InputError(f"{name!r} cannot name a {kind}: a name has no commas, and no spaces at its ends")
 
 
-def workloads(group: str) -> dict[str, Workload]:
-    """The workloads of a group by name. Where some of its models are checked, each has its reference."""
+def find_workload(name: str, group: str, computes: str | None) -> Workload:
+    """The workload of a user's model. A group that only users' creators are in may compute anything."""
+    members = [model for model in models().values() if model.group == group]
+    if members and (members[0].origin == "built-in" or members[0].add_group):
+        return _choose(computes or members[0].workload.name, _workloads(members))
+    _check_new_group(group)
+    first = members[0] if members and members[0].name != name else None
+    choices = {UNCHECKED.name: UNCHECKED} | _workloads(models().values())
+    workload = _choose(computes or (first.workload if first else UNCHECKED).name, choices)
+    return replace(workload, baseline=first.name if first else name)
+
+
+def _workloads(members: Iterable[Model]) -> dict[str, Workload]:
+    """Where only some of a workload's models are checked, the first one is, and it has the reference."""
     found: dict[str, Workload] = {}
-    for model in models().values():
-        if model.group == group:
-            found.setdefault(model.workload.name, model.workload)
-    if not found:
-        raise unknown("group", group, groups())
+    for model in members:
+        found.setdefault(model.workload.name, model.workload)
     return found
 
 
+def _choose(name: str, workloads: dict[str, Workload]) -> Workload:
+    if name not in workloads:
+        raise unknown("workload", name, workloads)
+    return workloads[name]
+
+
+def _check_new_group(group: str) -> None:
+    """A built-in group's name with its letters swapped or in capitals is a slip, which would switch the check off."""
+    check_name(group, "group")
+    if group == "all":
+        raise InputError("'all' stands for every group, and cannot name one")
+    for model in models().values():
+        if model.origin == "built-in" and sorted(group.lower()) == sorted(model.group):
+            raise InputError(f"unknown group {group!r}. Did you mean {model.group!r}?")
+
+
 def add_users_model(name: str, group: str, computes: str, create: Creator, checked: bool) -> None:
-    workload = workloads(group)[computes]
-    workload = workload if checked else replace(workload, reference=None)
+    workload = find_workload(name, group, computes)
+    if not checked or workload.is_whole_model:  # only a whole model's own two versions know its output gradients
+        workload = replace(workload, reference=None)
     add(Model(name, group, workload, summary_of(create), create, origin=current_origin.get()))
 
 

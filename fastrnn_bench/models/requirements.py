@@ -61,6 +61,10 @@ def inductor(device: torch.device) -> str | None:
     return _toolchain("C++", "CXX", ["clang++" if sys.platform == "darwin" else "g++"])
 
 
+def torch_scan(device: torch.device) -> str | None:
+    return inductor(device) if _compat.torch_scan() else f"torch {torch.__version__} has no scan"
+
+
 def _torchscript_function(name: str) -> str | None:
     if _compat.has_torchscript(name):
         return None

@@ -12,7 +12,6 @@ import cloudpickle  # type: ignore[import-untyped]
 from fastrnn_bench import _compat
 from fastrnn_bench.errors import InputError, one_line
 from fastrnn_bench.models import registry
-from fastrnn_bench.models.cell_group import add_cell
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -30,14 +29,14 @@ def serialize(model: registry.Model) -> bytes | None:
         return None
     # TorchScript and Triton compile from source code, and a notebook's source is only in linecache.
     sources = {name: entry for name, entry in linecache.cache.items() if len(entry) == 4 and entry[1] is None}
-    # If the group is that of the caller's own cell, the worker needs that cell first.
+    # If the group is that of the caller's own cell, step or model, the worker needs that first.
     members = [other for other in registry.models().values() if other.group == model.group]
-    cell = next((other.cell for other in members if other.cell and other.origin == "caller"), None)
+    add_group = next((other.add_group for other in members if other.add_group and other.origin == "caller"), None)
     checked = model.workload.reference is not None
-    creator = None if model.cell else (model.name, model.group, model.workload.name, model.create, checked)
+    creator = None if model.add_group else (model.name, model.group, model.workload.name, model.create, checked)
     payload = io.BytesIO()
     try:
-        _Pickler(payload).dump((cell, creator, sources))
+        _Pickler(payload).dump((model.group, add_group, creator, sources))
     except (pickle.PickleError, TypeError, RuntimeError) as error:
         raise InputError(
             f"the creator of {model.name!r} uses something that cannot be sent to a worker process "
@@ -47,9 +46,9 @@ def serialize(model: registry.Model) -> bytes | None:
 
 
 def deserialize(payload: bytes) -> None:
-    cell, creator, sources = pickle.loads(payload)
+    group, add_group, creator, sources = pickle.loads(payload)
     linecache.cache.update(sources)
-    if cell and cell.name not in registry.groups():
-        add_cell(cell)
+    if add_group and group not in registry.groups():
+        add_group()
     if creator:
         registry.add_users_model(*creator)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastrnn_bench import factory
-from fastrnn_bench.measure.worker.harness import tensors_in
+from fastrnn_bench.models.tensors import tensors_in
 
 SIZES = {"seqLength": 10, "inputSize": 5, "hiddenSize": 6, "miniBatch": 3, "device": "cpu", "seed": 17}
 

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrnn_bench.measure.worker.harness import Gradients, ModelHarness, tensors_in
+from fastrnn_bench.measure.worker.harness import Gradients, ModelHarness
 from fastrnn_bench.models.case import Case
 from fastrnn_bench.models.definition import ModelDef
 from fastrnn_bench.models.precision import PRECISIONS, Precision
-from fastrnn_bench.models.problem import Problem, copy_of, is_spiking, without_randomness
+from fastrnn_bench.models.problem import Problem, ScanProblem, copy_of, is_spiking, without_randomness
+from fastrnn_bench.models.tensors import named_tensors, tensors_in
+from fastrnn_bench.models.workloads.thresholds import only_decided
 from fastrnn_bench.models.workloads.workload import Workload
 from fastrnn_bench.results.schema import Finding
 from fastrnn_bench.results.stats import Outcome
@@ -76,11 +78,10 @@ class Reference:
         self.workload, self.precision = workload, PRECISIONS[case.precision]
         self._seed, self._zoneout = case.seed, zoneout
         # Rounded to the case's dtype once, so that fp64 starts from the very values that the models get.
-        self._problem = copy_of(workload.make_problem(case), self.precision.dtype, device)
-        states = [name for name in workload.outputs if name != "y"]
-        names = ["x", *(f"{state}0" if state.isalpha() else f"initial {state}" for state in states)]
-        inputs = zip(names, tensors_in(self._problem.inputs), strict=False)
-        self._input_gradients = [f"gradient of {name}" for name, tensor in inputs if tensor.requires_grad]
+        problem = copy_of(workload.make_problem(case), self.precision.dtype, device)
+        self._problem = workload.inspect(problem, self.precision)
+        self._outputs, inputs = _names(workload, problem)
+        self._input_gradients = [f"gradient of {name}" for name, tensor in inputs.items() if tensor.requires_grad]
         self._weight_gradients = [f"gradient of {name}" for name in self._problem.weights]
         self._cached_truth: GroundTruth | None = None
         self._followed_spikes: Tensor | None = None
@@ -100,17 +101,37 @@ class Reference:
             torch.manual_seed(self._seed)
         return harness.iterate(backward)
 
-    def check(self, result: Any, gradients: Gradients | None) -> list[Finding]:
+    def check_finite(self, result: Any, gradients: Gradients | None) -> list[Finding]:
+        """The check without a reference: the result and every parameter's gradient must be finite."""
+
+        def finding(name: str, tensors: Sequence[Tensor | None]) -> Finding:
+            if any(tensor is None for tensor in tensors):
+                return Finding(tensor=name, defect="is missing")
+            return _finite(Finding(tensor=name), all(tensor.isfinite().all() for tensor in tensors_in(tensors)))
+
+        findings = [finding("the result", list(tensors_in(result)))]
+        return findings if gradients is None else [*findings, finding("a gradient of params", gradients.params)]
+
+    def check(self, result: Any, gradients: Gradients | None, autograd: bool = True) -> list[Finding]:
         """A finding for each tensor of a forward's result, and for each gradient if they are given."""
         if self.workload.reference is None:
-            return check_finite(result, gradients)
-        outputs = list(tensors_in(result))
+            return self.check_finite(result, gradients)
+        outputs = self._compared(result)
         truth = self._ground_truth(outputs)
-        findings = truth.findings("the result", self.workload.outputs, outputs)
+        findings = truth.findings("the result", self._outputs, outputs)
         if gradients is not None:
             findings += truth.findings("params", self._weight_gradients, gradients.params)
             findings += truth.findings("the inputs", self._input_gradients, gradients.inputs)
         return findings
+
+    def _compared(self, result: Any) -> list[Tensor]:
+        """A result's tensors. A step with jumps is compared only up to each row's first close call."""
+        if not (isinstance(self._problem, ScanProblem) and isinstance(result, tuple | list) and len(result) == 2):
+            return list(tensors_in(result))
+        ys, states = (list(named_tensors(part, "").values()) for part in result)
+        if (decided := self._problem.decided) is None:
+            return ys + states
+        return [only_decided(y, decided) for y in ys] + [only_decided(state, decided[-1]) for state in states]
 
     def _ground_truth(self, outputs: Sequence[Tensor]) -> GroundTruth:
         """All models share one ground truth, except those of a spiking cell.
@@ -139,20 +160,20 @@ class Reference:
             *harness.params,
         ]
         gradients = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]
-        names = [*self.workload.outputs, *self._input_gradients, *self._weight_gradients]
-        return dict(zip(names, tensors_in([result, gradients]), strict=True))
+        names = [*self._outputs, *self._input_gradients, *self._weight_gradients]
+        return dict(zip(names, [*self._compared(result), *gradients], strict=True))
 
 
-def check_finite(result: Any, gradients: Gradients | None) -> list[Finding]:
-    """The check for a model without a reference: its result and every parameter's gradient must be finite."""
-
-    def finding(name: str, tensors: Sequence[Tensor | None]) -> Finding:
-        if any(tensor is None for tensor in tensors):
-            return Finding(tensor=name, defect="is missing")
-        return _finite(Finding(tensor=name), all(tensor.isfinite().all() for tensor in tensors_in(tensors)))
-
-    findings = [finding("the result", list(tensors_in(result)))]
-    return findings if gradients is None else [*findings, finding("a gradient of params", gradients.params)]
+def _names(workload: Workload, problem: Problem) -> tuple[Sequence[str], dict[str, Tensor]]:
+    """The names of a result's tensors, and the input tensors by name, in the order of `tensors_in`."""
+    if isinstance(problem, ScanProblem):
+        xs, state = problem.inputs
+        outputs = [*named_tensors(problem.grad_output, "y"), *named_tensors(state, "state")]
+        inputs = named_tensors(xs, "x") | named_tensors(state, "initial state")
+        names = {id(tensor): name for name, tensor in inputs.items()}
+        return outputs, {names[id(tensor)]: tensor for tensor in tensors_in(problem.inputs)}
+    initial = [f"{name}0" for name in workload.outputs if name != "y"]
+    return workload.outputs, dict(zip(["x", *initial], tensors_in(problem.inputs), strict=False))
 
 
 def to_outcome(findings: Sequence[Finding], backend: str) -> Outcome:
@@ -178,5 +199,6 @@ def _finite(finding: Finding, is_finite: bool) -> Finding:
 
 
 def _relative_error(tensor: Tensor, exact: Tensor) -> float:
+    exact = exact if exact.is_complex() else exact.double()  # a state may be an integer
     difference = (tensor.detach().to(exact) - exact).norm()
     return (difference / exact.norm().clamp_min(torch.finfo(torch.float32).tiny)).item()

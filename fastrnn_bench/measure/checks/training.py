@@ -9,11 +9,12 @@ from torch import Tensor
 
 from fastrnn_bench.measure.checks.reference import GroundTruth, Reference, Tensors
 from fastrnn_bench.measure.worker.built import BuiltModel
-from fastrnn_bench.measure.worker.harness import ModelHarness, tensors_in
+from fastrnn_bench.measure.worker.harness import ModelHarness
 from fastrnn_bench.measure.worker.optimiser import MOMENTUM
 from fastrnn_bench.models.case import Case
-from fastrnn_bench.models.problem import Problem, copy_of, is_spiking
+from fastrnn_bench.models.problem import Problem, ScanProblem, copy_of
 from fastrnn_bench.models.registry import Model
+from fastrnn_bench.models.tensors import as_fp64, tensors_in
 from fastrnn_bench.results.schema import Finding
 
 STAGES = ((3, 0.0), (10, MOMENTUM))  # (SGD steps, momentum), as in Caffe2's test and then in Jittor's
@@ -29,8 +30,10 @@ def check_training(model: Model, case: Case, device: torch.device) -> list[Findi
     reference = Reference(model.workload, case, device)
     problem = reference.checked_problem()
     harness = BuiltModel(model, reference.checked_problem(), case).harness
-    if is_spiking(problem) or not problem.weights:
-        return []  # a spike that rounding flips would change every later step, or there is nothing to train
+    if (isinstance(problem, ScanProblem) and problem.has_jumps) or not problem.weights:
+        return []  # a jump that rounding flips would change every later step, or there is nothing to train
+    if harness.has_own_layout:
+        return []  # SGD takes other steps where, say, one bias stands for the sum of two
     if not _loss(harness.forward(), case.batch).requires_grad:
         return []  # the model has a backward pass of its own, so autograd cannot train it on this loss
 
@@ -44,7 +47,7 @@ def check_training(model: Model, case: Case, device: torch.device) -> list[Findi
 
 def _loss(result: Any, batch: int) -> Tensor:
     """The loss includes the final states, so that gradients flow back through them too."""
-    return torch.stack([tensor.double().square().sum() for tensor in tensors_in(result)]).sum() / batch
+    return torch.stack([as_fp64(tensor).square().sum() for tensor in tensors_in(result)]).sum() / batch
 
 
 def _learning_rate(reference: Reference) -> float:
@@ -54,12 +57,12 @@ def _learning_rate(reference: Reference) -> float:
     model = reference.workload.reference(problem)
     loss = _loss(model.forward(*problem.inputs), problem.batch)
     gradients = torch.autograd.grad(loss, list(model.params), materialize_grads=True)
-    slope = sum(gradient.square().sum().item() for gradient in gradients)
+    slope = sum(as_fp64(gradient).square().sum().item() for gradient in gradients)
     return FIRST_LOSS_DROP * loss.item() / slope if slope else 0.0
 
 
 def _train(harness: ModelHarness, problem: Problem, learning_rate: float) -> Tensors:
-    initial = [param.detach().to(torch.float64, copy=True) for param in harness.params]
+    initial = [as_fp64(param.detach()).clone() for param in harness.params]
     losses = []
     for steps, momentum in STAGES:
         optimiser = torch.optim.SGD(harness.params, lr=learning_rate, momentum=momentum)
@@ -70,5 +73,5 @@ def _train(harness: ModelHarness, problem: Problem, learning_rate: float) -> Ten
             optimiser.step()
             losses.append(loss.detach())
     weights = zip(problem.weights, harness.params, initial, strict=True)
-    changes = {f"change of {name}": param.detach() - before for name, param, before in weights}
+    changes = {f"change of {name}": as_fp64(param.detach()) - before for name, param, before in weights}
     return {"losses": torch.stack(losses), **changes}

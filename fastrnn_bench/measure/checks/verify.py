@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from fastrnn_bench.measure.checks.layouts import check_layout
+from fastrnn_bench.measure.checks.model_reference import make_reference
 from fastrnn_bench.measure.checks.reference import Reference, to_outcome
 from fastrnn_bench.measure.checks.training import check_training
 from fastrnn_bench.measure.worker.built import BuiltModel
@@ -19,7 +20,7 @@ ZONEOUT = 0.5
 
 def verify(model: Model, case: Case, device: torch.device) -> Outcome:
     case = replace(case, state_grad=True)
-    reference = Reference(model.workload, case, device)
+    reference = make_reference(model.workload, case, device)
     built = BuiltModel(model, reference.checked_problem(), case)
     first = _check_iteration(reference, built)
     built.finish_compiling(built.harness.has_backward)
@@ -27,7 +28,7 @@ def verify(model: Model, case: Case, device: torch.device) -> Outcome:
 
     for_inference = BuiltModel(model, reference.checked_problem(), case, autograd=False)
     for_inference.finish_compiling(backward=False)
-    checks["inference"] = reference.check(for_inference.harness.forward(), None)
+    checks["inference"] = reference.check(for_inference.harness.forward(), None, autograd=False)
 
     if model.seeded_zoneout:
         zoneout_reference = Reference(model.workload, case, device, ZONEOUT)

@@ -1,22 +1,22 @@
 """`fastrnn_bench.benchmark_model`."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import pandas as pd
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 
 from fastrnn_bench.errors import InputError, one_line
-from fastrnn_bench.measure.own_model.check import check
-from fastrnn_bench.measure.own_model.iteration import ModelCall, copy_of
+from fastrnn_bench.measure.checks.whole_model import check
+from fastrnn_bench.measure.own_model.iteration import ModelCall
 from fastrnn_bench.measure.own_model.layers import Layer, Replay, describe, find_layers
 from fastrnn_bench.measure.own_model.timing import time_both
 from fastrnn_bench.measure.planning.options import uses_triton_interpreter
-from fastrnn_bench.measure.worker.harness import tensors_in
+from fastrnn_bench.models.tensors import leaf_copy, tensors_in
+from fastrnn_bench.models.workloads.user_model import NO_GRADIENT, arguments
 from fastrnn_bench.results.own_model import PHASE_COLUMNS, PHASE_PREFIXES, TOTAL
 
 Rows = dict[str, dict[str, Any]]  # by the name of the layer
@@ -31,10 +31,10 @@ def benchmark_model(model: nn.Module, inputs: Any) -> pd.DataFrame:
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"the model must be an nn.Module, not a {type(model).__name__}")
-    args, kwargs = _arguments(inputs)
+    args, kwargs = arguments(inputs)
     device = _device_of([*model.parameters(), *model.buffers()] or list(tensors_in(inputs)))
     try:
-        copy_of((model, args, kwargs))
+        leaf_copy((model, args, kwargs))
     except (TypeError, RuntimeError) as error:
         raise InputError(f"the model and its inputs must work with copy.deepcopy: {one_line(error)}") from error
 
@@ -46,16 +46,6 @@ def benchmark_model(model: nn.Module, inputs: Any) -> pd.DataFrame:
         cause = phases["inference"][TOTAL]["error"]
         raise InputError(f"the model cannot run on these inputs: {one_line(cause)}") from cause
     return _frame(phases)
-
-
-def _arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if isinstance(inputs, Tensor | PackedSequence):
-        return (inputs,), {}
-    if isinstance(inputs, Mapping):
-        return (), dict(inputs)
-    if isinstance(inputs, tuple):
-        return inputs, {}
-    raise InputError(f"inputs must be a tuple of forward's arguments, or a dict of them, not a {type(inputs).__name__}")
 
 
 def _device_of(tensors: list[Tensor]) -> torch.device:
@@ -79,7 +69,7 @@ def _measure(call: ModelCall) -> Rows:
     except Exception as error:  # the user's code can raise anything, and may be meant for only one of the two modes
         return {TOTAL: {"status": "failed", "reason": f"the model raised {one_line(error)}", "error": error}}
     if call.training and not differentiable:
-        return {TOTAL: {"status": "skipped", "reason": "no output of the model has a gradient"}}
+        return {TOTAL: {"status": "skipped", "reason": NO_GRADIENT}}
 
     rows = {_name(layer): describe(layer) | _measure_layer(layer, call) for layer in layers}
     total = check(call, each_gradient=False) | _times(call) | _summary(rows)

@@ -13,9 +13,10 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.nn.utils.rnn import PackedSequence
 
 import fastrnn_kernels
-from fastrnn_bench.measure.own_model.iteration import Iteration, ModelCall, copy_of, seeded
-from fastrnn_bench.measure.worker.harness import tensors_in
+from fastrnn_bench.measure.own_model.iteration import Iteration, ModelCall
 from fastrnn_bench.models import requirements
+from fastrnn_bench.models.seeding import seeded
+from fastrnn_bench.models.tensors import leaf_copy, tensors_in
 
 UNCHANGED = "unchanged"  # the backend of a layer that `convert` leaves as it is
 
@@ -103,7 +104,9 @@ def _recording_calls(layer: Layer) -> Iterator[None]:
     def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         nonlocal is_recorded
         kind = next(module.parameters()).device.type
-        layer.calls.append(LayerCall(*copy_of((args, kwargs)), Settings(kind, torch.is_grad_enabled(), autocast(kind))))
+        layer.calls.append(
+            LayerCall(*leaf_copy((args, kwargs)), Settings(kind, torch.is_grad_enabled(), autocast(kind)))
+        )
         is_recorded = True
 
     def recording_forward(*args: Any, **kwargs: Any) -> Any:

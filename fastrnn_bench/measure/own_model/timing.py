@@ -5,10 +5,11 @@ from functools import partial
 from typing import Any
 
 import fastrnn_kernels
-from fastrnn_bench.measure.own_model.iteration import Iteration, ModelCall, seeded
+from fastrnn_bench.measure.own_model.iteration import Iteration, ModelCall
 from fastrnn_bench.measure.worker.budget import SAMPLING, Budget, repeat
 from fastrnn_bench.measure.worker.memory import peak_mem_mb
 from fastrnn_bench.measure.worker.timers import Timer, make_timer
+from fastrnn_bench.models.seeding import seeded
 
 # The kernels' host path reaches its steady speed at the ninth call of a shape.
 WARMUP = Budget(seconds=0, min_calls=10, max_calls=10)

@@ -156,12 +156,11 @@ def _tasks(case_name: str, options: Options) -> Iterator[Task]:
     )
     for precision, *sizes, proj_size, model in combinations:
         workload = registry.models()[model].workload
-        shape: dict[str, Any] = {**dict(zip(SIZES, sizes, strict=True)), **workload.fixed_sizes}
+        shape: dict[str, Any] = dict(zip(SIZES, sizes, strict=True))
+        shape |= {"proj_size": proj_size, "bidirectional": options.bidirectional, **workload.fixed_sizes}
         shape["batch"] = shape["batch"] or workload.default_batch or Options.batch[0]
         case = Case(
             **shape,
-            proj_size=proj_size,
-            bidirectional=options.bidirectional,
             precision=precision,
             seed=options.seed,
             input_grad=options.input_grad,

@@ -5,10 +5,18 @@ import sys
 from fastrnn_bench import _compat
 from fastrnn_bench.measure.worker.harness import ModelHarness
 
+_OF_TORCH = {
+    "",
+    "torch",
+    "torch-loop",
+    "cudnn",
+    "miopen",
+}  # the routes that leave the work to torch
+
 
 def observe_backend(harness: ModelHarness) -> str:
     ours = _fastrnn_kernels_backend(harness)
-    if ours.startswith("triton"):  # `Scan` captures its cell with Dynamo, which would look like torch.compile below
+    if not set(ours.split("+")) <= _OF_TORCH:  # `Scan` captures its cell with Dynamo, which would look like Inductor
         return ours
     events = _compat.host_events(harness.forward)
     names = {name.partition(": ")[0] for name, _ in events}  # a compiled region's name ends with its number

@@ -1,7 +1,6 @@
 """Wraps a `ModelDef` so that the parts of an iteration can be called one by one, at the case's precision."""
 
-import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from fastrnn_bench.models.definition import ModelDef
 from fastrnn_bench.models.precision import Precision
 from fastrnn_bench.models.problem import Problem
+from fastrnn_bench.models.tensors import tensors_in
 
 
 class Gradients(NamedTuple):
@@ -27,7 +27,9 @@ class ModelHarness:
         self._autograd = autograd
         self._inputs = [tensor for tensor in tensors_in(problem.inputs) if tensor.requires_grad]
         own_inputs = (tensor for tensor in tensors_in(definition.inputs) if tensor.is_leaf)
-        self._leaves = {*self._inputs, *self.params, *own_inputs}
+        self._weights, self._relaid = list(problem.weights.values()), problem.relaid
+        self.leaves = {*self._inputs, *self.params, *own_inputs, *(leaf for _, leaf in self._relaid)}
+        self.has_own_layout = bool(self._relaid)
 
     def forward(self) -> Any:
         with torch.set_grad_enabled(self._autograd):
@@ -41,10 +43,21 @@ class ModelHarness:
         self.definition.backward(*args)
 
     def gradients(self) -> Gradients:
+        if self.has_own_layout:
+            return Gradients(*(list(map(self._in_problems_layout, group)) for group in (self._inputs, self._weights)))
         return Gradients([tensor.grad for tensor in self._inputs], [param.grad for param in self.params])
 
+    def _in_problems_layout(self, original: Tensor) -> Tensor | None:
+        """The gradient that reached a tensor of the problem, directly and through the leaves that were made of it."""
+        parts = [original.grad]
+        for source, leaf in self._relaid:
+            if leaf.grad is not None:
+                parts += torch.autograd.grad(source, original, leaf.grad, retain_graph=True, allow_unused=True)
+        found = [part for part in parts if part is not None]
+        return sum(found[1:], found[0]) if found else None
+
     def clear_gradients(self) -> None:
-        for leaf in self._leaves:
+        for leaf in self.leaves:
             leaf.grad = None
 
     def iterate(self, backward: bool) -> Any:
@@ -54,16 +67,3 @@ class ModelHarness:
         if backward:
             self.backward(self.backward_setup(result))
         return result
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    """The tensors in nested tuples, lists, mappings and dataclasses."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping):
-        yield from tensors_in(list(value.values()))
-    elif dataclasses.is_dataclass(value):
-        yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
-    elif isinstance(value, tuple | list):
-        for item in value:
-            yield from tensors_in(item)

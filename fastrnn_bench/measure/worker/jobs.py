@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from fastrnn_bench.measure.checks.reference import Reference, check_finite, to_outcome
+from fastrnn_bench.measure.checks.model_reference import make_reference
+from fastrnn_bench.measure.checks.reference import Reference, to_outcome
 from fastrnn_bench.measure.checks.verify import verify
 from fastrnn_bench.measure.nvml import interference_notes
 from fastrnn_bench.measure.planning.task import BuildKey, Task
@@ -146,7 +147,7 @@ class JobRunner:
     def _reference(self, workload: Workload, case: Case) -> Reference:
         self._references = {key: reference for key, reference in self._references.items() if key[1] == case}
         if (workload, case) not in self._references:
-            self._references[workload, case] = Reference(workload, case, self._device)
+            self._references[workload, case] = make_reference(workload, case, self._device)
         return self._references[workload, case]
 
 
@@ -158,9 +159,9 @@ def _check_last_iteration(build: _Build, task: Task, result: Any) -> list[Findin
     timed, checked = build.timed.harness, build.checked.harness
     findings = []
     if checked is not timed:
-        findings += check_finite(result, timed.gradients() if task.backward else None)
+        findings += build.reference.check_finite(result, timed.gradients() if task.backward else None)
         result = checked.iterate(task.backward)
-    findings += build.reference.check(result, checked.gradients() if task.backward else None)
+    findings += build.reference.check(result, checked.gradients() if task.backward else None, task.autograd)
     if task.phase == "step":
         findings.append(check_weights_are_live(checked))
     return findings

@@ -8,9 +8,10 @@ import torch
 
 from fastrnn_bench.errors import one_line
 from fastrnn_bench.measure.planning.task import Task
-from fastrnn_bench.measure.worker.harness import ModelHarness, tensors_in
+from fastrnn_bench.measure.worker.harness import ModelHarness
 from fastrnn_bench.measure.worker.optimiser import Optimiser
 from fastrnn_bench.measure.worker.timers import make_timer
+from fastrnn_bench.models.tensors import tensors_in
 
 Annotate = Callable[[str], AbstractContextManager[Any]]
 
@@ -86,8 +87,10 @@ class GraphLauncher(Launcher):
 
         # Capturing runs no kernels, and the pool may still hold an earlier row's results. Filling the outputs with
         # NaN ensures that only values written by a replay can pass the check.
-        for tensor in tensors_in([self.result, harness.gradients()]):
-            if tensor.is_floating_point():
+        given = [*harness.leaves, *tensors_in(harness.definition.inputs)]
+        kept = {_storage(tensor) for tensor in given} | {None}  # a result may be an input, which no replay writes
+        for tensor in tensors_in([self.result, [leaf.grad for leaf in harness.leaves]]):
+            if (tensor.is_floating_point() or tensor.is_complex()) and _storage(tensor) not in kept:
                 tensor.detach().fill_(torch.nan)
 
     def _iterate(self) -> None:
@@ -106,6 +109,10 @@ class GraphLauncher(Launcher):
         graph = torch.cuda.CUDAGraph()
         self._graphs.append((part, graph))
         return torch.cuda.graph(graph, pool=pool, stream=torch.cuda.current_stream())
+
+
+def _storage(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_sparse else tensor.untyped_storage().data_ptr()
 
 
 def _first_cause(error: BaseException) -> BaseException:

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from fastrnn_bench.measure.worker.harness import ModelHarness, tensors_in
+from fastrnn_bench.measure.worker.harness import ModelHarness
+from fastrnn_bench.models.definition import Unsupported
+from fastrnn_bench.models.tensors import tensors_in
 from fastrnn_bench.results.schema import Finding
 
 LEARNING_RATE, MOMENTUM = 1e-3, 0.9  # as in Jittor's RNN benchmark
@@ -29,6 +31,8 @@ class Optimiser(WeightSnapshot):
 
     def __init__(self, harness: ModelHarness) -> None:
         super().__init__(harness.params)
+        if not self.params:
+            raise Unsupported("has no weights to train")
         self._sgd = torch.optim.SGD(self.params, lr=LEARNING_RATE, momentum=MOMENTUM)
         harness.iterate(backward=True)
         self.step()  # the first step allocates the momentum buffers, which must exist before a capture
@@ -44,10 +48,10 @@ def check_weights_are_live(harness: ModelHarness) -> Finding:
     A model could save work by computing from a stale copy of its weights, and undoing each step would hide that.
     """
     weights = WeightSnapshot(harness.params)
-    before = next(tensors_in(harness.forward())).detach().clone()
+    before = [tensor.detach().clone() for tensor in tensors_in(harness.forward())]
     with torch.no_grad():
         for param in weights.params:
             param.mul_(0.5)
-    stale = torch.equal(before, next(tensors_in(harness.forward())))
+    stale = all(map(torch.equal, before, tensors_in(harness.forward())))
     weights.restore()
     return Finding(tensor="the output", defect="does not follow a change of the weights" if stale else "")

@@ -1,4 +1,4 @@
-"""The loop over a registered cell, in the subset of Python that TorchScript compiles."""
+"""The loops over a registered cell."""
 
 import types
 from collections.abc import Callable
@@ -7,10 +7,32 @@ from typing import Any, Final
 import torch
 from torch import Tensor, nn
 
+from fastrnn_bench.models.tensors import stack, tensors_in, unstack
+
 State = Any  # `typed_loop_class` replaces this with a tensor or a tuple of them
 
 
+class StepLoop:
+    """The loop for inputs, states and outputs of any nesting."""
+
+    def __init__(self, cell: Callable[..., Any], returns_output: bool) -> None:
+        self.cell, self.returns_output = cell, returns_output
+
+    def __call__(self, xs: Any, state: Any) -> tuple[Any, Any]:
+        ys = []
+        for x in unstack(xs):
+            y, state = output_and_state(self.cell(x, state), self.returns_output)
+            ys.append(y)
+        return stack(ys), state
+
+
+def output_and_state(result: Any, returns_output: bool) -> tuple[Any, Any]:
+    return result if returns_output else (next(tensors_in(result)), result)
+
+
 class CellLoop(nn.Module):
+    """The loop of a cell from `register_cell`, in the subset of Python that TorchScript compiles."""
+
     returns_output: Final[bool]  # TorchScript compiles only the branch that a constant selects
 
     def __init__(self, cell: Callable[..., Any], returns_output: bool) -> None:

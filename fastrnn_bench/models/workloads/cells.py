@@ -103,6 +103,8 @@ LSTM_ZONEOUT = replace(
     make_problem=lambda case: replace(LSTM.make_problem(case), zoneout=ZONEOUT),
     baseline="jit_zoneout",
 )
+# For a creator in a group of its own. It may use the LSTM's tensors, or only the sizes.
+UNCHECKED = replace(LSTM, name="unchecked", reference=None)
 LSTM_VARLEN = replace(LSTM, name="lstm_varlen", make_problem=_problem_with_lengths, baseline="vl_cudnn")
 
 _ALL_NORMS = (*_GAINS, "gain_c", "bias_c")

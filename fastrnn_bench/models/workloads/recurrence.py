@@ -1,16 +1,16 @@
 """Builds a workload from one step of a cell: its seeded tensors, and the reference loop over layers and time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastrnn_bench.models.case import Case, Sizes
+from fastrnn_bench.models.case import Case
 from fastrnn_bench.models.definition import NO_PROJECTION, ModelDef, Unsupported
-from fastrnn_bench.models.problem import Problem, sequence_model, weights_by_layer
+from fastrnn_bench.models.problem import Problem, sequence_model, sizes_of, weights_by_layer
 from fastrnn_bench.models.workloads.workload import Workload
 
 Weights = dict[str, Tensor]
@@ -117,8 +117,7 @@ class Cell:
 
 def cpu_problem(case: Case, weights: Weights, inputs: tuple[Any, ...], grad_output: Tensor) -> Problem:
     """The case's problem in fp32 on the CPU, without lengths, dropout or zoneout."""
-    sizes = {field.name: getattr(case, field.name) for field in fields(Sizes)}
-    cpu = torch.device("cpu")
+    sizes, cpu = sizes_of(case), torch.device("cpu")
     return Problem(**sizes, dtype=torch.float32, device=cpu, weights=weights, inputs=inputs, grad_output=grad_output)
 
 

@@ -1,0 +1,1 @@
+"""The groups that users make of their own cell, step or model."""
