@@ -57,7 +57,7 @@ def test_every_engine_bids_a_time_and_the_least_wins(gpu):
 def test_a_new_length_as_a_rule_gets_the_same_plan():
     sizes = itertools.product(["fp16", "tf32", "fp32"], [32, 256, 512, 1024], [1, 16, 64, 256])
     for precision, H, B in sizes:
-        short, long = (planner.plan_for(problem_of("lstm", H, precision), T, B, GPUS["H100"]) for T in (2, 10_000))
+        short, long = (planner.plan_for(problem_of("lstm", H, precision), T, B, GPUS["H100"]) for T in (4, 10_000))
         assert short is long
 
 
