@@ -39,9 +39,12 @@ def compare_command(
     from fastrnn_bench.measure.commits.alternation import measure_both
     from fastrnn_bench.report.comparison import comparison_page, run_title
     from fastrnn_bench.report.page import publish
+    from fastrnn_bench.report.provenance import differences
     from fastrnn_bench.results.compare import compare
-    from fastrnn_bench.results.load import load_run
+    from fastrnn_bench.results.folder import RESULTS, RUN, read_description
+    from fastrnn_bench.results.load import load_run, named_files
 
+    descriptions: list[dict[str, Any]] = [{}, {}]
     if commits:
         ends, rounds = [require_commit(old), require_commit(new)], values["rounds"] or Options.rounds
         with interruptible():
@@ -52,7 +55,12 @@ def compare_command(
     else:
         runs = [load_run(old), load_run(new)]
         titles = [run_title(run, run["run_id"].iloc[0]) for run in runs]
+        files = (named_files(source, RESULTS)[0] for source in (old, new))
+        descriptions = [
+            read_description(file.parent) if file.name == RESULTS and file.with_name(RUN).exists() else {}
+            for file in files
+        ]
     compared = compare(
         runs[0], runs[1], threshold=threshold, memory_threshold=memory_threshold, across_devices=across_devices
     )
-    publish(comparison_page(titles, compared), summary)
+    publish(comparison_page(titles, list(differences(runs, descriptions)), compared), summary)

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from fastrnn_bench.cli.flags import command_line, given_flags, option_flag, selection_flags
+from fastrnn_bench.cli.show import print_tables
 from fastrnn_bench.measure.planning.config import Config, load_config
 from fastrnn_bench.measure.planning.options import Options
 from fastrnn_bench.results.schema import FAULTS
@@ -17,6 +18,7 @@ from fastrnn_bench.results.schema import FAULTS
 
 @click.command("run")
 @selection_flags()
+@option_flag("baseline", "MODEL,...", "Give the speed-ups over this model.", "torch's own")
 @option_flag("rounds", "N", "How many fresh processes measure each row.")
 @option_flag("warmup", "N", "Discarded iterations in each round.", "by a time budget")
 @option_flag("nloops", "N", "Timed iterations in each round.", "by a time budget")
@@ -68,18 +70,11 @@ def _resume_hint_on_interruption(path: Path) -> Iterator[None]:
 
 
 def _report(path: Path) -> int:
-    from rich.console import Console, Group
-
-    from fastrnn_bench.report.page import show
     from fastrnn_bench.report.plots import save_plots
-    from fastrnn_bench.report.scoreboard import boards, scoreboard_page
-    from fastrnn_bench.report.table import render
     from fastrnn_bench.results.load import load_results
 
     results = load_results(path)
-    Console().print(Group(*render(results)))
-    for board in boards(results):
-        show(scoreboard_page(board))
+    print_tables(results)
     plots = save_plots(results, path)
     click.echo(f"\nWrote {len(results)} rows and {len(plots)} plot{'s' * (len(plots) != 1)} to {path}")
     if not (results["status"] == "ok").any():

@@ -15,8 +15,8 @@ def run_title(run: pd.DataFrame, name: str) -> str:
     return f"{name}, on {run['device_name'].iloc[0]} with torch {run['torch_version'].iloc[0]}"
 
 
-def comparison_page(titles: Sequence[str], compared: pd.DataFrame) -> Iterator[Block]:
-    """`titles` name the old run and the new one."""
+def comparison_page(titles: Sequence[str], differences: Sequence[list[str]], compared: pd.DataFrame) -> Iterator[Block]:
+    """`titles` name the old run and the new one, and `differences` are those of `provenance`."""
     only = {"old": compared[compared["new_status"] == "absent"], "new": compared[compared["old_status"] == "absent"]}
     shared = compared.drop([*only["old"].index, *only["new"].index])
     had_time, has_time = shared["old_ms"].notna(), shared["new_ms"].notna()
@@ -32,6 +32,8 @@ def comparison_page(titles: Sequence[str], compared: pd.DataFrame) -> Iterator[B
         yield f"{side}: {title}"
         if len(rows):
             yield f"Only in the {side} run: {len(rows)} row{'s' * (len(rows) != 1)} of {wording.models(rows)}."
+    if differences:
+        yield TextTable("What differs between the runs", ["", "old", "new"], differences, numbers=range(0))
 
     time_change = shared["ratio"].where(verdict.isin(["slower", "faster"])).mask(verdict == "broken", float("inf"))
     memory_change = shared["memory_ratio"].where(shared["memory_verdict"].isin(_MEMORY_CHANGES))

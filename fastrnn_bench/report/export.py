@@ -7,8 +7,9 @@ from typing import Any
 
 import pandas as pd
 
-from fastrnn_bench.report import labels, wording
+from fastrnn_bench.report import labels, noise, wording
 from fastrnn_bench.report.page import Block, TextTable, markdown
+from fastrnn_bench.report.provenance import provenance
 
 
 def github_action_benchmark(results: pd.DataFrame) -> str:
@@ -32,9 +33,9 @@ def bencher_v1(results: pd.DataFrame) -> str:
 
 
 def markdown_tables(results: pd.DataFrame) -> str:
-    blocks: list[Block] = []
-    for group in labels.split(labels.with_ranking(results), labels.COMPARISON_GROUP):
-        header = ["model", "backend", "phase", "launch", "ms", "speed-up", "peak MiB", "status"]
+    blocks: list[Block] = [f"{provenance(results)}. {noise.key(results)}"]
+    for group in labels.split(noise.with_noise(results), labels.COMPARISON_GROUP):
+        header = ["rank", "model", "backend", "phase", "launch", "ms", "spread", "speed-up", "peak MiB", "status"]
         ordered = (
             labels.fastest_first(group[(group["phase"] == phase) & (group["launch"] == launch)])
             for phase in reversed(labels.phases_in(group))
@@ -42,7 +43,7 @@ def markdown_tables(results: pd.DataFrame) -> str:
         )
         rows = [_cells(row) for part in ordered for _, row in part.iterrows()]
         blocks += [
-            TextTable(wording.case_title(group.iloc[0]), header, rows, numbers=range(4, 7)),
+            TextTable(wording.case_title(group.iloc[0]), header, rows, numbers=range(5, 9)),
             *wording.footnotes(group),
         ]
     return markdown(blocks)
@@ -79,10 +80,12 @@ def _has_range(row: pd.Series) -> bool:
 def _cells(row: pd.Series) -> list[str]:
     figures = [
         labels.format_number(row["median_ms"]),
+        row["spread"],
         labels.format_speedup(row["speedup"]),
         labels.format_number(row["peak_mem_mb"]),
     ]
-    return [labels.model_label(row), row["backend"], row["phase"], row["launch"], *figures, wording.status(row)]
+    names = [labels.model_label(row), row["backend"], row["phase"], row["launch"]]
+    return [row["rank"], *names, *figures, wording.status(row)]
 
 
 def _json(document: Any) -> str:

@@ -1,10 +1,12 @@
 """How tables and plots group rows, order them and name them."""
 
 import math
+import re
 from collections.abc import Collection, Iterator, Sequence
 
 import pandas as pd
 
+from fastrnn_bench.results.baselines import is_loop
 from fastrnn_bench.results.schema import CASE, LAUNCHES, PHASES, SIZES
 from fastrnn_bench.results.throughput import THROUGHPUT
 
@@ -13,6 +15,9 @@ LETTERS = dict(zip(SIZES, "TBIHL", strict=True))
 LAUNCH_TITLES = {"eager": "eager", "graph": "CUDA-graph replay"}
 PHASE_TITLES = {phase: phase for phase in PHASES} | {"train": "forward + backward", "step": "SGD step"}
 THROUGHPUT_TITLES = dict(zip(THROUGHPUT, ("tokens/s", "µs per step", "TFLOP/s"), strict=True))
+
+# The part of a built-in model's name that names its workload. The rest names the implementation.
+_WORKLOAD = re.compile(r"^(vl|gru|rnn_tanh|rnn_relu|indrnn|resnet\d+)_|_(layernorm(_output|_gates)?|dropout|zoneout)$")
 
 
 def split(rows: pd.DataFrame, columns: Sequence[str]) -> Iterator[pd.DataFrame]:
@@ -43,7 +48,14 @@ def with_ranking(rows: pd.DataFrame) -> pd.DataFrame:
     is_unchecked = (rows["status"] == "ok") & rows["rel_error"].isna()
     own, baseline = (pd.MultiIndex.from_frame(rows[[*COMPARISON_GROUP, name]]) for name in ("model", "baseline"))
     unranked = (rows["caveat"] != "") | (is_unchecked & ~baseline.isin(own[is_unchecked]))
-    return rows.assign(rivals=rows["baseline"].mask(unranked, ""), speedup=rows["speedup"].mask(unranked))
+    return rows.assign(rivals=baseline_titles(rows).mask(unranked, ""), speedup=rows["speedup"].mask(unranked))
+
+
+def baseline_titles(rows: pd.DataFrame) -> pd.Series:
+    """Each row's baseline, but one title for a step whose fastest loop is not the same in all its rows."""
+    loops = rows["baseline"].where(pd.Series(list(map(is_loop, rows["baseline"], rows["group"])), rows.index, bool))
+    varies = loops.groupby([rows["run_id"], rows["group"]]).transform("nunique") > 1
+    return rows["baseline"].mask(varies & loops.notna(), "the fastest loop")
 
 
 def fastest_first(rows: pd.DataFrame) -> pd.DataFrame:
@@ -61,7 +73,7 @@ def model_label(row: pd.Series) -> str:
 
 
 def baselines(rows: pd.DataFrame) -> str:
-    return ", ".join(rows.loc[rows["speedup"].notna(), "baseline"].unique())
+    return ", ".join(rows.loc[rows["speedup"].notna(), "rivals"].unique())
 
 
 def caveats(rows: pd.DataFrame) -> list[str]:
@@ -74,11 +86,21 @@ def unchecked(rows: pd.DataFrame) -> list[str]:
     return list(rows.loc[(rows["status"] == "ok") & rows["rel_error"].isna(), "model"].unique())
 
 
+def implementation(model: str, group: str) -> str:
+    """The model's name without its workload: `triton` for both `gru_triton_layernorm` and `peephole_triton`."""
+    within_group = model.removeprefix(f"{group}_")
+    return _WORKLOAD.sub("", model) if "_" in within_group else within_group
+
+
+def promised_backend(model: str, group: str) -> str:
+    """`triton` for one of our models, `cudnn` for one of torch.nn's, and otherwise blank."""
+    name = implementation(model, group)
+    return name if name in ("cudnn", "triton") else ""
+
+
 def used_fallback(row: pd.Series) -> bool:
     """Whether the model's name promises a backend, and it ran on another."""
-    return row["backend"] != "" and any(
-        word in row["model"] and not row["backend"].startswith(word) for word in ("cudnn", "triton")
-    )
+    return row["backend"] != "" and not row["backend"].startswith(promised_backend(row["model"], row["group"]))
 
 
 def shape_parts(row: pd.Series, without: Collection[str] = ()) -> list[str]:

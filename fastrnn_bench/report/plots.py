@@ -18,9 +18,10 @@ from fastrnn_bench.report import labels
 from fastrnn_bench.report.figures.charts import ranked_bars, sweep_lines
 from fastrnn_bench.report.figures.colours import assign_colours
 from fastrnn_bench.report.figures.heat_map import heat_map
+from fastrnn_bench.report.noise import with_noise
 from fastrnn_bench.report.scoreboard import boards
+from fastrnn_bench.report.sweeps import Axis, sweeps
 from fastrnn_bench.results.load import SERIES
-from fastrnn_bench.results.schema import SIZES
 
 MAX_PLOTS = 60
 
@@ -31,7 +32,7 @@ class _Choice:
 
     name: str
     shown: pd.DataFrame
-    is_main_sweep: bool  # it shows a swept size, in the phase that does the most work
+    main_axis: Axis  # the swept sizes, if it shows a sweep in the phase that does the most work
     drawing: Callable[[], Figure]
 
     def draw(self) -> Figure:
@@ -73,8 +74,8 @@ def save_plots(results: pd.DataFrame, folder: Path) -> list[Path]:
 def sweep_figures(runs: Iterable[pd.DataFrame], current: pd.DataFrame) -> Iterator[Figure]:
     """Each run's lines over its swept sizes, in the phase that does the most work, if they show a `current` row."""
     keys = ["run_id", *SERIES]
-    sweeps = (choice for run in runs for choice in _plots(run) if choice.is_main_sweep)
-    return (choice.draw() for choice in _limited(one for one in sweeps if len(one.shown[keys].merge(current[keys]))))
+    lines = (choice for run in runs for choice in _plots(run) if choice.main_axis)
+    return (choice.draw() for choice in _limited(one for one in lines if len(one.shown[keys].merge(current[keys]))))
 
 
 def encode(figure: Figure, file_format: str) -> bytes:
@@ -102,9 +103,10 @@ def _heat_maps(results: pd.DataFrame) -> Iterator[_Choice]:
     found = sorted(boards(results), key=lambda board: board.rows["timestamp"].iloc[0], reverse=True)
     for number, board in enumerate(found, 1):
         for one in board.phases():
-            shown = results.loc[[*one.rows["row_index"], *one.rows["row_index_baseline"].dropna()]]
+            pairs = pd.concat([one.rows, one.best])
+            shown = results[results.index.isin([*pairs["row_index"], *pairs["row_index_other"]])]
             name = f"scoreboard{number if number > 1 else ''}-{shown['phase'].iloc[0]}"
-            yield _Choice(name, shown, False, partial(heat_map, one))
+            yield _Choice(name, shown, (), partial(heat_map, one))
 
 
 def _plots(runs: pd.DataFrame) -> Iterator[_Choice]:
@@ -112,29 +114,35 @@ def _plots(runs: pd.DataFrame) -> Iterator[_Choice]:
     runs, results = runs.reset_index(drop=True), newest(runs)
     # A scoreboard shows its whole run, even if a later run has measured one of its cases again.
     heat_maps = list(_heat_maps(runs[runs["run_id"].isin(results["run_id"])].drop_duplicates(["run_id", *SERIES])))
-    yield from heat_maps
-    yield from _lines_and_bars(results, on_boards={index for choice in heat_maps for index in choice.shown.index})
+    charts = _lines_and_bars(results, on_boards={index for choice in heat_maps for index in choice.shown.index})
+    if heat_maps and (chart := next(charts, None)):
+        # Sizes that move together can only be given as named cases, so their sweep also makes a scoreboard.
+        has_every_case = set(chart.shown["case_name"]) >= set(heat_maps[0].shown["case_name"])
+        yield from [chart, *heat_maps] if len(chart.main_axis) > 1 and has_every_case else [*heat_maps, chart]
+    else:
+        yield from heat_maps
+    yield from charts
 
 
 def _lines_and_bars(results: pd.DataFrame, on_boards: set[int]) -> Iterator[_Choice]:
     """A sweep gets bars for one phase only, and a scoreboard's cases get none."""
-    results, colours = labels.with_ranking(results), assign_colours(results["model"])
+    results, colours = with_noise(results), assign_colours(results)
     timed = labels.rankable(results)
     one_case = len(results.drop_duplicates([name for name in labels.COMPARISON_GROUP if name != "group"])) == 1
 
     for order, phase in enumerate(reversed(labels.phases_in(timed))):
         rows = results[results["phase"] == phase]
-        swept_sizes: list[str | None] = [*SIZES, None] if one_case or order == 0 else [*SIZES]
-        for swept in swept_sizes:
-            for part in labels.split(rows, [name for name in labels.COMPARISON_GROUP if name != swept]):
-                shown = part[part.index.isin(timed.index)]
-                if shown.empty or (swept and shown[swept].nunique() < 2):
-                    continue
-                if on_boards.issuperset(shown.index) and not (swept and shown["case_name"].nunique() == 1):
-                    continue  # two cases that happen to differ in one size are not a sweep
+        cases = labels.split(rows, labels.COMPARISON_GROUP) if one_case or order == 0 else ()
+        for swept, part in itertools.chain(sweeps(rows), (((), case) for case in cases)):
+            shown = part[part.index.isin(timed.index)]
+            if shown.empty or (swept and shown[swept[0]].nunique() < 2):
+                continue
+            # Named cases that happen to differ in one size are not a sweep.
+            is_sweep = len(swept) > 1 or (swept and shown["case_name"].nunique() == 1)
+            if is_sweep or not on_boards.issuperset(shown.index):
                 draw = partial(sweep_lines, shown, swept) if swept else partial(ranked_bars, shown)
                 name = _file_name(shown.iloc[0], swept, one_case)
-                yield _Choice(name, shown, bool(swept) and order == 0, partial(draw, _left_out(part, shown), colours))
+                yield _Choice(name, shown, () if order else swept, partial(draw, _left_out(part, shown), colours))
 
 
 def _left_out(rows: pd.DataFrame, shown: pd.DataFrame) -> list[str]:
@@ -148,8 +156,8 @@ def _left_out(rows: pd.DataFrame, shown: pd.DataFrame) -> list[str]:
     return [f"Not shown: {', '.join(names)}"] if names else []
 
 
-def _file_name(row: pd.Series, swept: str | None, one_case: bool) -> str:
-    parts = [row["group"], row["phase"], *([f"by-{swept}"] if swept else [])]
+def _file_name(row: pd.Series, swept: Axis, one_case: bool) -> str:
+    parts = [row["group"], row["phase"], *(["by", *swept] if swept else [])]
     if not one_case:
-        parts += [part.replace(" ", "") for part in labels.case_parts(row, without=[swept] if swept else [])]
+        parts += [part.replace(" ", "") for part in labels.case_parts(row, without=swept)]
     return re.sub(r"[^\w-]", "_", "-".join(parts))

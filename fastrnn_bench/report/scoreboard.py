@@ -1,55 +1,73 @@
 """One contender against its baseline over many cases: each speed-up, their geometric mean, and the worst.
 
-A run has a scoreboard if at least three named cases each hold one contender and its baseline, at the same precisions.
-Cases at other precisions are left out, because they would bias the mean, and a note names them. The contender of a
-registered cell is its fused model.
+A run has a scoreboard if at least three named cases each hold a contender and its baseline, at the same precisions.
+Cases at other precisions are left out, because they would bias the mean, and a note names them.
 """
 
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import chain
 from typing import NamedTuple
 
 import pandas as pd
 
-from fastrnn_bench.report import labels
-from fastrnn_bench.report.page import Block, Heading, TextTable
+from fastrnn_bench.report import contenders, labels
+from fastrnn_bench.report.noise import with_noise
+from fastrnn_bench.report.page import TextTable
+from fastrnn_bench.report.provenance import provenance
+from fastrnn_bench.results.baselines import is_loop
 from fastrnn_bench.results.schema import CASE
 
 MIN_CASES = 3
 MAX_NAMES = 4
-FALLBACK_MARK = "†"
+FALLBACK_MARK, TIE_MARK = "†", "≈"
 
-_OF_BASELINE = ("status", "peak_mem_mb", "rel_error")
 _LINE = ["run_id", "device_name", "case_name", "model", *(name for name in CASE if name != "precision")]
 
 
 class Panel(NamedTuple):
-    """One phase and launch mode of a scoreboard. The lists are by case, and then by precision."""
+    """The speed-ups over one kind of rival, in one phase and launch mode. The lists are by case, then by precision."""
 
-    title: str
+    launch: str
+    over: str  # blank if the board has only its baseline
+    pairs: pd.DataFrame
     ratios: list[list[float]]
     texts: list[list[str]]
     mean: str  # the geometric one. It is blank if there is no ratio, and so is `worst`
     worst: str
     counted: str  # how many ratios the mean includes, such as "5 of 6" if one is missing
 
+    @property
+    def title(self) -> str:
+        return labels.LAUNCH_TITLES[self.launch] + (f", over {self.over}" if self.over else "")
+
 
 @dataclass(frozen=True)
 class Scoreboard:
-    """The contenders' rows, with some more columns.
+    """Each frame holds pairs from `contenders`: a contender's row, and its rival's columns, which end in `_other`.
 
-    `line` numbers the cases. `row_index` and `row_index_baseline` locate the pair's two rows in the results.
+    `line` numbers the cases, and `row_index` locates a row in the results.
     """
 
-    rows: pd.DataFrame
+    rows: pd.DataFrame  # against the baseline
+    best: pd.DataFrame  # against cuDNN's best algorithm
+    lost: pd.DataFrame  # against the other rivals that win
     other_cases: list[str]  # of the same run
 
     @property
     def title(self) -> str:
-        models, baselines = (_names(self.rows[column]) for column in ("model", "baseline"))
-        return f"Speed-up of {models} over {baselines}, on {self.rows['device_name'].iloc[0]}"
+        baselines = _names(self.rows["baseline"])
+        if self.is_of_steps and _endings(self.rows["baseline"])[1:]:
+            baselines = "the fastest of torch's loops"
+        return f"Speed-up of {_names(self.rows['model'])} over {baselines}, on {self.rows['device_name'].iloc[0]}"
+
+    @property
+    def provenance(self) -> str:
+        return provenance(self.rows)
+
+    @property
+    def is_of_steps(self) -> bool:
+        return all(map(is_loop, self.rows["baseline"], self.rows["group"]))
 
     @property
     def precisions(self) -> list[str]:
@@ -58,7 +76,8 @@ class Scoreboard:
     def phases(self) -> Iterator["Scoreboard"]:
         """A board for each phase, the most work first."""
         for phase in reversed(labels.phases_in(self.rows)):
-            yield replace(self, rows=self.rows[self.rows["phase"] == phase])
+            rows, best, lost = (pairs[pairs["phase"] == phase] for pairs in (self.rows, self.best, self.lost))
+            yield replace(self, rows=rows, best=best, lost=lost)
 
     @property
     def phase_title(self) -> str:
@@ -69,25 +88,50 @@ class Scoreboard:
         """One row of each case, by `line`."""
         return self.rows.drop_duplicates("line").set_index("line")
 
-    def shapes(self) -> list[str]:
-        return [", ".join(labels.shape_parts(row)) for _, row in self.lines().iterrows()]
+    def names(self) -> dict[int, str]:
+        """Each line's case name. Lines with the same name also get the details in which they differ."""
+        lines, names = self.lines(), []
+        for _, row in lines.iterrows():
+            same_name = lines[lines["case_name"] == row["case_name"]]
+            shared = set.intersection(*(set(_details(other)) for _, other in same_name.iterrows()))
+            names.append(" ".join([row["case_name"], *(part for part in _details(row) if part not in shared)]).strip())
+        return dict(zip(lines.index, names, strict=True))
 
-    def panels(self) -> dict[str, Panel]:
-        """By launch mode, for a board of one phase."""
-        return {launch: self._panel(launch) for launch in labels.launches_in(self.rows)}
+    def backends(self) -> list[str]:
+        """What each line's contender ran on."""
+        by_line = self.rows.groupby("line", sort=False)["backend"].unique()
+        return [", ".join(filter(None, backends)) for backends in by_line]
 
-    def _panel(self, launch: str) -> Panel:
-        rows = self.rows[self.rows["launch"] == launch]
-        rows = rows.assign(text=rows.apply(_cell, axis=1))
+    def subtitles(self) -> list[str]:
+        """Each line's shape and, for a step, its backend."""
+        shapes = (labels.shape_parts(row) for _, row in self.lines().iterrows())
+        parts = zip(shapes, self.backends(), strict=True)
+        return [", ".join(filter(None, [*shape, backend * self.is_of_steps])) for shape, backend in parts]
+
+    def panels(self) -> list[Panel]:
+        """For a board of one phase. Within a launch mode, the baseline's comes first."""
+        rivals = {"": self.rows}
+        if self.best["speedup"].notna().any():
+            is_torch_nn = self.rows["baseline"].str.endswith("cudnn").all()
+            rivals = {"torch.nn" if is_torch_nn else "baseline": self.rows, "cuDNN's best": self.best}
+        return [
+            self._panel(launch, over, pairs[pairs["launch"] == launch])
+            for launch in labels.launches_in(self.rows)
+            for over, pairs in rivals.items()
+        ]
+
+    def _panel(self, launch: str, over: str, pairs: pd.DataFrame) -> Panel:
         ratios, texts = (
-            rows.pivot(index="line", columns="precision", values=name).reindex(
-                self.lines().index, columns=self.precisions
-            )
+            pairs.assign(text=[_cell(pair) for _, pair in pairs.iterrows()])
+            .pivot(index="line", columns="precision", values=name)
+            .reindex(self.lines().index, columns=self.precisions)
             for name in ("speedup", "text")
         )
-        known = rows["speedup"].dropna()
+        known = pairs["speedup"].dropna()
         return Panel(
-            title=labels.LAUNCH_TITLES[launch],
+            launch=launch,
+            over=over,
+            pairs=pairs,
             ratios=ratios.to_numpy().tolist(),
             texts=texts.astype(object).fillna("").to_numpy().tolist(),
             mean=labels.format_speedup(statistics.geometric_mean(known)) if len(known) else "",
@@ -95,104 +139,73 @@ class Scoreboard:
             counted=str(len(known)) if len(known) == ratios.size else f"{len(known)} of {ratios.size}",
         )
 
+    def losses(self) -> TextTable:
+        """For a board of one phase. The table has no rows if no other rival wins."""
+        names = self.names()
+        cells = [
+            [
+                *(f"{names[pair['line']]} {pair['precision']}", pair["launch"], pair["model_other"]),
+                *(f"{labels.format_number(pair[f'time_ms{of}'])} {pair[f'spread{of}']}" for of in ("_other", "")),
+                _cell(pair),
+            ]
+            for _, pair in self.lost.iterrows()
+        ]
+        header = ["case", "launch", "rival", "its ms", "our ms", "speed-up"]
+        return TextTable(f"Where another rival wins: {self.phase_title}", header, cells, range(3, 6))
+
     def notes(self) -> list[str]:
         notes = []
         if backends := ", ".join(self.rows.loc[self.rows["fell_back"], "backend"].unique()):
             notes.append(f"{FALLBACK_MARK} Fell back to {backends}. It is included in the mean")
+        if any((pairs["is_tie"] & pairs["speedup"].notna()).any() for pairs in (self.rows, self.best, self.lost)):
+            notes.append(f"{TIE_MARK} A tie: the ranges of the two rows' rounds overlap")
         if self.other_cases:
             notes.append(f"Left out, for having other precisions, phases or models: {', '.join(self.other_cases)}")
         return notes
 
 
 def boards(results: pd.DataFrame) -> Iterator[Scoreboard]:
-    rows = _contenders(labels.with_ranking(results))
-    rows = rows.assign(line=rows.groupby(_LINE, sort=False).ngroup())
-    rows = rows.assign(grid=rows.groupby("line")["precision"].transform(lambda own: " ".join(sorted(set(own)))))
-    for part in labels.split(rows, ["run_id", "device_name", "grid"]):
+    rows = with_noise(results)
+    rows = rows.assign(row_index=rows.index, time_ms=labels.rankable(rows)["median_ms"])
+    own = contenders.contenders(rows)
+    own = own.assign(line=own.groupby(_LINE, sort=False).ngroup())
+    own = own.assign(grid=own.groupby("line")["precision"].transform(lambda each: " ".join(sorted(set(each)))))
+    for part in labels.split(own, ["run_id", "device_name", "grid"]):
         part = part[part.groupby("phase")["case_name"].transform("nunique") >= MIN_CASES]
         if part["speedup"].notna().any():
             names = results.loc[results["run_id"] == part["run_id"].iloc[0], "case_name"]
-            yield Scoreboard(part, list(names[~names.isin(["", *part["case_name"]])].unique()))
-
-
-def scoreboard_page(board: Scoreboard) -> Iterator[Block]:
-    yield Heading(f"\n{board.title}")
-    yield _speedups(next(board.phases()))
-    yield from board.notes()
-    summaries = [_summary(phase, launch) for phase in board.phases() for launch in phase.panels()]
-    header = ["phase", "launch", "ratios", "geometric\nmean", "worst", "at", "most\nmemory", "most\nerror"]
-    yield TextTable("Over all cases, with memory and error relative to the baseline's", header, summaries, range(2, 8))
-
-
-def line_names(board: Scoreboard) -> list[str]:
-    """Each case's name. Lines with the same name also get the details in which they differ."""
-    lines = board.lines()
-    names = []
-    for _, row in lines.iterrows():
-        same_name = lines[lines["case_name"] == row["case_name"]]
-        shared = set.intersection(*(set(_details(other)) for _, other in same_name.iterrows()))
-        names.append(" ".join([row["case_name"], *(part for part in _details(row) if part not in shared)]).strip())
-    return names
+            yield Scoreboard(
+                rows=contenders.against_baseline(part, rows),
+                best=contenders.against_cudnn_best(part, rows),
+                lost=contenders.lost_to_rivals(part, rows),
+                other_cases=list(names[~names.isin(["", *part["case_name"]])].unique()),
+            )
 
 
 def _names(models: pd.Series) -> str:
     """Many names with the same ending are shortened to a pattern, such as *_triton."""
-    names = models.unique()
-    endings = {name.rpartition("_")[2] for name in names}
-    return f"*_{endings.pop()}" if len(names) > MAX_NAMES and len(endings) == 1 else ", ".join(names)
+    names, endings = models.unique(), _endings(models)
+    return f"*_{endings[0]}" if len(names) > MAX_NAMES and len(endings) == 1 else ", ".join(names)
+
+
+def _endings(models: pd.Series) -> list[str]:
+    return list({name.rpartition("_")[2] for name in models})
 
 
 def _details(row: pd.Series) -> list[str]:
     return [row["model"], *labels.shape_parts(row), row["variant"]]
 
 
-def _contenders(results: pd.DataFrame) -> pd.DataFrame:
-    group = [*labels.COMPARISON_GROUP, "case_name", "baseline"]
-    rows = results[(results["case_name"] != "") & (results["baseline"] != "")]
-    is_baseline = rows["model"] == rows["baseline"]
-    contenders, baselines = rows[~is_baseline], rows[is_baseline]
-    is_loop_of_cell = contenders["baseline"].str.endswith("_compile") & contenders["model"].str.endswith(
-        ("_py", "_jit")
-    )
-    contenders = contenders[~is_loop_of_cell]
-    contenders = contenders[contenders.groupby(group)["model"].transform("nunique") == 1]
-    key = [*group, "launch", "phase"]
-    contenders, baselines = (
-        part.reset_index(names="row_index") for part in (contenders, baselines[[*key, *_OF_BASELINE]])
-    )
-    both = contenders.merge(baselines, "left", on=key, suffixes=("", "_baseline"))
-    compared = both["speedup"].notna()
-    return both.assign(
-        fell_back=[labels.used_fallback(row) for _, row in both.iterrows()],
-        memory_ratio=(both["peak_mem_mb"] / both["peak_mem_mb_baseline"]).where(compared),
-        error_ratio=(both["rel_error"] / both["rel_error_baseline"]).where(compared & (both["rel_error_baseline"] > 0)),
-    )
-
-
-def _cell(row: pd.Series) -> str:
-    if pd.notna(row["speedup"]):
-        return labels.format_speedup(row["speedup"]) + FALLBACK_MARK * bool(row["fell_back"])
-    if row["status"] != "ok":
-        return str(row["status"])
-    if row["status_baseline"] != "ok":
-        return f"baseline {'missing' if pd.isna(row['status_baseline']) else row['status_baseline']}"
-    if pd.isna(row["rel_error"]):
+def _cell(pair: pd.Series) -> str:
+    if pd.notna(pair["speedup"]):
+        speedup = labels.format_speedup(pair["speedup"])
+        return TIE_MARK * bool(pair["is_tie"]) + speedup + FALLBACK_MARK * bool(pair["fell_back"])
+    if pair["status"] != "ok":
+        return str(pair["status"])
+    if pd.isna(pair["status_other"]):
+        return "baseline missing"
+    if pair["status_other"] != "ok":
+        return f"{'baseline' if pair['model_other'] == pair['baseline'] else 'rival'} {pair['status_other']}"
+    if pd.isna(pair["rel_error"]) or pd.isna(pair["rel_error_other"]):
         return "unchecked"
     return "wrong elsewhere"  # one of the two, in another phase or launch mode
-
-
-def _speedups(board: Scoreboard) -> TextTable:
-    panels = board.panels()
-    header = [f"{launch}\n{precision}" for launch in panels for precision in board.precisions]
-    texts = (panel.texts for panel in panels.values())
-    rows = [[name, *chain(*cells)] for name, *cells in zip(line_names(board), *texts, strict=True)]
-    return TextTable(board.phase_title, ["case", *header], rows, range(1, len(header) + 1))
-
-
-def _summary(board: Scoreboard, launch: str) -> list[str]:
-    rows, panel = board.rows[board.rows["launch"] == launch], board.panels()[launch]
-    names = dict(zip(board.lines().index, line_names(board), strict=True))
-    worst = rows.sort_values("speedup").iloc[0]
-    where = f"{names[worst['line']]} {worst['precision']}" if pd.notna(worst["speedup"]) else ""
-    most = (labels.format_speedup(rows[column].max()) for column in ("memory_ratio", "error_ratio"))
-    return [worst["phase"], launch, panel.counted, panel.mean, panel.worst, where, *most]

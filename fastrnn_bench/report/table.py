@@ -1,5 +1,6 @@
 """The terminal output of a run: for each case a ranking, the other phases, and notes."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 import pandas as pd
@@ -8,12 +9,15 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from fastrnn_bench.report import labels
+from fastrnn_bench.report import labels, noise
+from fastrnn_bench.report.provenance import provenance
 from fastrnn_bench.results.schema import FAULTS
 
 
 def render(results: pd.DataFrame) -> Iterator[RenderableType]:
-    for group in labels.split(labels.with_ranking(results), labels.COMPARISON_GROUP):
+    yield Text(f"\n{provenance(results)}")
+    yield Text(noise.key(results), style="dim")
+    for group in labels.split(noise.with_noise(results), labels.COMPARISON_GROUP):
         first = group.iloc[0]
         *others, headline = labels.phases_in(group)
         ranks = _ranks(group, headline)
@@ -35,19 +39,19 @@ def _ranks(group: pd.DataFrame, phase: str) -> dict[str, str]:
     ranks: dict[str, str] = {}
     for order, launch in enumerate(reversed(labels.launches_in(timed))):
         rows = labels.fastest_first(timed[timed["launch"] == launch])
-        places = rows.groupby("rivals").cumcount() + 1
-        for model, rivals, place in zip(rows["model"], rows["rivals"], places, strict=True):
-            ranks.setdefault(model, str(place) if rivals and not order else "")
+        for model, rank in zip(rows["model"], rows["rank"], strict=True):
+            ranks.setdefault(model, "" if order else rank)
     return ranks | {model: "" for model in group["model"] if model not in ranks}
 
 
 def _ranking(group: pd.DataFrame, phase: str, ranks: dict[str, str]) -> Table:
     launches = labels.launches_in(group)
     has_memory = group["peak_mem_mb"].notna().any()
-    headers = [header for launch in launches for header in (f"{launch}\nms", "×")]
+    headers = [header for launch in launches for header in (f"{launch}\nms", "", "×")]
     table = plain_table(["#", "model", "backend"], [*headers, "rel.\nerror", *["peak\nMiB"] * int(has_memory)])
-    table.columns[0].justify = "right"
+    table.columns[0].no_wrap = True
 
+    rivals = None
     for model, place in ranks.items():
         rows = group[(group["model"] == model) & (group["phase"] == phase)]
         if rows.empty:
@@ -55,25 +59,24 @@ def _ranking(group: pd.DataFrame, phase: str, ranks: dict[str, str]) -> Table:
         cells = [Text(place), Text(labels.model_label(rows.iloc[0])), Text(max(rows["backend"]))]
         for launch in launches:
             row = rows[rows["launch"] == launch]
-            cells += [_time(row), Text(labels.format_speedup(row["speedup"].max()))]
+            cells += [*_time(row), Text(labels.format_speedup(row["speedup"].max()).removesuffix("×"))]
         error, memory = rows["rel_error"].max(), rows["peak_mem_mb"].max()
         cells.append(Text("unchecked" if labels.unchecked(rows) else "" if pd.isna(error) else f"{error:.1e}"))
         if has_memory:
             cells.append(Text(labels.format_number(memory)))
-        if place == "1":  # the models of another baseline begin here
+        if place and rivals != (rivals := max(rows["rivals"])):  # the models of another baseline begin here
             table.add_section()
-        table.add_row(*cells, style="bold" if place == "1" else None)
+        table.add_row(*cells, style="bold" if noise.is_first(place) else None)
     return table
 
 
 def _other_phases(group: pd.DataFrame, phases: list[str], models: list[str]) -> Table:
-    columns = [(phase, launch) for phase in phases for launch in labels.launches_in(group)]
-    table = plain_table(["model"], [f"{phase}\n{launch}" for phase, launch in columns])
-    for model in models:
-        rows = group[group["model"] == model]
+    table = plain_table(["launch", "model"], [header for phase in phases for header in (phase, "")])
+    for launch, model in itertools.product(labels.launches_in(group), models):
+        rows = group[(group["model"] == model) & (group["launch"] == launch)]
         if (rows["status"] == "ok").any():
-            cells = (_time(rows[(rows["phase"] == phase) & (rows["launch"] == launch)]) for phase, launch in columns)
-            table.add_row(Text(labels.model_label(rows.iloc[0])), *cells)
+            cells = (cell for phase in phases for cell in _time(rows[rows["phase"] == phase]))
+            table.add_row(Text(launch), Text(labels.model_label(rows.iloc[0])), *cells)
     return table
 
 
@@ -93,12 +96,13 @@ def plain_table(texts: Sequence[str], numbers: Sequence[str]) -> Table:
     return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0)
 
 
-def _time(row: pd.DataFrame) -> Text:
-    """The cell for a frame of one row, or of none."""
+def _time(row: pd.DataFrame) -> tuple[Text, Text]:
+    """The time and its spread, for a frame of one row or of none."""
     if row.empty:
-        return Text()
-    status, median = row["status"].iloc[0], row["median_ms"].iloc[0]
-    return Text(labels.format_number(median)) if status == "ok" else Text(status, style=status_style(status))
+        return Text(), Text()
+    status, median, spread = row[["status", "median_ms", "spread"]].iloc[0]
+    time = Text(labels.format_number(median)) if status == "ok" else Text(status, style=status_style(status))
+    return time, Text(spread, style="dim")
 
 
 def status_style(status: str) -> str:

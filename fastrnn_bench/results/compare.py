@@ -5,9 +5,8 @@ import pandas as pd
 from fastrnn_bench.errors import InputError
 from fastrnn_bench.results.load import Sources, load_run, valid_memory, valid_times
 from fastrnn_bench.results.schema import KEY
+from fastrnn_bench.results.spread import ONE_ROUND_SPREAD, time_ranges
 from fastrnn_bench.results.threshold import memory_changes
-
-ONE_ROUND_UNCERTAINTY = 0.05  # assumed for a single round, which cannot show how much processes differ
 
 
 def compare(
@@ -38,16 +37,15 @@ def compare(
             "To compare them anyway, pass --across-devices (in Python, across_devices=True)."
         )
 
-    old_rows, new_rows = (_ranges(run) for run in runs.values())
+    old_rows, new_rows = (_figures(run) for run in runs.values())
     if old_rows.index.intersection(new_rows.index).empty:
         raise InputError("the runs have no model, case, launch mode and phase in common")
     index = new_rows.index.union(old_rows.index, sort=False)
     old_rows, new_rows = old_rows.reindex(index), new_rows.reindex(index)
     ratio = new_rows["ms"] / old_rows["ms"]
     slower, faster = ratio > 1 + threshold, ratio < 1 / (1 + threshold)
-    steady = (old_rows["uncertainty"] <= max(threshold, ONE_ROUND_UNCERTAINTY)) & (
-        new_rows["uncertainty"] <= max(threshold, ONE_ROUND_UNCERTAINTY)
-    )
+    widest = max(threshold, ONE_ROUND_SPREAD)
+    steady = (old_rows["spread"] <= widest) & (new_rows["spread"] <= widest)
     verdict = pd.Series("noisy", index).case_when(
         [
             (ratio.isna(), "unmeasured"),
@@ -77,15 +75,6 @@ def _memory(old_mb: pd.Series, new_mb: pd.Series, threshold: float) -> dict[str,
     return {"old_mb": old_mb, "new_mb": new_mb, "memory_ratio": new_mb / old_mb, "memory_verdict": verdict.astype(str)}
 
 
-def _ranges(run: pd.DataFrame) -> pd.DataFrame:
-    """Each row's time, and the range in which another round would probably fall. A single sample has no range."""
+def _figures(run: pd.DataFrame) -> pd.DataFrame:
     rows = run.set_index(list(KEY))
-    time, repeated = valid_times(rows), rows["rounds"].fillna(0).astype(int) > 1
-    assumed = (rows["std_ms"] / time).clip(lower=ONE_ROUND_UNCERTAINTY)
-    return rows[["status", "group", "caveat"]].assign(
-        ms=time,
-        mb=valid_memory(rows),
-        low=rows["low_ms"].where(repeated, time * (1 - assumed)),
-        high=rows["high_ms"].where(repeated, time * (1 + assumed)),
-        uncertainty=((rows["high_ms"] - rows["low_ms"]) / time / 2).where(repeated, assumed),
-    )
+    return rows[["status", "group", "caveat"]].assign(ms=valid_times(rows), mb=valid_memory(rows), **time_ranges(rows))

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from fastrnn_bench.errors import InputError
+from fastrnn_bench.results.baselines import with_chosen_baselines, with_fastest_loops
 from fastrnn_bench.results.read import read_table
 from fastrnn_bench.results.schema import KEY, ROW_TYPES, SAMPLE_TYPES, SCHEMA_VERSION, Key, Row, key_of
 from fastrnn_bench.results.stats import Outcome, with_outcome, with_speedups
@@ -51,7 +52,11 @@ def is_incomplete(source: Path) -> bool:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Makes the folder if need be, and keeps other runs out of it. The lock cannot outlive the process."""
+    """Makes the folder if need be, and keeps other runs out of it. The lock cannot outlive the process.
+
+    A new folder that is left empty, because the run was refused, is removed again.
+    """
+    is_new = not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder, os.O_RDONLY)
@@ -62,7 +67,11 @@ def locked(folder: Path) -> Iterator[None]:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InputError(f"another run is writing to {folder}") from None
-        yield
+        try:
+            yield
+        finally:
+            if is_new and not any(folder.iterdir()):
+                folder.rmdir()
     finally:
         os.close(descriptor)
 
@@ -73,7 +82,8 @@ class RunFolder:
     def __init__(self, path: Path, description: dict[str, Any], planned: Iterable[Row]) -> None:
         self.path = path
         self.description = description
-        self.planned = {key_of(row): row for row in planned}
+        self._baselines = {case["name"]: case.get("baseline", ()) for case in description["options"].get("case", [])}
+        self.planned = {key_of(row): row for row in with_chosen_baselines(list(planned), self._baselines)}
         self._rows: dict[Key, Row] = {}
         self._times: dict[Key, list[list[float]]] = defaultdict(list)  # by round
 
@@ -102,7 +112,9 @@ class RunFolder:
             row = Row(**dict(zip(ROW_TYPES, record, strict=True)))
             if (key := key_of(row)) not in self.planned:
                 raise InputError(f"{folder / RESULTS} has a row for {row.model} that its run does not plan")
-            self._rows[key] = replace(row, **{name: getattr(self.planned[key], name) for name in IDENTITY})
+            self._rows[key] = replace(
+                row, **{name: getattr(self.planned[key], name) for name in (*IDENTITY, "baseline")}
+            )
             self._times[key] = [found[key, number + 1] for number in range(row.rounds or 0)]
             if sum(map(len, self._times[key])) != (row.samples or 0):
                 raise InputError(f"{folder / SAMPLES} lacks samples that {RESULTS} counts for {row.model}")
@@ -147,8 +159,8 @@ class RunFolder:
         replace_text(self.path / RUN, json.dumps(description, indent=2) + "\n")
 
     def _save_results(self) -> None:
-        rows = with_speedups([self._rows[key] for key in self.planned if key in self._rows])
-        replace_text(self.path / RESULTS, rows_text(rows))
+        rows = with_fastest_loops([self._rows[key] for key in self.planned if key in self._rows], self._baselines)
+        replace_text(self.path / RESULTS, rows_text(with_speedups(list(rows))))
 
     def _sample_records(self, key: Key, round_number: int, times: Iterable[float]) -> list[Iterable[Any]]:
         return [(self.description["run_id"], *key, round_number, time) for time in times]

@@ -83,7 +83,8 @@ def commit_runner(commit: str | None) -> Iterator[CommitRunner]:
 
 def _cases(options: OptionTable, rows: pd.DataFrame) -> Iterator[OptionTable]:
     """The tables of a config file, with a case for each model and shape."""
-    cases = {case["name"]: case for case in options["case"]}
+    # A model is measured without its baseline here.
+    cases = {case["name"]: {name: case[name] for name in case if name != "baseline"} for case in options["case"]}
     for number, (_, own) in enumerate(rows.groupby(["case_name", "model", *CASE], sort=False)):
         chosen = {name: own[name].unique().tolist() for name in (*SIZES, "precision", "launch", "phase")}
         yield cases[own["case_name"].iloc[0]] | chosen | {"name": str(number), "models": [own["model"].iloc[0]]}

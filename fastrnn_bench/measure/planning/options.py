@@ -35,6 +35,7 @@ class Options:
     group: Names = ("lstm",)
     models: Names = ()
     exclude: Names = ()
+    baseline: Names = ()
 
     seq_len: Sizes = (100,)
     batch: Sizes = (64,)

@@ -1,4 +1,4 @@
-"""Draws bars and lines from the rows of one phase, as `labels.with_ranking` gives them.
+"""Draws bars and lines from the rows of one phase, as `noise.with_noise` gives them.
 
 Models with different baselines compute different things, so each baseline's models are drawn apart.
 """
@@ -13,7 +13,9 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.typing import ColorType
 
-from fastrnn_bench.report import labels
+from fastrnn_bench.report import labels, noise
+from fastrnn_bench.report.provenance import provenance
+from fastrnn_bench.report.sweeps import Axis
 from fastrnn_bench.results.load import valid_memory
 
 Colours = Mapping[str, ColorType]
@@ -33,7 +35,7 @@ def ranked_bars(rows: pd.DataFrame, left_out: list[str], colours: Colours) -> Fi
     panels, has_sections = _panels(rows), rows["rivals"].nunique() > 1
     lines = rows.groupby("launch").size().max() + has_sections * rows["rivals"].nunique()
     widths = [4.4 if column == "median_ms" else 2.2 for _, column in panels]
-    figure = Figure(figsize=(2.6 + sum(widths), 1.9 + 0.32 * lines), layout="constrained")
+    figure = Figure(figsize=(2.6 + sum(widths), 2.2 + 0.32 * lines), layout="constrained")
     all_axes = figure.subplots(1, len(panels), squeeze=False, width_ratios=widths)[0]
     for (launch, column), axes in zip(panels, all_axes, strict=True):
         _style(axes, launch, column)
@@ -42,22 +44,23 @@ def ranked_bars(rows: pd.DataFrame, left_out: list[str], colours: Colours) -> Fi
         axes.set_ylim(lines - 0.4, -0.6)
 
     baselines = labels.baselines(rows)
-    key = "Median and range of the rounds" + (f"; speed-up over {baselines} in brackets" if baselines else "")
-    _caption(figure, rows, swept=None, notes=[key, *left_out])
+    key = f"Ranges that overlap share a rank ({noise.TIE_MARK})"
+    key += f"; speed-up over {baselines} in brackets" if baselines else ""
+    _caption(figure, rows, swept=(), notes=[key, *left_out])
     return figure
 
 
-def sweep_lines(rows: pd.DataFrame, swept: str, left_out: list[str], colours: Colours) -> Figure:
-    """Each model's time against one size, with the range of its rounds as a band, and its memory."""
+def sweep_lines(rows: pd.DataFrame, swept: Axis, left_out: list[str], colours: Colours) -> Figure:
+    """Each model's time along an axis, with the range of its rounds as a band, and its memory."""
     # A model without a baseline does less work than its group's first, and is drawn with those.
-    first_baseline = next((name for name in rows["baseline"] if name), "")
-    sections = list(rows.groupby(rows["baseline"].replace("", first_baseline), sort=False))
-    figure = Figure(figsize=(3.5 + 3.4 * len(_panels(rows)), 1.2 + 3.4 * len(sections)), layout="constrained")
+    baselines = labels.baseline_titles(rows)
+    sections = list(rows.groupby(baselines.replace("", next(filter(None, baselines), "")), sort=False))
+    figure = Figure(figsize=(3.5 + 3.4 * len(_panels(rows)), 1.4 + 3.4 * len(sections)), layout="constrained")
     for (baseline, own), part in zip(sections, figure.subfigures(len(sections), squeeze=False)[:, 0], strict=True):
         if len(sections) > 1:
             part.suptitle(labels.rivals_title(str(baseline)), size=11, weight="bold")
         _draw_sweep(part, own, swept, colours)
-    _caption(figure, rows, swept, notes=["Median and range of the rounds", *left_out])
+    _caption(figure, rows, swept, notes=left_out)
     return figure
 
 
@@ -67,14 +70,14 @@ def _draw_bars(axes: Axes, ranked: pd.DataFrame, has_sections: bool, colours: Co
         places,
         ranked["median_ms"],
         height=0.7,
-        xerr=_spread(ranked),
+        xerr=[ranked["median_ms"] - ranked["low"], ranked["high"] - ranked["median_ms"]],
         color=[colours[model] for model in ranked["model"]],
         error_kw={"elinewidth": 0.9, "capsize": 2.5, "capthick": 0.9},
     )
     for place, is_first, bar, (_, row) in zip(places, starts, bars, ranked.iterrows(), strict=True):
         speedup = labels.format_speedup(row["speedup"])
         text = labels.format_number(row["median_ms"]) + (f"  ({speedup})" if speedup else "")
-        end, weight = max(row["median_ms"], row["high_ms"]), "bold" if is_first and row["rivals"] else "normal"
+        end, weight = row["high"], "bold" if noise.is_first(row["rank"]) else "normal"
         axes.annotate(text, (end, place), (5, 0), textcoords="offset points", va="center", size=9, weight=weight)
         if not row["rivals"]:
             bar.set(hatch="///", edgecolor="white", linewidth=0)
@@ -82,8 +85,8 @@ def _draw_bars(axes: Axes, ranked: pd.DataFrame, has_sections: bool, colours: Co
             title = labels.rivals_title(row["rivals"])
             axes.annotate(title, (0, place - 0.9), (5, 0), textcoords="offset points", va="center", size=9, c="0.35")
             axes.axhline(place - 1.35, color="0.75", linewidth=0.8)
-    axes.set_yticks(places, [_name(row) for _, row in ranked.iterrows()])
-    axes.set(xlabel="time (ms)", xlim=(0, 1.36 * max(ranked["median_ms"].max(), ranked["high_ms"].max())))
+    axes.set_yticks(places, [f"{_name(row)}  {row['rank']}".strip() for _, row in ranked.iterrows()])
+    axes.set(xlabel="time (ms)", xlim=(0, 1.36 * ranked["high"].max()))
     axes.tick_params(axis="y", length=0)
     axes.grid(axis="x", color="0.92")
 
@@ -102,13 +105,13 @@ def _places(ranked: pd.DataFrame, has_sections: bool) -> np.ndarray:
     return np.arange(len(ranked)) + has_sections * (~ranked["rivals"].duplicated()).to_numpy().cumsum()
 
 
-def _draw_sweep(part: SubFigure, rows: pd.DataFrame, swept: str, colours: Colours) -> None:
+def _draw_sweep(part: SubFigure, rows: pd.DataFrame, swept: Axis, colours: Colours) -> None:
     """A panel of times for each launch mode, and one of the last mode's memory."""
-    panels = _panels(rows)
+    panels, cases = _panels(rows), rows[list(swept)].drop_duplicates().sort_values(swept[0])
     lines: dict[str, Line2D] = {}
     for (launch, column), axes in zip(panels, part.subplots(1, len(panels), squeeze=False)[0], strict=True):
         _style(axes, launch, column)
-        lines |= _draw_lines(axes, rows[rows["launch"] == launch], swept, sorted(set(rows[swept])), column, colours)
+        lines |= _draw_lines(axes, rows[rows["launch"] == launch], cases, column, colours)
     part.legend(lines.values(), lines.keys(), loc="outside right center", frameon=False)
 
 
@@ -120,19 +123,21 @@ def _panels(rows: pd.DataFrame) -> list[tuple[str, str]]:
 
 
 def _draw_lines(
-    axes: Axes, rows: pd.DataFrame, swept: str, sizes: list[int], column: str, colours: Colours
+    axes: Axes, rows: pd.DataFrame, cases: pd.DataFrame, column: str, colours: Colours
 ) -> dict[str, Line2D]:
-    lines = {}
+    """`cases` holds the swept sizes in order. The first of them places the points."""
+    lines, sizes = {}, cases.iloc[:, 0]
     for own in labels.split(rows, ["model"]):
         first = own.iloc[0]
-        points = own.set_index(swept).reindex(sizes)  # a size without a time leaves a gap
+        points = cases.merge(own, "left")  # a size without a time leaves a gap
         colour, style = colours[first["model"]], "o-" if first["rivals"] else "o--"
         (lines[_name(first)],) = axes.plot(sizes, points[column], style, color=colour, ms=4)
         if column == "median_ms":
-            axes.fill_between(sizes, points["low_ms"], points["high_ms"], color=colour, alpha=0.18, linewidth=0)
-    axes.set(xscale="log", xlabel=_AXIS_TITLES[swept], ylabel="time (ms)" if column == "median_ms" else _MEMORY_TITLE)
-    ticks = sizes[:: 1 + len(sizes) // 10]
-    axes.set_xticks(ticks, map(str, ticks), size=9)
+            axes.fill_between(sizes, points["low"], points["high"], color=colour, alpha=0.18, linewidth=0)
+    axes.set(xscale="log", ylabel="time (ms)" if column == "median_ms" else _MEMORY_TITLE)
+    axes.set_xlabel("\n".join(_AXIS_TITLES[size] for size in cases.columns))
+    ticks = cases[:: 1 + len(cases) // 8]
+    axes.set_xticks(ticks.iloc[:, 0], ["\n".join(map(str, tick)) for tick in ticks.to_numpy()], size=9)
     least, most = rows[column].min(), rows[column].max()
     if 0 < 5 * least < most:
         axes.set_yscale("log")
@@ -150,21 +155,17 @@ def _style(axes: Axes, launch: str, column: str) -> None:
     axes.set_axisbelow(True)
 
 
-def _caption(figure: Figure, rows: pd.DataFrame, swept: str | None, notes: list[str]) -> None:
+def _caption(figure: Figure, rows: pd.DataFrame, swept: Axis, notes: list[str]) -> None:
     first = rows.iloc[0].copy()
     if rows["case_name"].nunique() > 1:
         first["case_name"] = ""
-    case = ", ".join(labels.case_parts(first, without=[swept] if swept else []))
+    case = ", ".join(labels.case_parts(first, without=swept))
     figure.suptitle(f"{labels.group_title(first)}\n{labels.PHASE_TITLES[first['phase']]}: {case}", size=11)
     if unchecked := labels.unchecked(rows):
         notes = [*notes, f"Unchecked: {', '.join(unchecked)}"]
-    figure.supxlabel("\n".join([*notes, *labels.caveats(rows)]), x=0.01, ha="left", size=8, color="0.35", wrap=True)
+    notes = [f"Median and range of the rounds{noise.one_round_note(rows)}", *notes, *labels.caveats(rows)]
+    figure.supxlabel("\n".join([*notes, provenance(rows)]), x=0.01, ha="left", size=8, color="0.35", wrap=True)
 
 
 def _name(row: pd.Series) -> str:
     return labels.model_label(row) + (f" ({row['backend']})" if labels.used_fallback(row) else "")
-
-
-def _spread(rows: pd.DataFrame) -> list[pd.Series]:
-    below, above = rows["median_ms"] - rows["low_ms"], rows["high_ms"] - rows["median_ms"]
-    return [distance.fillna(0).clip(lower=0) for distance in (below, above)]

@@ -1,16 +1,18 @@
 """One colour for each kind of model."""
 
 import itertools
-import re
-from collections.abc import Iterable
 
+import pandas as pd
 from matplotlib import colormaps
 from matplotlib.typing import ColorType
+
+from fastrnn_bench.report.labels import implementation
 
 # These keep their colours from run to run: ours stands out, torch.nn's are grey and TorchScript's are cool.
 _FIXED = {
     "triton": "#d9480f",
     "cudnn": "#343a40",
+    "cudnn_best": "#6b705c",
     "aten": "#949ca4",
     "py": "#e6b422",
     "compile": "#2f9e44",
@@ -23,18 +25,11 @@ _FIXED = {
     "resnet18": "#343a40",
     "resnet50": "#343a40",
 }
-# The part of a built-in model's name that names its workload. The rest names the implementation.
-_WORKLOAD = re.compile(r"^(vl|gru|rnn_tanh|rnn_relu|indrnn|resnet\d+)_|_(layernorm(_output|_gates)?|dropout|zoneout)$")
 
 
-def assign_colours(models: Iterable[str]) -> dict[str, ColorType]:
+def assign_colours(rows: pd.DataFrame) -> dict[str, ColorType]:
+    """By model."""
     spare = colormaps["tab20b"]
     shades = itertools.cycle(spare(4 * hue + shade) for shade in (2, 0, 3, 1) for hue in (4, 2, 1, 3, 0))
-    names = set(models)
-    return {model: _FIXED.get(_implementation(model, names)) or next(shades) for model in sorted(names)}
-
-
-def _implementation(model: str, models: set[str]) -> str:
-    """The models of a registered cell are known by their baseline, and are named as in `peephole_py`."""
-    cell, _, implementation = model.rpartition("_")
-    return implementation if f"{cell}_compile" in models else _WORKLOAD.sub("", model)
+    groups = dict(zip(rows["model"], rows["group"], strict=True))
+    return {model: _FIXED.get(implementation(model, groups[model])) or next(shades) for model in sorted(groups)}

@@ -1,4 +1,4 @@
-"""The report's rankings: the newest row of every series, by shape, with a shape's precisions side by side."""
+"""The report's rankings: by shape and run, with a shape's precisions side by side."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,13 +6,12 @@ from dataclasses import dataclass
 import pandas as pd
 from matplotlib.colors import to_hex
 
-from fastrnn_bench.report import labels, wording
+from fastrnn_bench.report import labels, noise, wording
 from fastrnn_bench.report.figures.colours import assign_colours
 from fastrnn_bench.report.page import TextTable
+from fastrnn_bench.report.provenance import provenance
 from fastrnn_bench.results.load import SERIES
 from fastrnn_bench.results.schema import CASE, PRECISIONS
-
-OLDER_MARK = "‡"
 
 _SHAPE = ["device_name", "group", *(name for name in CASE if name != "precision")]
 
@@ -20,7 +19,9 @@ _SHAPE = ["device_name", "group", *(name for name in CASE if name != "precision"
 @dataclass(frozen=True)
 class Cell:
     text: str = ""  # the time, or why there is none
+    spread: str = ""
     speedup: str = ""
+    rank: str = ""
     percent: float = 0  # the length of its bar
     is_fastest: bool = False
 
@@ -48,6 +49,8 @@ class Shape:
     group: str  # with the device
     name: str
     sizes: str
+    run_id: str
+    provenance: str
     models: int
     fastest: str
     phases: dict[str, list[Ranking]]  # by title, the most work first
@@ -63,17 +66,23 @@ def newest_rows(results: pd.DataFrame) -> pd.DataFrame:
     return ordered.drop_duplicates("series", keep="last").sort_values("series")
 
 
-def shapes(current: pd.DataFrame) -> list[Shape]:
-    """`current` holds `newest_rows`. The shapes of a group stay together."""
-    # One ranking may take rows from several runs. Each row keeps the speed-up that its own run measured.
-    rows = labels.with_ranking(current.assign(run_id=""))
-    colours = {model: to_hex(colour) for model, colour in assign_colours(rows["model"]).items()}
-    rows = rows.assign(
-        colour=rows["model"].map(colours),
-        time_ms=labels.rankable(rows)["median_ms"],
-        is_older=rows["timestamp"] < rows.groupby(_SHAPE)["timestamp"].transform("max"),
+def shapes(runs: pd.DataFrame, current: pd.DataFrame) -> list[Shape]:
+    """`current` holds the `newest_rows` of those whole runs. The shapes of a group stay together.
+
+    A ranking holds one run's rows, so that its times fit its speed-ups. An earlier run keeps the rankings in which it
+    has a row that no later run repeats.
+    """
+    rows = noise.with_noise(runs.reset_index(drop=True))
+    colours = {model: to_hex(colour) for model, colour in assign_colours(rows).items()}
+    rows = rows.assign(colour=rows["model"].map(colours), time_ms=labels.rankable(rows)["median_ms"])
+    ranking = ["run_id", *_SHAPE, "launch", "phase"]
+    rows = current[ranking].drop_duplicates().merge(rows)
+    parts = (
+        part
+        for group in labels.split(rows, _SHAPE[:2])
+        for shape in labels.split(group, _SHAPE)
+        for part in labels.split(shape.sort_values("timestamp", ascending=False, kind="stable"), ["run_id"])
     )
-    parts = (part for group in labels.split(rows, _SHAPE[:2]) for part in labels.split(group, _SHAPE))
     return [_shape(f"case-{number}", part) for number, part in enumerate(parts, 1)]
 
 
@@ -88,6 +97,8 @@ def _shape(anchor: str, rows: pd.DataFrame) -> Shape:
         group=f"{first['group']} on {first['device_name']}",
         name=", ".join(filter(None, rows["case_name"].unique())),
         sizes=", ".join(filter(None, [*labels.shape_parts(first), first["variant"]])),
+        run_id=first["run_id"],
+        provenance=provenance(rows),
         models=rows["model"].nunique(),
         fastest=_fastest(timed),
         phases=phases,
@@ -115,17 +126,19 @@ def _rankings(rows: pd.DataFrame) -> Iterator[Ranking]:
 
 
 def _lines(rows: pd.DataFrame, precisions: list[str]) -> list[Line]:
-    longest, shortest = rows["time_ms"].max(), rows.groupby("precision")["time_ms"].min()
+    longest = rows["time_ms"].max()
 
     def cell(row: pd.Series) -> Cell:
         if pd.isna(row["time_ms"]):
             is_wrong_elsewhere = row["status"] == "ok" and row["median_ms"] > 0
             return Cell("wrong elsewhere" if is_wrong_elsewhere else row["status"].replace("ok", "no time"))
         return Cell(
-            text=labels.format_number(row["time_ms"]) + OLDER_MARK * bool(row["is_older"]),
+            text=labels.format_number(row["time_ms"]),
+            spread=row["spread"],
+            rank=row["rank"],
             speedup=labels.format_speedup(row["speedup"]),
             percent=round(100 * row["time_ms"] / longest, 1),
-            is_fastest=bool(row["rivals"]) and row["time_ms"] == shortest[row["precision"]],
+            is_fastest=noise.is_first(row["rank"]),
         )
 
     lines = []
@@ -156,20 +169,17 @@ def _fastest(timed: pd.DataFrame) -> str:
         return ""
     ranked = ranked[ranked["phase"] == labels.phases_in(ranked)[-1]]
     ranked = ranked[ranked["launch"] == labels.launches_in(ranked)[-1]]
-    winners = ranked.sort_values("time_ms").drop_duplicates(["rivals", "precision"])
+    winners = ranked[ranked["rank"].map(noise.is_first)].sort_values("time_ms")
     texts = []
-    for own in labels.split(winners.sort_values("rivals"), ["model"]):
+    for own in labels.split(winners.sort_values("rivals", kind="stable"), ["model"]):
         speedups = own.loc[own["model"] != own["baseline"], "speedup"]
         ends = dict.fromkeys(labels.format_speedup(end) for end in (speedups.min(), speedups.max()))
-        texts.append(f"{own['model'].iloc[0]} {' to '.join(ends)}".strip())
+        tied = "(tied)" * bool(own["rank"].str.endswith(noise.TIE_MARK).all())
+        texts.append(" ".join(filter(None, [own["model"].iloc[0], " to ".join(ends), tied])))
     return ", ".join(texts)
 
 
 def _notes(rows: pd.DataFrame) -> Iterator[str]:
-    moments = rows["timestamp"].drop_duplicates().sort_values(ascending=False).dt.strftime("%Y-%m-%d %H:%M UTC")
-    yield f"Measured on {moments.iloc[0]}."
-    if len(moments) > 1:
-        yield f"{OLDER_MARK} From an earlier run ({wording.names(moments[1:])}), with that run's speed-up"
     yield from wording.footnotes(rows)
     for _, row in rows[(rows["status"] != "ok") | (rows["message"] != "")].iterrows():
         yield f"{row['model']}: {wording.status(row)}"

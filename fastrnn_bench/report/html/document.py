@@ -7,13 +7,14 @@ from dataclasses import replace
 import jinja2
 import pandas as pd
 
-from fastrnn_bench.report import labels
+from fastrnn_bench.report import labels, noise
 from fastrnn_bench.report.figures.heat_map import background, ink
 from fastrnn_bench.report.html import trends
 from fastrnn_bench.report.html.cases import newest_rows, shapes
+from fastrnn_bench.report.html.setups import by_plugins
 from fastrnn_bench.report.page import TextTable
 from fastrnn_bench.report.plots import encode, sweep_figures
-from fastrnn_bench.report.scoreboard import Scoreboard, boards, line_names
+from fastrnn_bench.report.scoreboard import Scoreboard, boards
 from fastrnn_bench.report.verdict import verdict_page
 from fastrnn_bench.results.folder import MACHINE_COLUMNS
 from fastrnn_bench.results.load import SERIES
@@ -24,10 +25,11 @@ from fastrnn_bench.results.regression.timeline import timeline
 
 
 def html_report(history: History, policy: Policy) -> str:
+    devices, history = history.results["device_name"].unique(), by_plugins(history)
     results = history.results
     current = newest_rows(results)
     runs = _runs_with(current, results)
-    judgement, all_shapes = _last_verdict(history, policy), shapes(current)
+    judgement, all_shapes = _last_verdict(history, policy), shapes(pd.concat(runs), current)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),
         autoescape=True,
@@ -35,16 +37,17 @@ def html_report(history: History, policy: Policy) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals.update(background=background, ink=ink, line_names=line_names, zip=zip)
+    templates.globals.update(background=background, ink=ink, zip=zip)
     return templates.get_template("report.html").render(
         runs=results["run_id"].nunique(),
         dates=list(dict.fromkeys(f"{moment:%Y-%m-%d}" for moment in results["timestamp"].agg(["min", "max"]))),
-        devices=results["device_name"].unique(),
+        devices=devices,
         verdict=list(verdict_page(judgement)) if judgement else [],
         passed=judgement and judgement.passed,
         scoreboards=list(_scoreboards(runs, current)),
         headline=max(all_shapes, key=lambda shape: (bool(shape.fastest), shape.models)),
         shapes=all_shapes,
+        noise_key=noise.key(current),
         sweeps=[
             (figure.get_suptitle(), base64.b64encode(encode(figure, "svg")).decode())
             for figure in sweep_figures(runs, current)

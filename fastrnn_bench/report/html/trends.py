@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fastrnn_bench.report import labels, wording
+from fastrnn_bench.report.provenance import provenance
 from fastrnn_bench.report.quantities import MEMORY, TIME, Quantity
 from fastrnn_bench.results.regression.timeline import with_separate_verdicts
 from fastrnn_bench.results.regression.verdicts import FAILING
@@ -35,19 +36,32 @@ class Trend:
     x_labels: tuple[str, str]
 
 
-def trends(judged: pd.DataFrame) -> dict[str, list[Trend]]:
+@dataclass(frozen=True)
+class Case:
+    title: str
+    provenance: str
+    trends: list[Trend]
+
+
+def trends(judged: pd.DataFrame) -> list[Case]:
     """By case, for each series of a timeline that has a time and more than one run. Those that fail come first.
 
     A series whose peak memory has changed gets a second chart, of that.
     """
-    cases: dict[str, list[Trend]] = {}
+    charts: dict[str, list[Trend]] = {}
+    runs: dict[str, list[pd.DataFrame]] = {}
     for nights in labels.split(with_separate_verdicts(judged.groupby("series").tail(MAX_NIGHTS)), ["series"]):
         described = nights[nights["group"] != ""]  # a night that is known only from its acceptance has no group
         if len(nights) > 1 and len(described) and nights["time_ms"].notna().any():
             about, memory = described.iloc[-1], nights["memory_mb"]
             quantities = [TIME, MEMORY] if memory.max() - memory.min() > MEMORY_SLACK_MB else [TIME]
-            cases.setdefault(wording.case_title(about), []).extend(_trend(nights, about, each) for each in quantities)
-    return {case: sorted(own, key=lambda trend: not trend.failing) for case, own in cases.items()}
+            title = wording.case_title(about)
+            charts.setdefault(title, []).extend(_trend(nights, about, each) for each in quantities)
+            runs.setdefault(title, []).append(described)
+    return [
+        Case(title, provenance(pd.concat(runs[title]).sort_index()), sorted(own, key=lambda trend: not trend.failing))
+        for title, own in charts.items()
+    ]
 
 
 def _trend(nights: pd.DataFrame, about: pd.Series, quantity: Quantity) -> Trend:

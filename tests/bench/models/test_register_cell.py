@@ -44,12 +44,12 @@ def register_variant(group, change):
         return definition
 
 
-def test_one_decorator_gives_a_checked_group_with_the_compiled_cell_as_baseline(in_process, cheap_compile):
+def test_one_decorator_gives_a_checked_group_with_its_fastest_loop_as_baseline(in_process, cheap_compile):
     assert fb.register_cell("leaky")(Leaky) is Leaky
     sizes = {"seq_len": 4, "batch": 3, "input_size": 5, "hidden_size": 6}
     rows = fb.run(group="leaky", device="cpu", phase="train", rounds=1, nloops=2, **sizes).set_index("model")
     assert list(rows.index) == ["leaky_py", "leaky_jit", "leaky_compile", "leaky_triton"]
-    assert set(rows["baseline"]) == {"leaky_compile"} and "GPU" in rows.loc["leaky_triton", "message"]
+    assert set(rows["baseline"]) == {rows["median_ms"].idxmin()} and "GPU" in rows.loc["leaky_triton", "message"]
     timed = rows.loc[["leaky_py", "leaky_compile"]]
     assert timed["speedup"].notna().all() and timed["rel_error"].between(1e-9, 1e-6).all()
 
@@ -164,14 +164,14 @@ def test_a_cell_from_a_script_reaches_the_workers():
 
 
 @pytest.mark.slow
-def test_the_scoreboard_of_cells_holds_the_fused_models_against_the_compiled_ones(bench, in_process, cheap_compile):
+def test_the_scoreboard_of_cells_holds_the_fused_models_against_the_loops(bench, in_process, cheap_compile):
     sizes = *TINY[:-1], 8
     bench("--config", "cells", "--device", "cpu", "--precision", "fp32", *sizes, "--nloops", 1, "--out", "run")
     rows = fb.load_results("run")
     assert set(rows.loc[~rows["model"].str.endswith("_triton"), "status"]) == {"ok"}
     (board,) = boards(rows.assign(speedup=2.0))
     assert set(board.rows["model"]) == {f"{cell}_triton" for cell in PRESET_CELLS}
-    assert board.title.startswith("Speed-up of *_triton over *_compile")
+    assert board.title.startswith("Speed-up of *_triton over ")
 
 
 @pytest.mark.slow

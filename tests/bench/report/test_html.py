@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 from tests.bench.results.helpers import row
-from tests.bench.results.regression.nights import HOSTILE, rivals, timed_row, write_history, write_night
+from tests.bench.results.regression.nights import HOSTILE, describe, rivals, timed_row, write_history, write_night
 
 
 class Page(HTMLParser):
@@ -32,7 +32,7 @@ def test_the_report_needs_nothing_else_and_text_stays_text(bench):
     page = Page("out/report.html")
     assert "script" not in [tag for tag, _ in page.tags]
     assert all(address.startswith(("#", "data:")) for address in page.values("href") + page.values("src"))
-    for expected in (f"{HOSTILE}\n2.00", "100\n3.0e-04", f"bad: wrong: {HOSTILE}", "2.11.0"):
+    for expected in (f"{HOSTILE}\n1\n2.00", "100\n3.0e-04", f"bad: wrong: {HOSTILE}", "2.11.0"):
         assert expected in page.text
     (image,) = page.values("src")
     assert b"hidden size H" in base64.b64decode(image.partition(",")[2])
@@ -74,16 +74,25 @@ def test_the_answer_comes_first_and_a_newer_run_hides_no_model(bench):
     write_night("runs/board", 1, board)
     assert bench("report", "runs").status == 0
     page = Page("report.html")
-    assert " ".join(page.values("id")) == "scoreboards ranking case-1 index case-2 case-3 history machine"
+    assert " ".join(page.values("id")) == "scoreboards ranking case-2 index case-1 case-3 case-4 history machine"
     assert {address[1:] for address in page.values("href") if address[0] == "#"} <= set(page.values("id"))
     assert "3.00×\ngeometric mean of 6 ratios" in page.text
 
-    ranking = " ".join(page.text.split()).partition("against cudnn ")[2]
-    assert ranking.startswith(
-        "tf32 bf16 triton 1.00 3.00× 0.500 3.00× cudnn 3.00 1.00× 1.50 1.00× jit 8.00‡ 0.50× py 9.00‡ Throughput"
-    )
-    assert "triton tf32 6.40M 10.0 80.5 100 3.0e-04" in ranking
-    assert "‡ From an earlier run (2026-01-01 00:00 UTC)" in ranking
+    # Each ranking holds one run, so that its times fit its speed-ups.
+    before, earlier, later, *_ = " ".join(page.text.split()).split("against cudnn ")
+    assert "Run night0, 3 rounds, torch 2.11.0, Triton 3.6.0 forward" in before
+    assert earlier.startswith("tf32 cudnn 1 4.00 ±0.0% 1.00× jit 2 8.00 ±0.0% 0.50× py 3 9.00 ±0.0% Throughput")
+    assert later.startswith("tf32 bf16 triton 1 1.00 ±0.0% 3.00× 1 0.500 ±0.0% 3.00× cudnn 2 3.00")
+    assert "triton tf32 6.40M 10.0 80.5 100 3.0e-04" in later
+
+
+def test_a_run_with_other_plugins_does_not_join_the_history(bench):
+    for night, (ms, plugins) in enumerate([(1.0, []), (0.1, ["other_code.py"]), (1.0, [])]):
+        describe(write_night(f"runs/{night}", night, rivals(ms)), night, options={"plugin": plugins})
+    assert bench("report", "runs").status == 0
+    page = Page("report.html")
+    assert "PASS" in page.text and "against 1 earlier run," in page.text and "Runs night0, night2," in page.text
+    assert "lstm on Test GPU with other_code.py" in page.text
 
 
 def test_a_night_that_lacks_a_model_gets_the_gates_verdict_first(bench):

@@ -1,9 +1,12 @@
 """The table and the plots, from made-up GPU results."""
 
 import io
+import itertools
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
@@ -16,6 +19,7 @@ from fastrnn_bench.report.table import render
 from fastrnn_bench.results.stats import Outcome
 from tests.bench.helpers import timed
 from tests.bench.results.helpers import row, write_run
+from tests.bench.results.regression.nights import timed_row, write_night
 
 ODD_NAME = "$\\x[red]$"
 
@@ -55,12 +59,12 @@ def saved(monkeypatch):
 
 def test_the_table_ranks_only_right_models_that_do_all_the_work_within_80_columns():
     lines = printed(results())
-    first = lines.index("1 triton triton-persistent 2.00 3.00× 1.00 3.00× 3.0e-04 150")
+    first = lines.index("1 triton triton-persistent 2.00 ±25% 3.00 1.00 ±25% 3.00 3.0e-04 150")
     assert lines[first + 1 :] == [
-        "2 cudnn cudnn 6.00 1.00× 3.00 1.00× 3.0e-04 150",
-        f"3 {ODD_NAME} cudnn 12.0 0.50× 6.00 0.50× 3.0e-04 150",
-        "jit_simple* cudnn 1.00 0.500 3.0e-04 150",
-        "cheat cudnn wrong 0.100 3.0e-04 150",
+        "2 cudnn cudnn 6.00 ~5% 1.00 3.00 ~5% 1.00 3.0e-04 150",
+        f"3 {ODD_NAME} cudnn 12.0 ~5% 0.50 6.00 ~5% 0.50 3.0e-04 150",
+        "jit_simple* cudnn 1.00 ~5% 0.500 ~5% 3.0e-04 150",
+        "cheat cudnn wrong 0.100 ~5% 3.0e-04 150",
         "* jit_simple does less work: it keeps no sequence",
         "cheat (wrong in 1 of 2 rows): [/b] off",
     ]
@@ -70,13 +74,19 @@ def test_bars_are_ranked_and_carry_spread_speedup_and_setting(saved):
     save_plots(results(), Path())
     figure = saved["lstm-train.png"]
     graph = figure.axes[1]
-    assert [label.get_text() for label in graph.get_yticklabels()] == ["triton", "cudnn", ODD_NAME, "jit_simple*"]
+    assert [label.get_text() for label in graph.get_yticklabels()] == [
+        "triton  1",
+        "cudnn  2",
+        f"{ODD_NAME}  3",
+        "jit_simple*",
+    ]
     assert [bar.get_width() for bar in graph.patches] == [1, 3, 6, 0.5]
     assert list(graph.collections[0].get_segments()[0][:, 0]) == [0.75, 1.25]
     assert [bar.get_width() for bar in figure.axes[2].patches] == [150.5] * 4
     assert graph.texts[0].get_text() == "1.00  (3.00×)"
     assert "Test GPU" in figure.get_suptitle() and "T 100, B 64, I 512, H 512, L 1, tf32" in figure.get_suptitle()
     assert "cheat (wrong)" in figure.get_supxlabel()
+    assert "Run run, 1 to 2 rounds, torch 2.11.0, Triton 3.6.0" in figure.get_supxlabel()
 
 
 def test_a_sweep_gets_lines_in_the_colours_of_its_bars(saved):
@@ -106,8 +116,8 @@ def test_an_unchecked_model_is_timed_and_not_ranked(saved, is_older_run):
     assert list(frame["speedup"].isna()) == [False, True]
     if is_older_run:
         frame["speedup"] = [1, 2]
-    assert printed(frame)[-2:] == ["1 cudnn cudnn 2.00 1.00× 3.0e-04 150", "other torch 1.00 unchecked 150"]
-    assert printed(frame[1:])[-1] == "other torch 1.00 unchecked 150"
+    assert printed(frame)[-2:] == ["1 cudnn cudnn 2.00 ~5% 1.00 3.0e-04 150", "other torch 1.00 ~5% unchecked 150"]
+    assert printed(frame[1:])[-1] == "other torch 1.00 ~5% unchecked 150"
     save_plots(frame, Path())
     figure = saved["lstm-train.png"]
     assert [text.get_text() for text in figure.axes[0].texts] == [
@@ -121,7 +131,7 @@ def test_an_unchecked_model_is_timed_and_not_ranked(saved, is_older_run):
 
 def test_models_are_ranked_if_their_baseline_is_unchecked_too():
     nets = [(row(name, group="cnn", baseline="resnet18"), unchecked(ms)) for name, ms in [("resnet18", 2), ("jit", 1)]]
-    assert printed(fb.load_results(write_run("run", nets)))[-2] == "1 jit torch 1.00 2.00× unchecked 150"
+    assert printed(fb.load_results(write_run("run", nets)))[-2] == "1 jit torch 1.00 ~5% 2.00 unchecked 150"
 
 
 def test_plots_keep_two_baselines_apart_and_a_sweep_shows_memory(saved):
@@ -144,6 +154,43 @@ def test_plots_keep_two_baselines_apart_and_a_sweep_shows_memory(saved):
 
 
 def test_an_implementation_has_one_colour_in_every_group():
-    colours = assign_colours(["triton", "gru_triton_layernorm", "jit", "resnet18_jit", "vl_jit", "my_jit"])
+    models = ["triton", "gru_triton_layernorm", "jit", "resnet18_jit", "vl_jit", "my_jit"]
+    colours = assign_colours(pd.DataFrame({"model": [*models, "gru_d_triton"], "group": ["lstm"] * 6 + ["gru_d"]}))
+    assert colours["gru_d_triton"] == colours["triton"]
     assert colours["gru_triton_layernorm"] == colours["triton"] != colours["jit"] == colours["vl_jit"]
     assert colours["resnet18_jit"] == colours["jit"] != colours["my_jit"]
+
+
+@pytest.mark.parametrize(
+    ("rounds", "ranks"),
+    [
+        ([(1.0, 1.01), (1.02, 1.03), (2.0, 2.0)], ["1", "2", "3"]),
+        ([(1.0, 1.2), (1.1, 1.3), (2.0, 2.0)], ["1=", "1=", "3"]),
+        ([(1.0, 1.2), (1.1, 1.5), (1.4, 1.6)], ["1=", "1=", "1="]),
+        ([(1.0, 1.0), (2.0, 2.0), (0.9, 9.0)], ["1=", "1=", "1="]),
+        ([(1.0,), (2.0,), (2.1,)], ["1", "2=", "2="]),
+    ],
+)
+def test_rows_that_cannot_be_told_apart_share_a_rank(rounds, ranks):
+    outcomes = [(row(model), timed(ms)) for model, times in zip("abc", rounds, strict=True) for ms in times]
+    frame = fb.load_results(write_run("run", outcomes))
+    assert [line.split()[0] for line in printed(frame)[-3:]] == ranks
+    assert [label.get_text().split()[1] for label in fb.plot(frame).axes[0].get_yticklabels()] == ranks
+
+
+@pytest.mark.parametrize("source", ["named cases", "a run for each"])
+@pytest.mark.parametrize(("other", "sizes"), [("input_size", (64, 128, 256)), ("batch", (64, 8, 1))])
+def test_sizes_that_move_together_get_lines(source, other, sizes):
+    cases = [
+        [
+            timed_row(model, H / ratio, speedup=ratio, hidden_size=H, case_name=str(H), rel_error=0.1, **{other: size})
+            for model, ratio in [("cudnn", 1), ("triton", 2)]
+        ]
+        for H, size in zip((100, 200, 400), sizes, strict=True)
+    ]
+    for night, rows in enumerate([list(itertools.chain(*cases))] if source == "named cases" else cases):
+        write_night(f"runs/{night}", night, rows)
+    with warnings.catch_warnings(action="error"):  # nothing is left out
+        axes = fb.plot(fb.load_results("runs")).axes[0]
+    assert [sorted(line.get_ydata()) for line in axes.lines] == [[100, 200, 400], [50, 100, 200]]
+    assert f"{sizes[0]}\n100" in [label.get_text() for label in axes.get_xticklabels()]

@@ -9,7 +9,8 @@ import pytest
 import fastrnn_bench as fb
 from fastrnn_bench.report.page import show
 from fastrnn_bench.report.plots import save_plots
-from fastrnn_bench.report.scoreboard import boards, scoreboard_page
+from fastrnn_bench.report.scoreboard import boards
+from fastrnn_bench.report.scoreboard_page import scoreboard_page
 from fastrnn_bench.results.stats import Outcome
 from tests.bench.helpers import TINY, timed
 from tests.bench.results.helpers import row, write_run
@@ -49,7 +50,7 @@ def printed(frame, capsys):
 def test_the_mean_counts_fallbacks_and_says_what_is_missing(capsys):
     lines = printed(results(), capsys)
     first = lines.index("narrow 8.00× 2.00×")
-    assert lines[first + 1 : first + 3] == ["middle baseline wrong 16.0×", "wide 1.00×† 0.12×"]
+    assert lines[first + 1 : first + 3] == ["middle baseline wrong 16.0×", "wide ≈1.00×† 0.12×"]
     assert lines[first + 3].startswith("† Fell back to cudnn")
     assert lines[-1] == "train eager 5 of 6 2.00× 0.12× wide bf16 2.00× 3.00×"  # 8 * 2 * 16 * 1 / 8 is 2 ** 5
 
@@ -91,19 +92,63 @@ def test_a_later_run_of_one_case_leaves_the_board_whole_and_a_report_has_every_b
 def test_lines_of_one_case_are_told_apart(capsys):
     more = [pair for precision in ("fp16", "bf16") for pair in baseline_pair("wide", 4096, precision, fused(2.0))]
     lines = printed(results(*more), capsys)
-    assert "wide H 2048 1.00×† 0.12×" in lines and "wide H 4096 4.00× 4.00×" in lines
+    assert "wide H 2048 ≈1.00×† 0.12×" in lines and "wide H 4096 4.00× 4.00×" in lines
     assert "wide H 2048 bf16" in lines[-1]
 
 
-@pytest.mark.parametrize("change", ["unnamed", "two cases", "a third model"])
+@pytest.mark.parametrize("change", ["unnamed", "two cases", "two models and none of ours"])
 def test_other_runs_have_no_scoreboard(change):
     third = [(row("jit", case_name="wide", hidden_size=2048, precision=p), timed(9.0)) for p in ("fp16", "bf16")]
-    frame = results(*third * (change == "a third model"))
+    frame = results(*third)
+    assert list(boards(frame))
     if change == "unnamed":
         frame["case_name"] = ""
     elif change == "two cases":
         frame = frame[frame["case_name"] != "wide"]
+    else:
+        frame["model"] = frame["model"].replace("triton", "aten")
     assert not list(boards(frame))
+
+
+def with_rivals():
+    """Ours takes 1 ms and torch.nn 8."""
+    outcomes = []
+    for name, H, best, rival in [("a", 8, 4.0, 2.0), ("b", 16, 1.0, 0.25), ("c", 32, 2.0, 3.0), ("d", 64, None, 3.0)]:
+        case = {"case_name": name, "hidden_size": H}
+        outcomes += baseline_pair(name, H, "tf32", fused(1.0))
+        outcomes += [(row("flashrnn_triton", **case), timed(rival)), (row("cheat", **case), WRONG)]
+        outcomes += [(row("cudnn_best", **case), timed(best) if best else Outcome(status="skipped"))]
+    return fb.load_results(write_run("run", outcomes))
+
+
+def test_cudnns_best_stands_beside_torch_nn_and_a_rival_that_wins_is_shown(bench):
+    frame = with_rivals()
+    lines = [" ".join(line.split()) for line in bench("show", "run").stdout.splitlines()]
+    first = lines.index("a 8.00× 4.00×")
+    assert lines[first + 1 : first + 4] == ["b 8.00× ≈1.00×", "c 8.00× 2.00×", "d 8.00× rival skipped"]
+    assert [line for line in lines if "eager flashrnn" in line] == [
+        "b tf32 eager flashrnn_triton 0.250 ~5% 1.00 ~5% 0.25×"
+    ]
+    assert lines[-2].startswith("train eager torch.nn 4 8.00×")
+    assert lines[-1].startswith("train eager cuDNN's best 3 of 4 2.00× 1.00× b tf32")
+    with pytest.warns(UserWarning, match="4 more rows"):
+        assert fb.plot(frame).axes[1].get_xlabel().startswith("geometric mean 2.00×, worst 1.00×")
+    assert bench("report", "run").status == 0 and "flashrnn_triton</td>" in Path("report.html").read_text()
+
+
+def test_a_step_is_held_against_its_fastest_loop_and_shows_its_backend(capsys):
+    steps = {"a": (2.0, 4.0, fused(0.5)), "b": (9.0, 4.0, fused(1.0)), "c": (3.0, 1.0, timed(2.0, backend="torch"))}
+    outcomes = [
+        (row(f"{name}_{way}", group=name, case_name=name, baseline=f"{name}_compile"), outcome)
+        for name, (py, compiled, ours) in steps.items()
+        for way, outcome in [("py", timed(py)), ("compile", timed(compiled)), ("scan", WRONG), ("triton", ours)]
+    ]
+    frame = fb.load_results(write_run("run", outcomes))
+    assert list(frame["baseline"].unique()) == ["a_py", "b_compile", "c_compile"]
+    lines = printed(frame, capsys)
+    assert "over the fastest of torch's loops" in lines[1]
+    assert {"a triton-hopper 4.00×", "b triton-hopper 4.00×", "c torch 0.50×†"} <= set(lines)
+    assert lines[-1].startswith("train eager 3 2.00× 0.50× c tf32")
 
 
 def test_the_heat_map_replaces_the_bars_and_marks_fallbacks():

@@ -9,7 +9,7 @@ import pytest
 import fastrnn_bench as fb
 from tests.bench.helpers import UNINSTALLED, timed
 from tests.bench.results.helpers import row, write_run
-from tests.bench.results.regression.nights import HOSTILE, rivals, timed_row, write_history, write_night
+from tests.bench.results.regression.nights import HOSTILE, describe, rivals, timed_row, write_history, write_night
 
 
 @pytest.mark.parametrize(
@@ -47,6 +47,21 @@ def test_devices_are_compared_only_on_request_and_changes_come_first(bench):
     assert "holds 3 runs" in bench("compare", ".", "new").stderr
 
 
+def test_a_comparison_names_whatever_differs_between_the_runs(bench):
+    describe(write_night("old", 0, rivals(backend="triton-hopper")), 0, machine={"driver_version": "580", "cpu": "x"})
+    new = write_night("new", 1, rivals(backend="cudnn"), triton_version="3.9.0", rounds=1)
+    describe(new, 1, machine={"driver_version": "590", "cpu": "x"}, options={"plugin": ["a/b.py"]} | {"case": [{}]})
+    lines = [" ".join(line.split()) for line in bench("compare", "old", "new").stdout.splitlines()]
+    first = lines.index("What differs between the runs") + 3
+    assert lines[first : lines.index("", first)] == [
+        "driver version 580 590",
+        "triton version 3.6.0 3.9.0",
+        "rounds 3 1",
+        "plugins none b.py",
+        "backend of triton, in 1 of the rows triton-hopper cudnn",
+    ]
+
+
 def test_a_faster_row_that_takes_more_memory_says_both_and_comes_first(bench, monkeypatch):
     monkeypatch.setenv("COLUMNS", "100")
     write_night("old", 0, [timed_row(name, 1.0) for name in "abcd"])
@@ -75,7 +90,7 @@ def test_exports_hold_every_time_under_its_own_name_in_the_readers_units(bench):
     assert metrics[name] == {"latency": {"value": 1.5e6, "lower_value": 1.25e6, "upper_value": 2e6}}
     version_1 = json.loads(bench("export", "run", "--format", "bencher-v1").stdout)
     assert version_1 == {key: [{"parameters": {}, "measures": measures}] for key, measures in metrics.items()}
-    assert r"| a\|b |  | train | eager |  |  |  | failed |" in bench("export", "run", "--format", "markdown").stdout
+    assert r"| a\|b |  | train | eager |  |  |  |  | failed |" in bench("export", "run", "--format", "markdown").stdout
 
     assert "Did you mean 'bencher'?" in bench("export", "run", "--format", "benchr").stderr
     assert bench("export", write_night("none", 0, rows[2:]), "--format", "bencher").status == 1
@@ -126,7 +141,8 @@ import sys
 import fastrnn_bench as fb
 from fastrnn_bench.cli.main import bench
 fb.load_samples("run"), fb.compare("history/0", "run"), fb.plot(fb.load_results("run"))
-for command in "gate run --history history --confirm", "report history", "export run --format bencher":
+commands = "gate run --history history --confirm", "report history", "export run --format bencher"
+for command in *commands, "show run --baseline triton":
     assert not bench.main(command.split(), standalone_mode=False)
 sys.exit("torch" in sys.modules)
 """
