@@ -102,6 +102,11 @@ def set_tf32(enabled: bool) -> None:
         operation.fp32_precision = "tf32" if enabled else "ieee"
 
 
+def allows_tf32() -> bool:
+    backends: Any = torch.backends
+    return backends.cuda.matmul.fp32_precision == "tf32"
+
+
 def host_events(call: Callable[[], Any]) -> set[tuple[str, int]]:
     """The name and scope of every operator and function that `call` runs on the host.
 
@@ -129,6 +134,8 @@ def host_events(call: Callable[[], Any]) -> set[tuple[str, int]]:
 
 def torch_scan() -> Any:
     """torch's prototype of a scan, or None if it is gone."""
+    if logger := _find("torch._higher_order_ops.partitioner", "logger"):
+        logger.setLevel("WARNING")  # torch 2.11 leaves it printing every graph
     return _find("torch._higher_order_ops.scan", "scan")
 
 

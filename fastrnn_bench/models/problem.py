@@ -114,6 +114,13 @@ def copy_of(problem: AnyProblem, dtype: torch.dtype, device: torch.device) -> An
     return replace(problem, dtype=dtype, device=device, weights=weights, inputs=inputs, grad_output=grad_output)
 
 
+def first_steps(problem: Problem, steps: int) -> Problem:
+    """The start of a built-in cell's problem."""
+    x, state = problem.inputs
+    x = x[:steps].detach().requires_grad_(x.requires_grad)
+    return replace(problem, seq_len=len(x), inputs=(x, state), grad_output=problem.grad_output[:steps])
+
+
 def sequence_model(problem: Problem, forward: Callable[..., Any], params: Iterable[Tensor]) -> ModelDef:
     """The definition of a model that is called as torch.nn's are, and returns its output sequence first."""
     return ModelDef(

@@ -2,9 +2,9 @@
 
 import importlib
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -40,6 +40,9 @@ class Model:
     uncapturable: str = ""  # the reason why it cannot be captured in a CUDA graph, if that is known
     seeded_zoneout: bool = False  # it supports any `Problem.zoneout`, and draws its masks as the reference does
     layout: str = ""  # another project's layout that its module's weights can be mapped to
+    backend: str = ""  # what runs, for a model whose backend cannot be observed
+    # Creators by their backends. Each row is that of the fastest one that passes the check. `create` is the first.
+    alternatives: Mapping[str, Creator] = field(default_factory=dict, compare=False)
     add_group: Callable[[], None] | None = None  # for a user's cell, step or model: registers its group in a worker
 
 

@@ -42,6 +42,18 @@ def triton_interpreter(device: torch.device) -> str | None:
     return None if importlib.util.find_spec("triton") else "needs triton, which is not installed"
 
 
+def cudnn(device: torch.device) -> str | None:
+    if device.type != "cuda" or torch.version.hip:
+        return "needs an NVIDIA GPU"
+    return None if (torch.backends.cudnn.version() or 0) // 10_000 == 9 else "needs a torch with cuDNN 9"
+
+
+def flashrnn(device: torch.device) -> str | None:
+    if importlib.util.find_spec("flashrnn") is None:
+        return "needs flashrnn: install this package with its extra, [rivals]"
+    return triton(device)
+
+
 def torchvision(device: torch.device) -> str | None:
     if importlib.util.find_spec("torchvision") is None:
         return "needs torchvision: pip install torchvision, or install this package with its extra, [vision]"

@@ -14,8 +14,10 @@ from fastrnn_bench.measure.planning.plan import Plan, shuffled
 from fastrnn_bench.measure.planning.task import BuildKey, Task
 from fastrnn_bench.models.case import Case
 from fastrnn_bench.results.folder import RunFolder
+from fastrnn_bench.text import writing
 
 MAX_PRELOADING_WORKERS = 4
+TRACEBACKS = "tracebacks.txt"  # in the run folder, with an entry for each row that raised
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,15 @@ def execute(plan: Plan, folder: RunFolder, observer: Observer) -> None:
                     if reply.uncapturable:
                         uncapturable[task.model, task.case] = reply
                     if reply.traceback:
+                        _keep_traceback(folder, task, reply.traceback)
                         observer.model_raised(task, reply.traceback)
     folder.finish()
+
+
+def _keep_traceback(folder: RunFolder, task: Task, traceback: str) -> None:
+    path, row = folder.path / TRACEBACKS, " ".join(f"{name}={value}" for name, value in task.columns.items())
+    with writing(path), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(f"{row}\n{traceback}\n")
 
 
 def _preloading_limit(plan: Plan) -> int:

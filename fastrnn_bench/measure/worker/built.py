@@ -34,6 +34,7 @@ class BuiltModel:
         definition = registry.build(model, problem)
         self.harness = ModelHarness(definition, problem, PRECISIONS[case.precision], autograd)
         self.setup_s = time.perf_counter() - start
+        self._known_backend = model.backend
         self._steady: dict[bool, SteadyState] = {}  # keyed by whether it includes a backward pass
 
     def finish_compiling(self, backward: bool) -> SteadyState:
@@ -48,7 +49,7 @@ class BuiltModel:
     @cached_property
     def backend(self) -> str:
         """Read this only after `finish_compiling`."""
-        return observe_backend(self.harness)
+        return self._known_backend or observe_backend(self.harness)
 
     def _iterate_and_measure_memory(self, backward: bool) -> float | None:
         harness = self.harness

@@ -11,6 +11,7 @@ from fastrnn_bench.measure.checks.reference import Reference, to_outcome
 from fastrnn_bench.measure.checks.verify import verify
 from fastrnn_bench.measure.nvml import interference_notes
 from fastrnn_bench.measure.planning.task import BuildKey, Task
+from fastrnn_bench.measure.worker import alternatives
 from fastrnn_bench.measure.worker.budget import SAMPLING, WARMUP, repeat
 from fastrnn_bench.measure.worker.built import BuiltModel, SteadyState
 from fastrnn_bench.measure.worker.fuser import missing_switch_notes, set_jit_options
@@ -45,6 +46,8 @@ class JobRunner:
         self._device = device
         self._current: _Build | None = None
         self._preloaded: dict[BuildKey, _Build] = {}
+        self._finalists: dict[BuildKey, list[BuiltModel]] = {}  # of the current model, if it has alternatives
+        self._refusals: dict[tuple[BuildKey, bool], str] = {}  # a compiler may take many seconds to refuse a case
         self._has_room_to_preload = True
         self._references: dict[tuple[Workload, Case], Reference] = {}
         if device.type == "cuda":
@@ -53,7 +56,22 @@ class JobRunner:
 
     def measure(self, task: Task) -> Outcome:
         """Times one round of one row, and checks its last iteration."""
-        build, steady = self._compiled(task)
+        if registry.models()[task.model].alternatives:
+            return self._measure_fastest(task)
+        return self._measure(self._build(task), task)
+
+    def _measure_fastest(self, task: Task) -> Outcome:
+        """The row of the fastest alternative that passes the check."""
+        outcomes = []
+        for build in self._fastest_first(task):
+            outcomes.append(self._measure(build, task))
+            if outcomes[-1].status == "ok":
+                notes = [f"{wrong.backend} is faster, but fails the check" for wrong in outcomes[:-1]]
+                return replace(outcomes[-1], message="; ".join(filter(None, [outcomes[-1].message, *notes])))
+        return outcomes[0]
+
+    def _measure(self, build: _Build, task: Task) -> Outcome:
+        steady = self._finish_compiling(build, task)
         model, backend = build.timed, build.timed.backend
         with no_garbage_collection():
             iteration = LAUNCHERS[task.launch](model.harness, task)
@@ -75,10 +93,14 @@ class JobRunner:
 
     def precompile(self, task: Task) -> Outcome:
         """Compiles whatever the task needs, in order to fill the compilers' disk caches."""
+        model = self._apply_settings(task)
+        if model.alternatives:
+            alternatives.prepare(model, self._reference(model.workload, task.case), task)
+            return Outcome(status="ok")
         build = self._build(task)
-        backward = task.backward and build.timed.harness.has_backward
-        for model in build.timed, build.checked:
-            model.finish_compiling(backward)
+        if task.backward and not build.timed.harness.has_backward:
+            task = replace(task, phase="forward")
+        self._finish_compiling(build, task)
         return Outcome(status="ok", setup_s=build.timed.setup_s)
 
     def preload(self, task: Task) -> Outcome:
@@ -86,7 +108,8 @@ class JobRunner:
         if self._has_room_to_preload:
             try:
                 self.precompile(task)
-                self._keep_if_possible(self._build(task))
+                if not registry.models()[task.model].alternatives:
+                    self._keep_if_possible(self._build(task))
             finally:
                 if not self._has_room_to_preload:
                     self._references = {}
@@ -99,12 +122,14 @@ class JobRunner:
         return verify(self._apply_settings(task), task.case, self._device)
 
     def profile(self, task: Task) -> Outcome:
-        model = self._compiled(task)[0].timed
+        build = self._fastest_first(task)[0] if registry.models()[task.model].alternatives else self._build(task)
+        self._finish_compiling(build, task)
+        model = build.timed
         with no_garbage_collection():
             return Outcome(status="ok", backend=model.backend, trace=trace(model.harness, task))
 
     def drop_model(self) -> None:
-        self._current = None
+        self._current, self._finalists = None, {}
         gc.collect()
         gc.freeze()  # so that the next collection does not scan all of torch's objects again
 
@@ -123,16 +148,30 @@ class JobRunner:
         set_jit_options(task.case.jit)
         return registry.models()[task.model]
 
-    def _compiled(self, task: Task) -> tuple[_Build, SteadyState]:
-        build = self._build(task)
+    def _finish_compiling(self, build: _Build, task: Task) -> SteadyState:
         if task.backward and not build.timed.harness.has_backward:
             raise Unsupported(NO_BACKWARD)
-        build.checked.finish_compiling(task.backward)
-        return build, build.timed.finish_compiling(task.backward)
+        if refusal := self._refusals.get((build.key, task.backward)):
+            raise Unsupported(refusal)
+        try:
+            build.checked.finish_compiling(task.backward)
+            return build.timed.finish_compiling(task.backward)
+        except Unsupported as error:
+            self._refusals[build.key, task.backward] = str(error)
+            raise
+
+    def _fastest_first(self, task: Task) -> list[_Build]:
+        model = self._apply_settings(task)
+        reference = self._reference(model.workload, task.case)
+        if task.build_key not in self._finalists:
+            self.drop_model()
+            self._finalists = {task.build_key: alternatives.finalists(model, reference, task)}
+        ranked = alternatives.fastest_first(self._finalists[task.build_key], task)
+        return [_Build(task.build_key, reference, built, built) for built in ranked]
 
     def _build(self, task: Task) -> _Build:
         model = self._apply_settings(task)
-        if self._current and self._current.key != task.build_key:
+        if self._finalists or (self._current and self._current.key != task.build_key):
             self.drop_model()
         self._current = self._current or self._preloaded.pop(task.build_key, None)
         if not self._current:

@@ -13,6 +13,8 @@ from fastrnn_bench.models.definition import ModelDef
 from fastrnn_bench.models.loops.stack import Layer
 from fastrnn_bench.models.problem import Problem
 from fastrnn_bench.models.registry import Creator, Model, Requirement
+from fastrnn_bench.models.rivals.cudnn import cudnn_model
+from fastrnn_bench.models.rivals.cudnn_api import ALGORITHMS
 from fastrnn_bench.models.workloads.workload import Workload
 
 
@@ -42,6 +44,12 @@ class Group:
 
     def torch_module(self, name: str, workload: Workload, summary: str, module_class: Callable[..., nn.Module]) -> None:
         self.add(name, workload, summary, partial(module_model, module_class=module_class), requirements.nothing)
+
+    def best_of_cudnn(self, name: str, workload: Workload) -> None:
+        creators = {f"cudnn-{one}": partial(cudnn_model, cell=workload.name, algorithm=one) for one in ALGORITHMS}
+        backend, create = next(iter(creators.items()))
+        summary = "The fastest of cuDNN's four algorithms that passes the check."
+        self.add(name, workload, summary, create, requirements.cudnn, backend=backend, alternatives=creators)
 
     def fused(
         self, name: str, workload: Workload, summary: str, class_name: str, layout: str = "", **options: Any

@@ -16,10 +16,12 @@ from fastrnn_bench.models.definition import NO_PROJECTION, ModelDef, Unsupported
 from fastrnn_bench.models.families.group import Group
 from fastrnn_bench.models.loops import lstm as loops
 from fastrnn_bench.models.problem import Problem, sequence_model, weights_by_layer
+from fastrnn_bench.models.rivals.flashrnn import flashrnn_model
 from fastrnn_bench.models.workloads.cells import LSTM, LSTM_DROPOUT, LSTM_FINAL_STATE, LSTM_ZONEOUT
 
 group = Group("lstm")
 group.torch_module("cudnn", LSTM, "nn.LSTM: cuDNN on a GPU, oneDNN on most CPUs.", nn.LSTM)
+group.best_of_cudnn("cudnn_best", LSTM)
 
 
 @group.contender("aten", LSTM)
@@ -68,6 +70,9 @@ def compiled_cell(problem: Problem) -> ModelDef:
 
 
 group.fused("triton", LSTM, "fastrnn_kernels.LSTM: fused Triton kernels.", "LSTM", layout="haste")
+
+rivals = Group("lstm", on_request=True)
+rivals.contender("flashrnn", LSTM, requirements.flashrnn, backend="flashrnn-triton")(flashrnn_model)
 
 # The LSTMs with dropout and zoneout run only on request, to keep the group quick.
 regularised = Group("lstm", on_request=True)

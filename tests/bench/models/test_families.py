@@ -9,7 +9,7 @@ from fastrnn_bench.models.definition import Unsupported
 from tests.bench.helpers import CPU, ROOT, measure, task
 
 MODELS = dict(registry.models())
-RECURRENT = [name for name, model in MODELS.items() if model.group != "cnn"]
+RECURRENT = [name for name, model in MODELS.items() if model.group != "cnn" and not model.backend]  # test_rivals.py
 UNIDIRECTIONAL = ["jit_simple", "jit_multilayer"]
 PROJECTING = [
     *("cudnn", "aten", "cudnn_dropout", "vl_cudnn", "cudnn_layernorm"),

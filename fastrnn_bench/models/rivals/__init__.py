@@ -1,0 +1,1 @@
+"""Creators that call other projects' kernels."""
