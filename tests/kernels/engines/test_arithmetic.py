@@ -87,6 +87,19 @@ def test_nothing_in_the_machine_code_is_approximate_or_flushed(uninterpreted, mo
     assert instructions == {"div.rn.f32", "sqrt.rn.f32", "cvt.rmi.f32.f32"}
 
 
+def test_a_long_chain_of_counts_fuses(device):
+    """Each level reads the one before twice, so a walk that forgets where it has been would never end."""
+
+    def cell(x, h):
+        level = (x > 0).long()
+        for n in range(50):
+            level = torch.where(x > n / 25, level + 1, level)
+        return 0.5 * h + level
+
+    arguments = cell, torch.randn(2, 2, 4, device=device), torch.zeros(2, 4, device=device)
+    torch.testing.assert_close(fk.scan(*arguments, engine="triton"), fk.scan(*arguments, engine="torch"))
+
+
 def assert_has_the_loop_s_gradients(cell, xs, state, leaves, loss, has_nan=False):
     ours, loop = (
         torch.autograd.grad(loss(*fk.scan(cell, xs, state, engine=engine)), leaves) for engine in ("triton", "torch")
