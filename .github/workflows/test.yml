@@ -26,3 +26,10 @@ jobs:
       - run: scripts/ci.sh ${{ matrix.stack }}
         env:
           UV_NO_CACHE: "1" # a second copy of torch's CUDA libraries would fill the runner's disk
+
+  workflows:
+    runs-on: ubuntu-latest # it has conda
+    timeout-minutes: 10
+    steps:
+      - uses: actions/checkout@v7
+      - run: scripts/ci.sh workflows
