@@ -17,7 +17,7 @@ from fastrnn_bench.measure.planning.config import combined_options, load_config
 from fastrnn_bench.measure.planning.options import Options
 from fastrnn_bench.text import printable, write_output
 
-_POLICY = ("threshold", "rules")  # the report judges each night as the gate does
+_POLICY = ("threshold", "memory_threshold", "rules")  # the report judges each night as the gate does
 _RUN_FLAGS = [flag for flag in run_command.params if flag.name not in ("out", "resume")]
 _GATE_FLAGS = [flag for flag in gate_command.params if flag.name in (*_POLICY, "reason", "only")]
 _FOLDER = click.Path(path_type=Path, file_okay=False)
@@ -61,7 +61,8 @@ def nightly_command(
     policy = {name: values.pop(name) for name in _POLICY}
     invoke = click.get_current_context().invoke
 
-    report.unlink(missing_ok=True)
+    for stale in report, out / "summary.md":
+        stale.unlink(missing_ok=True)
     with interruptible(), _error_summary(summary):
         if runs.resolve().is_relative_to(history.resolve()):
             raise InputError(f"the history {history} must not hold {runs}, where unfinished runs stay too")

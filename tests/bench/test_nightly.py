@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from types import SimpleNamespace
@@ -27,8 +28,8 @@ def night(bench, no_gpu, monkeypatch):
     clock = (datetime(2030, 1, day, tzinfo=UTC) for day in range(1, 32))  # real nights could start within one second
     monkeypatch.setattr(session, "datetime", SimpleNamespace(now=lambda zone: next(clock)))
 
-    def run(*options, ms=1.0):
-        monkeypatch.setattr(Worker, "run", lambda *_: Reply(timed(ms, ms)))
+    def run(*options, ms=1.0, mb=100.0):
+        monkeypatch.setattr(Worker, "run", lambda *_: Reply(replace(timed(ms, ms), peak_mem_mb=mb)))
         return bench("nightly", *TINY, "--models", "cudnn", "--phase", "inference", "--rounds", "1", *options)
 
     return run
@@ -53,6 +54,13 @@ def test_a_slower_night_is_confirmed_kept_and_reported_until_it_is_accepted(nigh
     assert night("--accept", "on purpose", "--only", "cudnn", ms=2.0).status == 0
     assert night(ms=2.0).status == 0
     assert nights() == [1, 2, 2, 2]
+
+
+def test_memory_has_its_own_threshold(night):
+    night()
+    assert night("--memory-threshold", "50%", mb=120.0).status == 0
+    assert night("--threshold", "50%", "--memory-threshold", "5%", mb=140.0).status == 1
+    assert "| more memory | cudnn |" in summary()
 
 
 @pytest.mark.parametrize(
