@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,6 +38,12 @@ def task(model, phase="train", launch="eager", **changes):
 def measure(*args, **changes):
     """Measures a tiny task in this process, on the CPU."""
     return JobRunner(CPU).measure(task(*args, **changes))
+
+
+def build_wheel(folder):
+    pytest.importorskip("hatchling")
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True)
+    return next(folder.glob("*.whl"))
 
 
 def names_in(folder):

@@ -3,15 +3,11 @@ import sys
 import zipfile
 from pathlib import Path
 
-import pytest
-
-from tests.bench.helpers import ROOT, UNINSTALLED
+from tests.bench.helpers import UNINSTALLED, build_wheel
 
 
 def test_a_wheel_holds_both_packages_and_finds_its_presets():
-    pytest.importorskip("hatchling")
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path.cwd()], cwd=ROOT, check=True)
-    with zipfile.ZipFile(next(Path().glob("*.whl"))) as wheel:
+    with zipfile.ZipFile(build_wheel(Path.cwd())) as wheel:
         wheel.extractall("site")
     assert Path("site/fastrnn_kernels/__init__.py").exists()
 
