@@ -175,7 +175,7 @@ def test_the_scoreboard_of_cells_holds_the_fused_models_against_the_loops(bench,
 
 
 @pytest.mark.slow
-def test_verify_checks_the_fused_cell_and_says_why_another_cannot_be_fused(tmp_path):
+def test_verify_checks_the_fused_cell_and_another_that_falls_back(tmp_path):
     (tmp_path / "mine.py").write_text(
         "import torch\n"
         "import fastrnn_bench as fb\n"
@@ -190,5 +190,4 @@ def test_verify_checks_the_fused_cell_and_says_why_another_cannot_be_fused(tmp_p
     environment = UNINSTALLED | {"TRITON_INTERPRET": "1", "COLUMNS": "300"}
     finished = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert finished.returncode == 0, finished.stdout + finished.stderr
-    assert "plain_triton (triton-" in finished.stdout and "cannot be fused" in finished.stdout
-    assert "sort" in finished.stdout.partition("cannot be fused")[2]
+    assert "plain_triton (triton-" in finished.stdout and "sorted_triton (torch-loop" in finished.stdout

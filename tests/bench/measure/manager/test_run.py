@@ -50,7 +50,8 @@ def test_the_lstm_group_without_a_gpu(bench, no_gpu):
     results = fb.load_results("results")
     assert {"cudnn", "py", "jit", "jit_premul_bias", "triton"} <= set(results["model"])
     assert set(results["run_id"]) == {folder.name}
-    skipped, ok = results[results["model"] == "triton"], results[results["model"] != "triton"]
+    needs_gpu = results["model"].isin(["triton", "cudnn_best"])
+    skipped, ok = results[needs_gpu], results[~needs_gpu]
     assert set(skipped["status"]) == {"skipped"} and skipped["median_ms"].isna().all()
     assert set(ok["status"]) == {"ok"} and set(ok["rounds"]) == {2} and set(ok["samples"]) == {6}
     assert set(ok.loc[ok["speedup"].isna(), "model"]) == {"jit_simple"}
@@ -241,3 +242,14 @@ def test_only_torchscripts_backward_is_skipped_under_bf16_autocast_on_a_gpu(monk
         skip_reply(task(model, phase, precision="amp-bf16"), torch.device(device)) for model, phase, device in rows
     ]
     assert "TorchScript" in replies[0].outcome.message and replies[1:] == [None] * 3
+
+
+def test_a_long_message_keeps_its_cause_and_the_folder_keeps_the_traceback(in_process):
+    @fb.register("raising", group="lstm")
+    def raising(problem):
+        raise RuntimeError("backend='inductor' raised:\nCppCompileError: no such header\n\nSet TORCH_LOGS for more")
+
+    rows = fb.run(models="raising", device="cpu", phase="train", rounds=1, seq_len=2, hidden_size=4, out="run")
+    assert rows["message"].tolist() == ["RuntimeError: backend='inductor' raised: CppCompileError: no such header"]
+    kept = Path("run/tracebacks.txt").read_text()
+    assert kept.startswith("model=raising ") and "in raising" in kept and "Set TORCH_LOGS" in kept

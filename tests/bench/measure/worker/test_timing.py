@@ -71,7 +71,7 @@ def test_steps_are_undone_so_that_a_long_row_is_still_right():
     assert outcome.status == "ok", outcome.message
 
 
-@pytest.mark.parametrize("name", [name for name, model in registry.models().items() if model.on_request])
+@pytest.mark.parametrize("name", [name for name in registry.models() if name.endswith(("_dropout", "_zoneout"))])
 def test_dropout_and_zoneout_are_on_while_timing(name):
     runner = JobRunner(CPU)
     assert runner.measure(task(name, "forward", layers=2)).status == "ok"
