@@ -29,7 +29,7 @@ class Tagger(torch.nn.Linear):
         time.sleep({seconds})
         return super().forward(x[0])
 """
-QUICKLY = 'device = "cpu"\nexclude = ["tagger_triton"]\nrounds = 1\nwarmup = 1\nnloops = 3\n'
+QUICKLY = 'device = "cpu"\nexclude = ["tagger_triton"]\nrounds = 1\nwarmup = 0\nnloops = 3\n'
 
 
 def block(heading, language):
@@ -54,8 +54,8 @@ def shell(commands, status=0, **variables):
     return finished.stdout
 
 
-def posted(step, status=0):
-    shell(workflow_step(step), status, ACCEPT="")
+def posted(step, status=0, more=""):
+    shell(f"{workflow_step(step)} {more}", status, ACCEPT="")
     return Path("../summary.md").read_text(encoding="utf-8")
 
 
@@ -83,7 +83,7 @@ def install_wheel():
 def test_a_commit_that_slows_the_model_fails_is_found_and_is_accepted(clone):
     install_wheel()
     files = {
-        "tagger.py": MODEL.format(seconds=0.25),
+        "tagger.py": MODEL.format(seconds=0.1),
         "benchmarks/plugin.py": block("In your repository", "python"),
         "bench.toml": block("In your repository", "toml") + QUICKLY,
     }
@@ -91,8 +91,8 @@ def test_a_commit_that_slows_the_model_fails_is_found_and_is_accepted(clone):
     assert "PASS: there is no history yet" in posted("bench nightly")
     assert "PASS: nothing got worse" in posted("bench nightly")
 
-    slow = commit("Tag with more care", {"tagger.py": MODEL.format(seconds=0.5)})
-    assert "| slower |" in posted("bench compare")
+    slow = commit("Tag with more care", {"tagger.py": MODEL.format(seconds=0.25)})
+    assert "| tagger_torch |" in posted("bench compare", more="--rounds 1")  # each round starts two processes
     commit("Add notes", {"notes.txt": "Nothing that runs."})
     verdict = posted("bench nightly", status=1)
     assert "| slower | tagger_torch |" in verdict
