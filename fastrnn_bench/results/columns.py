@@ -3,9 +3,9 @@
 Cells are text, and are indexed by their file and line.
 """
 
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from fastrnn_bench.errors import InputError
@@ -22,14 +22,16 @@ _WORDS |= {"time_decision": DECISIONS, "memory_decision": DECISIONS}
 
 def parse_column(cells: pd.Series, kind: Any) -> pd.Series:
     """`kind` is None for a column that this version does not know."""
-    cells = cells.fillna("")
-    distinct = cells.drop_duplicates().astype(str).str.strip()  # most columns repeat a few values
-    return _parse(distinct, kind).take(cells.factorize()[0]).reset_index(drop=True)
+    codes, values = pd.factorize(cells.to_numpy(object), use_na_sentinel=False)  # most columns repeat a few values
+    _, firsts = np.unique(codes, return_index=True)
+    texts = [value.strip() if isinstance(value, str) else "" for value in values]  # NaN, if its file lacks the column
+    distinct = pd.Series(texts, cells.index[firsts], object, cells.name)
+    return _parse(distinct, kind).take(codes).reset_index(drop=True)
 
 
-def with_decimal_points(cells: pd.DataFrame, path: Path, types: dict[str, Any]) -> pd.DataFrame:
-    """The cells of one file, indexed by line alone, with a point for each decimal comma."""
-    numbers = pd.concat({path: cells[[name for name in cells if types.get(str(name)) in NUMBER_DTYPES]]})
+def with_decimal_points(cells: pd.DataFrame, types: dict[str, Any]) -> pd.DataFrame:
+    """The cells of one file, with a point for each decimal comma."""
+    numbers = cells[[name for name in cells if types.get(str(name)) in NUMBER_DTYPES]]
     if any(numbers[name].str.contains(",").any() for name in numbers):
         for name, column in numbers.items():
             has_point = column.str.fullmatch(r"[^eE]*\.[^eE]*")  # in 1.5e-3, the point cannot separate thousands
@@ -41,7 +43,7 @@ def with_decimal_points(cells: pd.DataFrame, path: Path, types: dict[str, Any]) 
 def _parse(cells: pd.Series, kind: Any) -> pd.Series:
     if choices := _WORDS.get(str(cells.name)):
         _require(cells.str.lower().isin(choices), cells, f"one of {', '.join(choices)}")
-        return cells.str.lower()
+        return cells.str.lower().astype(str)
     if cells.name == "timestamp":
         moments = pd.to_datetime(cells, utc=True, format="ISO8601", errors="coerce")
         _require(moments.notna(), cells, "a time in ISO 8601, such as 2026-01-31T23:59:00Z")
@@ -65,7 +67,7 @@ def _text(cell: str) -> str:
 
 
 def _numbers(cells: pd.Series, kind: Any) -> pd.Series:
-    numbers, absent = pd.to_numeric(cells, errors="coerce"), (cells == "") & isinstance(None, kind)
+    numbers, absent = pd.to_numeric(cells, errors="coerce"), cells.isin([""]) & isinstance(None, kind)
     if isinstance(1, kind):
         _require(~cells.str.fullmatch(r"\d{1,3}[.,]\d{3}"), cells, "a whole number with no separator in it")
         _require(absent | ((numbers % 1 == 0) & numbers.between(0, 2**53, "left")), cells, "a whole number")

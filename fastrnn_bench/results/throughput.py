@@ -28,7 +28,8 @@ def throughput(status: str, median_ms: float | None, rel_error: float | None, *s
     if work is None or status != "ok" or median_ms is None or not 0 < median_ms < math.inf:
         return [None] * len(THROUGHPUT)
     seconds = median_ms / 1e3
-    flops = None if rel_error is None else work.flops  # an unchecked model may compute something else
+    is_unchecked = rel_error is None or math.isnan(rel_error)  # then it may compute something else
+    flops = None if is_unchecked else work.flops
     return [work.tokens / seconds, 1e6 * seconds / work.steps, flops / seconds / 1e12 if flops else None]
 
 

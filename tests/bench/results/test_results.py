@@ -92,6 +92,19 @@ def test_a_spreadsheets_copy_gives_the_same_frame(clean, save):
     pd.testing.assert_frame_equal(fb.load_results("copy.csv"), fb.load_results(clean))
 
 
+def test_files_that_are_parsed_as_one_keep_their_own_lines_and_decimal_marks(clean):
+    text = clean.read_text()
+    copies = {"a": f"Title\n\n{text}", "b": resave(text, ";")}
+    copies["c"] = resave(text, ";", lambda cell: re.sub(r"^(\d+)\.(\d+)$", r"\1,\2", cell))
+    copies["bad"] = "Title\n" + text.replace("1.25", "fast", 1)
+    for name, copy in copies.items():
+        Path(name).write_text(copy, newline="")
+    expected = pd.concat([fb.load_results(clean)] * 4, ignore_index=True)
+    pd.testing.assert_frame_equal(fb.load_results([clean, "a", "b", "c"]), expected)
+    with pytest.raises(ValueError, match=r"^bad, line 4: median_ms is 'fast'"):
+        fb.load_results([clean, "a", "bad"])
+
+
 def with_last_column(text, name):
     frame = pd.read_csv(io.StringIO(text), dtype=str)[:2]
     return frame[[*frame.columns.drop(name), name]].to_csv(index=False)
