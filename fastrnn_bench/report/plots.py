@@ -20,7 +20,7 @@ from fastrnn_bench.report.figures.colours import assign_colours
 from fastrnn_bench.report.figures.heat_map import heat_map
 from fastrnn_bench.report.noise import with_noise
 from fastrnn_bench.report.scoreboard import boards
-from fastrnn_bench.report.sweeps import Axis, sweeps
+from fastrnn_bench.report.sweeps import MIN_LINKED_POINTS, Axis, sweeps
 from fastrnn_bench.results.load import SERIES
 
 MAX_PLOTS = 60
@@ -137,12 +137,17 @@ def _lines_and_bars(results: pd.DataFrame, on_boards: set[int]) -> Iterator[_Cho
             shown = part[part.index.isin(timed.index)]
             if shown.empty or (swept and shown[swept[0]].nunique() < 2):
                 continue
-            # Named cases that happen to differ in one size are not a sweep.
-            is_sweep = len(swept) > 1 or (swept and shown["case_name"].nunique() == 1)
-            if is_sweep or not on_boards.issuperset(shown.index):
+            if _is_meant_as_sweep(shown, swept) or not on_boards.issuperset(shown.index):
                 draw = partial(sweep_lines, shown, swept) if swept else partial(ranked_bars, shown)
                 name = _file_name(shown.iloc[0], swept, one_case)
                 yield _Choice(name, shown, () if order else swept, partial(draw, _left_out(part, shown), colours))
+
+
+def _is_meant_as_sweep(rows: pd.DataFrame, swept: Axis) -> bool:
+    """Named cases that happen to differ in one size are no sweep, nor are two that differ in several."""
+    if len(swept) > 1:
+        return rows[swept[0]].nunique() >= MIN_LINKED_POINTS
+    return bool(swept) and rows["case_name"].nunique() == 1
 
 
 def _left_out(rows: pd.DataFrame, shown: pd.DataFrame) -> list[str]:
