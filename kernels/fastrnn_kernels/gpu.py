@@ -44,16 +44,20 @@ def _context_multiprocessors(device: int) -> int:
 
     It is 0 where there can be no green context: before CUDA 12.4, and on a thread that has no context yet.
     """
-    driver, version = _driver()
+    if (driver := _driver()) is None:
+        return 0
     error, context = driver.cuStreamGetCtx(_compat.cuda.current_stream(device))
-    if error or version < 12040:
+    if error:
         return 0
     error, resource = driver.cuCtxGetDevResource(context, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
     return 0 if error else int(resource.sm.smCount)
 
 
 @functools.cache
-def _driver() -> tuple[Any, int]:
-    """CUDA's driver API, and its version. Only a CUDA build of torch installs the bindings."""
-    driver = importlib.import_module("cuda.bindings.driver")
-    return driver, driver.cuDriverGetVersion()[1]
+def _driver() -> Any:
+    """CUDA's driver API, if it has green contexts. torch installs the bindings, except on a Python that lacks them."""
+    try:
+        driver = importlib.import_module("cuda.bindings.driver")
+    except ModuleNotFoundError:
+        return None
+    return driver if driver.cuDriverGetVersion()[1] >= 12040 else None

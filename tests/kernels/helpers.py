@@ -103,14 +103,15 @@ def run(module, x, states=(), uses="yhc", packed=None, scale=1.0, **call):
 
 
 def error(tensor, exact):
-    return ((tensor.double() - exact).norm() / exact.norm().clamp_min(1e-300)).item()
+    tensor, exact = (x.to(torch.promote_types(x.dtype, torch.float64)) for x in (tensor, exact))
+    return ((tensor - exact).norm() / exact.norm().clamp_min(1e-300)).item()
 
 
 def assert_close(results, expected, tolerance):
     assert results.keys() == expected.keys()
     for name, exact in expected.items():
         assert results[name].shape == exact.shape, name
-        assert error(results[name], exact.double()) <= tolerance, f"{name}: off by {error(results[name], exact):.1e}"
+        assert error(results[name], exact) <= tolerance, f"{name}: off by {error(results[name], exact):.1e}"
 
 
 def assert_right(module, *args, tolerance=2e-5, **kwargs):

@@ -13,6 +13,7 @@ from fastrnn_kernels.compiler import interpreter, ir
 from fastrnn_kernels.compiler.frontend import trees
 from fastrnn_kernels.executor import function, operators
 from fastrnn_kernels.nn import route, scan_route
+from fastrnn_kernels.planning import planner
 from tests.kernels.helpers import EPSILONS, assert_close, error
 
 
@@ -33,7 +34,8 @@ def interpreted_ir():
         mock.patch.object(interpreter, "run_steps", checked),
         mock.patch.object(operators, "forward", forward),
         mock.patch.object(function, "_needs_loop", lambda d_results: True),
-        mock.patch.multiple(route, obstacle=lambda *_: "", plan_route=lambda *_: (route.TRACED, None)),
+        mock.patch.object(route, "obstacle", lambda *_: ""),
+        mock.patch.object(planner, "plan", lambda problem, T, B, device: planner.plan_for(problem, T, B, None)),
         mock.patch.object(scan_route, "_fusions", {}),
     ):
         yield ran
@@ -128,7 +130,9 @@ def train(cell, xs, state, engine="triton", scan=fk.scan, captured=(), seed=0, *
 
 def _call(cell, xs, state, engine, scan, captured, options):
     """The results, and the leaves that require a gradient."""
-    xs, state = trees.map_leaves(lambda x: x.detach().requires_grad_(x.is_floating_point()), (xs, state))
+    xs, state = trees.map_leaves(
+        lambda x: x.detach().requires_grad_(x.is_floating_point() or x.is_complex()), (xs, state)
+    )
     ys, last = scan(cell, xs, state, engine=engine, **options)
     leaves = _named("x", xs) | _named("state", state) | _named("captured", captured)
     leaves |= dict(cell.named_parameters()) if isinstance(cell, torch.nn.Module) else {}

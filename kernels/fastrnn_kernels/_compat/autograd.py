@@ -40,13 +40,13 @@ def is_batched(tensor: Tensor) -> bool:
     return False
 
 
-def copies(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """A copy of each, all made in one launch where torch can."""
-    if not hasattr(torch, "_foreach_copy_"):
-        return [tensor.clone() for tensor in tensors]
-    targets = [torch.empty_like(tensor) for tensor in tensors]
-    torch._foreach_copy_(targets, list(tensors))
-    return targets
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copies each source to its target, all in one launch where torch can."""
+    if hasattr(torch, "_foreach_copy_"):
+        torch._foreach_copy_(list(targets), list(sources))
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
 
 
 def not_a_view(tensor: Tensor) -> Tensor:

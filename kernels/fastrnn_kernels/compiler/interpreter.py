@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from . import ir
 from .ir import Node
-from .program import Chain, Projection, Recurrence, Tensors
+from .program import Chain, GeneralRecurrence, Projection, Recurrence, Tensors
 
 
 def run_chain(chain: Chain, T: int, operands: Sequence[Any]) -> list[Tensor]:
@@ -26,9 +26,23 @@ def run_chain(chain: Chain, T: int, operands: Sequence[Any]) -> list[Tensor]:
                 x, weight, bias, gain = (tensors[name] for name in stage.operands)
                 y = functional.linear(x, weight, bias)
                 tensors[stage.result] = y if gain is None else torch.layer_norm(y, gain.shape, gain, None, stage.eps)
+            elif isinstance(stage, GeneralRecurrence):
+                _run_general(stage, tensors, T)
             else:
                 _run_recurrence(stage, chain, tensors, T, operands[0])
     return [tensors[name] for name in chain.results]
+
+
+def _run_general(stage: GeneralRecurrence, tensors: Tensors, T: int) -> None:
+    step, reverse, rows = stage.step, stage.engine.reverse, []
+    arguments = dict(zip(step.arguments, [tensors[name] for name in stage.operands], strict=True))
+    sequences = {value: arguments[value].unbind() for value in step.inputs}
+    for t in reversed(range(T)) if reverse else range(T):
+        values = step.evaluate(arguments | {value: sequence[t] for value, sequence in sequences.items()}, {})
+        arguments |= {state: values[new] for state, new in zip(step.states, step.new_states, strict=True)}
+        rows.append([values[output] for output in step.outputs])
+    outputs = [torch.stack(ys[::-1] if reverse else ys) for ys in zip(*rows, strict=True)]
+    tensors.update(zip([*stage.outputs, *stage.last_states], [*outputs, *map(arguments.get, step.states)], strict=True))
 
 
 def _run_recurrence(stage: Recurrence, chain: Chain, tensors: Tensors, T: int, first: Tensor) -> None:

@@ -10,14 +10,14 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import ir
-from .program import Chain, Name, Packed, Recurrence
+from .program import Chain, GeneralRecurrence, Name, Packed, Projection, Recurrence
 
 LONG = 9  # sequences of this many steps and more are treated alike
 
-Leaf = tuple[str, int, int]  # of a step: "state", "input", "param" or "matmul", its index, and its block or gate
+Leaf = tuple[str, int, int]  # of a step: its kind, such as "state" or "matmul", its index, and its block or gate
 
 
 class Window(NamedTuple):
@@ -48,8 +48,9 @@ def live_arguments(chain: Chain, trained: tuple[bool, ...], used: tuple[bool, ..
 
 def live_steps(recurrence: Recurrence, used: Collection[Name], op: str, index: int) -> Window:
     """The steps at which a gradient reaches one of the step's inputs or matmuls."""
-    by_step, _ = _walk(recurrence, used, LONG)
-    live = [n for n, leaves in enumerate(by_step) if any(leaf[:2] == (op, index) for leaf in leaves)]
+    live = [
+        n for n, (_, leaves) in enumerate(walk(recurrence, used)[0]) if any(leaf[:2] == (op, index) for leaf in leaves)
+    ]
     return Window(live[0], None if live[-1] == LONG - 1 else live[-1] + 1) if live else Window()
 
 
@@ -57,19 +58,23 @@ def _reached(chain: Chain, results: set[Name], steps: int) -> set[Name]:
     """The names that a gradient reaches from these results."""
     found = set(results)
     for stage in reversed(chain.stages):
-        if not isinstance(stage, Recurrence):
+        if isinstance(stage, Projection):
             if stage.result in found:
-                found.update((stage.x, stage.bias, stage.gain, stage.weight))
+                found.update(stage.operands)
             continue
-        by_step, first_states = _walk(stage, found, steps)
+        by_step, first_states = walk(stage, found, steps)
+        leaves = set[Leaf]().union(*(leaves for _, leaves in by_step))
+        if isinstance(stage, GeneralRecurrence):
+            found.update(stage.operands[index - len(stage.last_states)] for index in first_states)
+            found.update(stage.operands[index] for op, index, _ in leaves if op == "argument")
+            continue
         found.update(stage.first_states[index] for index in first_states)
-        signature = stage.cell.signature
-        for op, index, gate in set().union(*by_step):
+        for op, index, gate in leaves:
             if op == "matmul":
                 found.add(_piece(stage.matrices[index], gate))
-            elif op == "param" and signature.param_needs_grad[index]:
+            elif op == "param":
                 found.add(stage.params[index])
-            elif op == "input" and signature.input_needs_grad[index]:
+            elif op == "input":
                 found.add(stage.inputs[index])
                 if projection := chain.projections.get(stage.inputs[index]):
                     found.add(_piece(projection.weight, gate))
@@ -82,25 +87,37 @@ def _piece(matrix: Name, gate: int) -> Name:
     return [piece for piece, gates in zip(matrix.pieces, matrix.gates, strict=True) for _ in range(gates)][gate]
 
 
-def _walk(recurrence: Recurrence, used: Collection[Name], steps: int) -> tuple[list[set[Leaf]], set[int]]:
-    """Goes back in time. Returns the leaves that a gradient reaches at each step, and the first states that it does.
+def walk(
+    stage: Recurrence | GeneralRecurrence, used: Collection[Name], steps: int = LONG
+) -> tuple[list[tuple[set[int], set[Leaf]]], set[int]]:
+    """Goes back in time. Returns for each step the new states that have a gradient and the leaves that it reaches, and
+    then the first states that it reaches.
 
     In a long sequence, the last entry stands for all earlier steps. With lengths, a row may skip any step.
     """
-    step = recurrence.step
-    from_outputs = _leaves(node for node, name in zip(step.outputs, recurrence.outputs, strict=True) if name in used)
-    from_states = [_leaves([node]) for node in step.new_states]
-    states = {index for index, name in enumerate(recurrence.last_states) if name in used}
-    by_step: list[set[Leaf]] = []
+    step: Any = stage.step
+    leaves_of = functools.partial(_general_leaves, step) if isinstance(stage, GeneralRecurrence) else _leaves
+    may_skip = isinstance(stage, Recurrence) and stage.lengths is not None  # a general step says so itself
+    from_outputs = leaves_of([node for node, name in zip(step.outputs, stage.outputs, strict=True) if name in used])
+    from_states = [leaves_of([node]) for node in step.new_states]
+    states = {index for index, name in enumerate(stage.last_states) if name in used}
+    by_step: list[tuple[set[int], set[Leaf]]] = []
     while len(by_step) < steps:
         leaves = from_outputs.union(*(from_states[index] for index in states))
         entering = {index for op, index, _ in leaves if op == "state"}
         if len(by_step) == LONG - 1 and not entering <= states:
-            states |= entering
+            states = states | entering
         else:
-            by_step.append(leaves)
-            states = entering if recurrence.lengths is None else entering | states
+            by_step.append((states, leaves))
+            states = entering | states if may_skip else entering
     return by_step, states
+
+
+def _general_leaves(step: Any, results: Iterable[Any]) -> set[Leaf]:
+    reached = step.reached(results)
+    states = {("state", index, 0) for index, value in enumerate(step.states) if value in reached}
+    others = step.arguments[: -len(step.states)]
+    return states | {("argument", index, 0) for index, value in enumerate(others) if value in reached}
 
 
 def _leaves(results: Iterable[ir.Node]) -> set[Leaf]:

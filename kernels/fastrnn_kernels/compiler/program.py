@@ -9,12 +9,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from . import ir
 from .backend import Cell
+
+if TYPE_CHECKING:
+    from .frontend.general import GeneralStep
 
 Name = Hashable
 Tensors = dict[Name, Any]
@@ -97,6 +100,7 @@ class Recurrence:
     # States are [B, width], unless `stacked` recurrences share them as [stacked, B, width]. This one has row `index`.
     stacked: int = 0
     index: int = 0
+    batch: int = 0  # B, if the step is made for one B
 
     @property
     def operands(self) -> list[Name]:
@@ -123,6 +127,32 @@ class Recurrence:
             yield name, TensorSpec((product.size // product.K, product.K), dtypes.dtype)
 
 
+@dataclass(frozen=True, eq=False)
+class GeneralRecurrence:
+    """A step that our kernels cannot take, for the `reason` given. Its tensors have any rank."""
+
+    step: GeneralStep = field(repr=False)
+    engine: Any = field(repr=False)
+    operands: Sequence[Name]  # one for each of the step's arguments
+    outputs: Sequence[Name]
+    last_states: Sequence[Name]
+    reason: str
+
+    @property
+    def saved(self) -> list[Name]:
+        return [(self, n) for n in range(len(self.engine.passes.saved))]
+
+    def specs(self) -> Iterator[tuple[Name, TensorSpec]]:
+        step = self.step
+        for name, value in zip([*self.operands, *self.last_states], [*step.arguments, *step.states], strict=True):
+            yield name, TensorSpec(("T", *value.shape) if value in step.inputs else value.shape, value.dtype)
+        for name, value in zip([*self.outputs, *self.saved], [*step.outputs, *self.engine.passes.saved], strict=True):
+            yield name, TensorSpec(("T", *value.shape), value.dtype)
+
+
+Stage = Projection | Recurrence | GeneralRecurrence
+
+
 class Chain:
     """Neighbouring projections and recurrences, which go through autograd as one function.
 
@@ -131,13 +161,15 @@ class Chain:
     pass also returns those that are `saved` for the backward pass.
     """
 
-    def __init__(self, stages: Sequence[Projection | Recurrence], program: Program) -> None:
+    def __init__(self, stages: Sequence[Stage], program: Program) -> None:
         self.stages, self.follows_cudnn = tuple(stages), program.follows_cudnn
         self.projections = {stage.result: stage for stage in stages if isinstance(stage, Projection)}
         self.recurrences = [stage for stage in stages if isinstance(stage, Recurrence)]
+        self.general = [stage for stage in stages if isinstance(stage, GeneralRecurrence)]  # alone in its chain
+        self.batch = self.recurrences[0].batch if self.recurrences else len(self.general)  # or 0, if the tensors tell
         self.cells = tuple(dict.fromkeys(stage.cell for stage in self.recurrences))
         dtypes = (*(stage.dtype for stage in self.projections.values()), *(cell.signature.dtype for cell in self.cells))
-        self.dtypes = tuple(dict.fromkeys(dtypes))  # of its products
+        self.dtypes = tuple(dict.fromkeys(dtypes)) or (torch.float32,)  # of its products
 
         # A recurrence follows the projections that it reads, and so has the last word on their rows, which it pads.
         self.specs = dict(pair for stage in stages for pair in stage.specs())
@@ -147,7 +179,8 @@ class Chain:
 
         read = dict.fromkeys(name for stage in stages for name in stage.operands if name is not None)
         made = dict.fromkeys(self.projections)
-        made |= dict.fromkeys(name for stage in self.recurrences for name in (*stage.outputs, *stage.last_states))
+        loops: list[Any] = [*self.recurrences, *self.general]
+        made |= dict.fromkeys(name for stage in loops for name in (*stage.outputs, *stage.last_states))
         self.packed = [name for name in read if isinstance(name, Packed)]
         self.plain = [name for name in read if name not in made and name not in self.packed]
         self.operands = [*self.plain, *self.packed]
@@ -157,7 +190,12 @@ class Chain:
 
         saved = [name for stage in self.projections.values() for name in (stage.x, *stage.statistics)]
         saved += [stage.sequences[n] for stage in self.recurrences for n in stage.cell.saved_sequences]
+        saved += [name for stage in self.general for name in stage.saved]
         self.saved = [name for name in dict.fromkeys(saved) if name not in self.operands]
+
+    def rows(self, tensor: Any) -> Any:
+        """B, given the first operand or a result, whose last axis but one it is."""
+        return self.batch or tensor.shape[-2]
 
 
 class Program:
@@ -169,7 +207,7 @@ class Program:
     def __init__(
         self,
         arguments: Sequence[Name],
-        stages: Sequence[Map | Projection | Recurrence],
+        stages: Sequence[Map | Stage],
         results: Sequence[Name],
         unread: Collection[Name],
         follows_cudnn: bool,

@@ -4,7 +4,8 @@ function.py           the Function, which saves tensors and decides which gradie
 operators.py          runs a pass: directly, or under a tracer as a custom operator
 passes.py             builds a chain's two passes, as lists of allocations, GEMMs and launches
 projections.py        their projections
-weight_gradients.py   and the gradients of a cell's matrices and parameters
+weight_gradients.py   the gradients of a cell's matrices and parameters
+general.py            and the recurrences of the general engine
 """
 
 from collections.abc import Sequence

@@ -87,7 +87,9 @@ def _unpacked(matrix: Packed, gradient: Any, needed: Sequence[bool]) -> list[Ten
     if len(needed) == 1 or gradient is None:
         return [gradient] * len(needed)
     rows = len(gradient) // sum(matrix.gates)
-    copies = _compat.autograd.copies(gradient.split([rows * gates for gates in matrix.gates]))
+    pieces = gradient.split([rows * gates for gates in matrix.gates])
+    copies = [torch.empty_like(piece) for piece in pieces]
+    _compat.autograd.copy_all(copies, pieces)
     return [copy if is_needed else None for copy, is_needed in zip(copies, needed, strict=True)]
 
 

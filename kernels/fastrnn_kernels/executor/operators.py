@@ -39,7 +39,7 @@ def forward(chain: Chain, plan: ChainPlan | None, T: int, tensors: list[Any], sa
     if plan is None:
         results: list[Tensor] = _forward(tensors, _key(chain), T, save)
         return results
-    return prepared.run(passes.forward, (chain, plan, tensors[0].shape[-2], save), tensors, T)
+    return prepared.run(passes.forward, (chain, plan, chain.rows(tensors[0]), save), tensors, T)
 
 
 def backward(chain: Chain, plan: ChainPlan | None, T: int, tensors: list[Any], needed: tuple[bool, ...]) -> list[Any]:
@@ -48,20 +48,20 @@ def backward(chain: Chain, plan: ChainPlan | None, T: int, tensors: list[Any], n
     if plan is None or is_traced(last):
         gradients = iter(_backward(tensors, _key(chain), T, list(needed)))
         return [next(gradients) if is_needed else None for is_needed in needed]
-    settings = chain, plan, last.shape[-2], needed, not _compat.autograd.graph_is_retained()
+    settings = chain, plan, chain.rows(last), needed, not _compat.autograd.graph_is_retained()
     tensors[:], last = contiguous(tensors), None  # a hook may give back a saved tensor with other strides
     return prepared.run(passes.backward, settings, tensors, T)
 
 
 def _last(tensors: Sequence[Any]) -> Any:
-    """The gradient of a result. Like the first operand, it has the batch as its last axis but one."""
+    """The gradient of a result."""
     return next(tensor for tensor in reversed(tensors) if tensor is not None)
 
 
 @functools.cache
 def _key(chain: Chain) -> str:
     """Inductor's cache outlives the process, so the key must differ wherever the tensors that a pass returns do."""
-    facts = chain.stages, chain.results, [cell.digest for cell in chain.cells]
+    facts = chain.stages, chain.results, list(chain.specs.values()), [cell.digest for cell in chain.cells]
     key = f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}-{len(_traced)}"
     _traced[key] = chain
     return key
@@ -72,7 +72,7 @@ _ARGUMENTS = "Tensor?[] tensors, str chain, SymInt T"
 
 @torch.library.custom_op("fastrnn_kernels::forward", mutates_args=(), schema=f"({_ARGUMENTS}, bool save) -> Tensor[]")
 def _forward(tensors: Sequence[Any], chain: str, T: int, save: bool) -> list[Tensor]:
-    plan = chains.plan_chain(_traced[chain], T, tensors[0].shape[-2], tensors[0].device, save)
+    plan = chains.plan_chain(_traced[chain], T, _traced[chain].rows(tensors[0]), tensors[0].device, save)
     return forward(_traced[chain], plan, T, contiguous(tensors), save)
 
 
@@ -81,14 +81,14 @@ def _forward(tensors: Sequence[Any], chain: str, T: int, save: bool) -> list[Ten
 )
 def _backward(tensors: Sequence[Any], chain: str, T: int, needed: Sequence[bool]) -> list[Tensor]:
     """It returns only the gradients that are needed, and leaves what was saved as it is."""
-    B, device = _last(tensors).shape[-2], _last(tensors).device
+    B, device = _traced[chain].rows(_last(tensors)), _last(tensors).device
     settings = _traced[chain], chains.plan_chain(_traced[chain], T, B, device, True), B, tuple(needed), False
     return [d for d in prepared.run(passes.backward, settings, contiguous(tensors), T) if d is not None]
 
 
 @_forward.register_fake
 def _(tensors: Sequence[Any], key: str, T: int, save: bool) -> list[Tensor]:
-    chain, B = _traced[key], tensors[0].shape[-2]
+    chain, B = _traced[key], _traced[key].rows(tensors[0])
     specs = [chain.specs[name] for name in chain.results + chain.saved * save]
     return [tensors[0].new_empty(spec.at(T, B), dtype=spec.dtype) for spec in specs]
 
@@ -97,7 +97,7 @@ def _(tensors: Sequence[Any], key: str, T: int, save: bool) -> list[Tensor]:
 def _(tensors: Sequence[Any], key: str, T: int, needed: Sequence[bool]) -> list[Tensor]:
     chain, last = _traced[key], _last(tensors)
     specs = [chain.specs[name] for name in itertools.compress(chain.operands, needed)]
-    return [last.new_empty(spec.at(T, last.shape[-2]), dtype=spec.dtype) for spec in specs]
+    return [last.new_empty(spec.at(T, chain.rows(last)), dtype=spec.dtype) for spec in specs]
 
 
 @register_flop_formula(torch.ops.fastrnn_kernels.forward, get_raw=True)
@@ -105,7 +105,7 @@ def _(tensors: Sequence[Any], key: str, T: int, save: bool, **results: Any) -> i
     chain = _traced[key]
     sizes = [stage.N * stage.K for stage in chain.projections.values()]
     sizes += [product.size for stage in chain.recurrences for product in stage.cell.products]
-    return int(2 * T * tensors[0].shape[-2] * sum(sizes))
+    return int(2 * T * chain.rows(tensors[0]) * sum(sizes))
 
 
 @register_flop_formula(torch.ops.fastrnn_kernels.backward, get_raw=True)
@@ -119,4 +119,4 @@ def _(tensors: Sequence[Any], key: str, T: int, needed: Sequence[bool], **result
         for product, matrix in zip(recurrence.cell.products, recurrence.matrices, strict=True):
             starts_frozen = product.state >= 0 and recurrence.first_states[product.state] in frozen
             work += product.size * (T - starts_frozen + T * (matrix not in frozen))
-    return int(2 * _last(tensors).shape[-2] * work)
+    return int(2 * chain.rows(_last(tensors)) * work)

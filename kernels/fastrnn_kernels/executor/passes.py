@@ -20,7 +20,7 @@ from ..compiler.program import Chain, Name, Projection, Recurrence
 from ..engines.engine import DirectionArgs, Gradients, Launch, Plan
 from ..planning.chains import ChainPlan
 from ..runtime.prepared import Part, PassBuilder, Ref, Refs
-from . import projections
+from . import general, projections
 from .frame import Frame
 from .weight_gradients import matrix_gradient, param_gradients
 
@@ -43,6 +43,8 @@ def forward(builder: PassBuilder, chain: Chain, plan: ChainPlan, B: int, save: b
     for projection in chain.projections.values():
         if projection.result in chain.results:
             projections.forward(frame, projection, save)
+    for each in chain.general:
+        general.forward(frame, each, save)
     return [values[name] for name in chain.results + chain.saved * save]
 
 
@@ -58,6 +60,8 @@ def backward(
     for projection in chain.projections.values():
         if projection.result in chain.results:
             projections.backward(frame, projection, wanted, liveness.Window(), reverse=False)
+    for each in chain.general:
+        general.backward(frame, each, used, wanted)
     for own, launch, members in reversed(list(_launches(frame, backward=True))):
         fed = _fed(chain, launch, members)
         found = _run_backward(frame, own, launch, members, wanted, in_place)
@@ -115,12 +119,15 @@ def _run_backward(
 ) -> list[Gradients]:
     builder, d, fed = frame.builder, frame.gradients, _fed(frame.chain, launch, members)
     d |= {each.x: frame.new(each.x) for each in fed}
-    for name in members[-1].outputs:
-        if fed and name not in d:  # all layers of a wavefront must have the same tensors
-            d[name] = builder.call(Tensor.zero_, frame.new(name))
-    for name in members[0].first_states:
-        if name in wanted and name not in d:
-            d[name] = frame.new(name)
+    if fed:  # all layers of a wavefront must have the same tensors
+        for names in [members[-1].outputs, *zip(*(stage.last_states for stage in members), strict=True)]:
+            if names is members[-1].outputs or not d.keys().isdisjoint(names):
+                d |= {
+                    name: builder.call(Tensor.zero_, frame.new(name)) for name in dict.fromkeys(names) if name not in d
+                }
+    for names in zip(*(stage.first_states for stage in members), strict=True):
+        if any(name in wanted for name in names):
+            d |= {name: frame.new(name) for name in dict.fromkeys(names) if name not in d}
     args = [_direction_args(frame, stage, d, stage.last_states, stage.first_states) for stage in members]
     gradients = [_new_gradients(frame, stage, in_place) for stage in members]
     upper = gradients[len(members) - len(fed) :]

@@ -1,5 +1,6 @@
 """Turns a recorded step into the programs that run it."""
 
+import weakref
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from .. import _compat, executor
 from ..compiler.frontend.aten.graph import Graph
-from ..compiler.frontend.program import LoweredStep
+from ..compiler.frontend.cutting import CutStep, GeneralLoop, cut_step
+from ..compiler.frontend.program import CallKind, scan_program
 from ..compiler.frontend.refusal import Refusal
 from ..compiler.program import Program
+from ..engines.general import GeneralEngine
 from ..executor.function import is_differentiated
 from ..planning.chains import Plans
 from . import route
@@ -24,16 +27,20 @@ class Fusion:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._captures_trained = any(value.differentiable for value in graph.captured)
-        self._lowered: dict[bool, LoweredStep | tuple[str, str]] = {}
+        self._steps: dict[tuple[bool, str], CutStep | tuple[str, str]] = {}
         self._programs: dict[Any, Program] = {}
+        self._engines: list[GeneralEngine] = []
+        self._owners: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def program(self, call: ScanCall) -> Program:
         trained_inputs = tuple([x.requires_grad and torch.is_grad_enabled() for x in call.sequences])
-        settings, ragged = (trained_inputs, self._is_trained(call), bool(call.reverse)), call.lengths is not None
-        if (settings, ragged) not in self._programs:
+        kind = trained_inputs, self._is_trained(call), call.resets is not None, bool(call.reverse)
+        key = kind, call.lengths is not None, call.engine
+        if key not in self._programs:
             with _compat.dynamo.without_dispatch_modes():
-                self._programs[settings, ragged] = self._lower(ragged).program(*settings)
-        return self._programs[settings, ragged]
+                step = self._cut(call.lengths is not None, call.engine)
+                self._programs[key] = scan_program(step, CallKind(*kind), self._make_engine)
+        return self._programs[key]
 
     def route(self, call: ScanCall) -> tuple[route.Route, Plans | None]:
         T, B = call.sequences[0].shape[:2]
@@ -43,6 +50,8 @@ class Fusion:
         """The leaves of the outputs, and those of the last state."""
         chosen, plans = self.route(call)
         route.record(chosen)
+        if self._engines and plans is not None:
+            self._release_with(captured)
         # A state may change its dtype in the first step, as under autocast.
         states = [state.to(value.dtype) for state, value in zip(call.states, self._graph.states, strict=True)]
         arguments = [
@@ -61,16 +70,33 @@ class Fusion:
     def _is_trained(self, call: ScanCall) -> bool:
         return self._captures_trained or is_differentiated([*call.sequences, *call.states])
 
-    def _lower(self, ragged: bool) -> LoweredStep:
-        if ragged not in self._lowered:
+    def _cut(self, ragged: bool, engine: str) -> CutStep:
+        key = ragged, engine
+        if key not in self._steps:
             try:
-                step = LoweredStep(self._graph, ragged)
-                if cause := route.obstacle(step.device, step.dtype):
-                    raise Refusal(cause)
-                self._lowered[ragged] = step
+                self._steps[key] = cut_step(self._graph, ragged, route.obstacle, engine)
             except Refusal as refusal:
-                self._lowered[ragged] = refusal.reason, refusal.line
-        found = self._lowered[ragged]
-        if not isinstance(found, LoweredStep):
-            raise Refusal(*found)
-        return found
+                self._steps[key] = refusal.reason, refusal.line
+        step = self._steps[key]
+        if not isinstance(step, CutStep):
+            raise Refusal(*step)
+        obstacles = [obstacle for each in step.loops if isinstance(each, GeneralLoop) for obstacle in each.obstacles]
+        if obstacles and engine == "triton":
+            raise Refusal("; ".join([*map(str, obstacles[:-1]), obstacles[-1].reason]), obstacles[-1].line)
+        return step
+
+    def _make_engine(self, *arguments: Any) -> GeneralEngine:
+        self._engines.append(GeneralEngine(*arguments))
+        return self._engines[-1]
+
+    def _release_with(self, captured: Sequence[Any]) -> None:
+        """The general engine's buffers are freed with the cell, for which one of its parameters stands."""
+        owner = next((x for x in captured if isinstance(x, torch.nn.Parameter)), None)
+        if owner is not None and id(owner) not in self._owners:
+            self._owners[id(owner)] = owner
+            weakref.finalize(owner, _release, self._engines).atexit = False
+
+
+def _release(engines: Sequence[GeneralEngine]) -> None:
+    for engine in engines:
+        engine.release()

@@ -64,11 +64,11 @@ class Recurrent(RecurrentBase):
     def _route(
         self, call: Call, settings: tuple[LayerConfig, Stack], layers: list[Weights]
     ) -> tuple[Route, Plans | None]:
-        if reason := route.asks_for_loop(self.engine, call.batch):
+        if reason := route.asks_for_loop(self.engine, call.batch, route.MODULE_ENGINES):
             return Route(LOOP, reason), None
         if cause := route.obstacle(call.x.device, call.dtype):
             if self.engine == "triton":
-                raise route.refused(cause)
+                raise route.refused(self.engine, cause)
             return Route(fallback.backend(self, call), cause), None
         if torch.compiler.is_dynamo_compiling():
             return route.TRACED, None

@@ -1,5 +1,7 @@
 """Chooses the backend of a module's call or a scan. That is decided by rule, so an exception never changes it."""
 
+import functools
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,20 +11,25 @@ import torch
 from torch import Tensor
 
 from .. import _compat, gpu
-from ..compiler.program import Program
+from ..compiler.program import Chain, Program
 from ..executor.operators import is_traced
-from ..planning.chains import Plans, plan_program
+from ..planning.chains import ChainPlan, Plans, plan_program
 from ..runtime import cublas
 
-LOOP, BUILTIN, CUDNN = "torch-loop", "torch", "cudnn"
-ENGINE_OPTIONS = ("auto", "torch", "triton")
+LOOP, BUILTIN, CUDNN, GENERAL = "torch-loop", "torch", "cudnn", "cuda-graph"
+MODULE_ENGINES = "auto", "torch", "triton"
+SCAN_ENGINES = *MODULE_ENGINES, "graph"
 
 
-class Route(NamedTuple):
-    """`backend` starts with "triton" exactly when our kernels run the recurrence."""
-
+class _Verdict(NamedTuple):
     backend: str
     reason: str
+
+
+class Route(_Verdict):
+    """`backend` starts with "triton" exactly when our kernels run every recurrence. It is that of the slowest part."""
+
+    parts: tuple["Route", ...] = ()  # one for each recurrence, unless torch runs the call
 
 
 TRACED = Route("triton", "a traced or compiled graph plans each launch when it runs")
@@ -47,24 +54,24 @@ def record(route: Route) -> None:
             routes.append(route)
 
 
-def check_engine(engine: str) -> None:
-    if engine not in ENGINE_OPTIONS:
-        raise ValueError(f"engine must be one of {', '.join(map(repr, ENGINE_OPTIONS))}, got {engine!r}")
+def check_engine(engine: str, options: tuple[str, ...] = MODULE_ENGINES) -> None:
+    if engine not in options:
+        raise ValueError(f"engine must be one of {', '.join(map(repr, options))}, got {engine!r}")
 
 
-def asks_for_loop(engine: str, B: int) -> str:
+def asks_for_loop(engine: str, B: int, options: tuple[str, ...] = SCAN_ENGINES) -> str:
     """Why the call runs as the loop, even where the kernels could run it. It is empty if it does not."""
-    check_engine(engine)
+    check_engine(engine, options)
     if engine == "torch":
         return 'engine="torch" asks for the loop'
     return "an empty batch leaves nothing to launch" if B == 0 else ""
 
 
-def refused(cause: object) -> RuntimeError:
-    return RuntimeError(f'engine="triton" cannot serve this call: {cause}. engine="auto" would use torch.')
+def refused(engine: str, cause: object) -> RuntimeError:
+    return RuntimeError(f'engine="{engine}" cannot serve this call: {cause}. engine="auto" would run it another way.')
 
 
-def obstacle(device: torch.device, dtype: torch.dtype) -> str:
+def obstacle(device: torch.device, dtype: torch.dtype = torch.float32) -> str:
     """Why the kernels cannot run here and now. It is empty if they can."""
     on_gpu = device.type == "cuda"
     if not on_gpu and not (device.type == "cpu" and _compat.triton.INTERPRETED):
@@ -77,6 +84,8 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str:
         return cublas.MISSING
     if on_gpu and capability(device) < 80:
         return "the kernels need compute capability 8.0 or later"
+    if on_gpu and not torch.compiler.is_dynamo_compiling() and (cause := _compat.triton.cannot_compile()):
+        return cause
     if is_transformed():
         return "the kernels do not run under torch.func's transforms"
     if _compat.autograd.is_exporting() or _compat.autograd.is_jit_tracing():
@@ -89,8 +98,20 @@ def plan_route(program: Program, T: int, B: int, like: Tensor, is_trained: bool)
     if is_traced(like):
         return TRACED, None
     plans = plan_program(program, T, B, like.device, is_trained)
-    slowest = max([plan for own in plans.values() for plan in own.plans], key=lambda plan: plan.microseconds)
-    return Route(slowest.backend, slowest.reason), plans
+    return _route_of(tuple(plans.items())), plans
+
+
+@functools.lru_cache(maxsize=4096)
+def _route_of(plans: tuple[tuple[Chain, ChainPlan], ...]) -> Route:
+    timed = []
+    for chain, own in plans:
+        timed += [(math.inf, Route(GENERAL, stage.reason)) for stage in chain.general]
+        for stage in chain.recurrences:
+            plan = own.plans[chain.cells.index(stage.cell)]
+            timed.append((plan.microseconds, Route(plan.backend, plan.reason)))
+    route = Route(*max(timed, key=lambda pair: pair[0])[1])
+    route.parts = tuple(part for _, part in timed)
+    return route
 
 
 def capability(device: torch.device) -> int:

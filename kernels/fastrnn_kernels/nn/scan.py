@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..compiler.frontend import trees
 from ..compiler.frontend.refusal import Refusal
 from .fusion import Fusion
-from .route import LOOP, Route, check_engine, refused
+from .route import LOOP, SCAN_ENGINES, Route, check_engine, refused
 from .scan_call import ScanCall, read_scan_call
 from .scan_route import fuse_cell, loop_reason, run_scan
 
@@ -28,8 +28,10 @@ def scan(
     new state, whose first tensor is then the output, or `(output, new state)`.
 
     Past its entry in `lengths` [B], a sequence keeps its state and has zero outputs. Where `resets` [T, B] is true, the
-    state that enters the step is zero. `reverse` walks from the last step to the first. A cell that cannot be fused
-    runs as the loop under `engine="auto"`, and raises under `"triton"`. `"torch"` always runs the loop.
+    state that enters the step is zero. `reverse` walks from the last step to the first.
+
+    `engine="auto"` takes the fastest way. `"triton"` raises unless our kernels run every recurrence, `"graph"` has the
+    general engine run them all, and `"torch"` runs the loop.
     """
     return scan_sequence(cell, xs, state, lengths, resets, reverse, engine, batch_first=False)
 
@@ -41,7 +43,7 @@ class Scan(nn.Module):
         self, cell: Callable[..., Any], batch_first: bool = False, reverse: bool = False, engine: str = "auto"
     ) -> None:
         super().__init__()
-        check_engine(engine)
+        check_engine(engine, SCAN_ENGINES)
         if not callable(cell):
             raise TypeError(f"Scan takes a module or a function as its cell, got {type(cell).__name__}")
         self.cell, self.batch_first, self.reverse, self.engine = cell, batch_first, reverse, engine
@@ -51,18 +53,20 @@ class Scan(nn.Module):
 
     def triton_source(self, xs: Any, state: Any) -> str:
         """The Triton code of the step and its gradient, as generated for these arguments. Nothing is launched."""
-        call = read_scan_call(xs, state, None, None, self.reverse, self.batch_first)
+        call = read_scan_call(xs, state, None, None, self.reverse, self.engine, self.batch_first)
         fusion = _fusion_or_reason(self, xs, state, call)
         if isinstance(fusion, str):
             raise RuntimeError(f"this call has no Triton code: {fusion}")
-        return "\n\n".join(cell.source for chain in fusion.program(call).chains for cell in chain.cells)
+        if cells := [cell for chain in fusion.program(call).chains for cell in chain.cells]:
+            return "\n\n".join(cell.source for cell in cells)
+        raise RuntimeError(f"this call has no Triton code: {fusion.route(call)[0].reason}")
 
     def extra_repr(self) -> str:
         return f"batch_first={self.batch_first}, reverse={self.reverse}, engine={self.engine!r}"
 
 
 def explain_scan(layer: Scan, xs: Any, state: Any, lengths: Any, resets: Tensor | None) -> Route:
-    call = read_scan_call(xs, state, lengths, resets, layer.reverse, layer.batch_first)
+    call = read_scan_call(xs, state, lengths, resets, layer.reverse, layer.engine, layer.batch_first)
     fusion = _fusion_or_reason(layer, xs, state, call)
     return Route(LOOP, fusion) if isinstance(fusion, str) else fusion.route(call)[0]
 
@@ -77,8 +81,8 @@ def scan_sequence(
     engine: str,
     batch_first: bool,
 ) -> tuple[Any, Any]:
-    call = read_scan_call(xs, state, lengths, resets, reverse, batch_first)
-    outputs, states = run_scan(cell, trees.nesting_of((xs, state)), call, engine)
+    call = read_scan_call(xs, state, lengths, resets, reverse, engine, batch_first)
+    outputs, states = run_scan(cell, trees.nesting_of((xs, state)), call)
     if batch_first:
         outputs = trees.map_leaves(lambda y: y.transpose(0, 1), outputs)
     return outputs, trees.with_leaves(state, states)
@@ -86,11 +90,11 @@ def scan_sequence(
 
 def _fusion_or_reason(layer: Scan, xs: Any, state: Any, call: ScanCall) -> Fusion | str:
     """Raises what the call itself would."""
-    if reason := loop_reason(call, layer.engine):
+    if reason := loop_reason(call):
         return reason
     try:
         return fuse_cell(layer.cell, trees.nesting_of((xs, state)), call, retry=True)[0]
     except Refusal as refusal:
-        if layer.engine == "triton":
-            raise refused(refusal) from refusal
+        if layer.engine != "auto":
+            raise refused(layer.engine, refusal) from refusal
         return str(refusal)

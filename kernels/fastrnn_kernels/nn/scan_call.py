@@ -19,9 +19,12 @@ class ScanCall(NamedTuple):
     lengths: Tensor | None  # [B] int64
     resets: Tensor | None  # [T, B] bool
     reverse: bool
+    engine: str
 
 
-def read_scan_call(xs: Any, state: Any, lengths: Any, resets: Any, reverse: bool, batch_first: bool) -> ScanCall:
+def read_scan_call(
+    xs: Any, state: Any, lengths: Any, resets: Any, reverse: bool, engine: str, batch_first: bool
+) -> ScanCall:
     if isinstance(xs, PackedSequence):
         raise TypeError("scan takes no PackedSequence. Pass the padded tensor and its lengths")
     sequences, states = _tensors_in(xs, "xs"), _tensors_in(state, "the state")
@@ -46,43 +49,30 @@ def read_scan_call(xs: Any, state: Any, lengths: Any, resets: Any, reverse: bool
             raise RuntimeError(f"scan: xs and the state must be on one device, got {first.device} and {tensor.device}")
     if lengths is not None:
         lengths = read_lengths(lengths, sequences[0], batched=True)
-        sequences = padding.fill(sequences, padding.active_steps(lengths, T))
-    return ScanCall(sequences, states, lengths, resets, reverse)
+        padded = padding.Padding(lengths, T, reverse) if B else None
+        sequences = [padded.fill(x) for x in sequences] if padded else sequences
+    return ScanCall(sequences, states, lengths, resets, reverse, engine)
 
 
 def run_loop(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> tuple[Any, list[Tensor]]:
     """The outputs, nested as the cell nests them, and the leaves of the last state."""
-    sequences, states, lengths, resets, reverse = call
+    sequences, states, lengths, resets, reverse, _ = call
     T = sequences[0].shape[0]
     rows = [x.unbind() for x in sequences]
-    active = None if lengths is None else padding.active_steps(lengths, T)
-    steps = []
-    if lengths is not None:
-        fillers = _first_steps(call, lengths)
+    active, steps = None, []
+    if lengths is not None and len(lengths):
+        padded = padding.Padding(lengths, T, reverse)
+        active, fillers = padded.active, [padded.first_state(state, resets) for state in states]
     for t in reversed(range(T)) if reverse else range(T):
         entering = states if resets is None else [padding.zero(state, ~resets[t]) for state in states]
-        given = [*(row[t] for row in rows), *entering]
         if active is not None:
-            given = [
-                torch.where(padding.aligned(active[t], x), x, y.to(x.dtype))
-                for x, y in zip(given, fillers, strict=True)
-            ]
+            entering = _select(active[t], entering, fillers)
+        given = [*(row[t] for row in rows), *entering]
         output, new_states = trees.call_cell(cell, nesting, given)
         states = new_states if active is None else _select(active[t], new_states, states)
         steps.append(trees.leaves(output))
     ys = [torch.stack(leaves[::-1] if reverse else leaves) for leaves in zip(*steps, strict=True)]
     return trees.with_leaves(output, ys if active is None else [padding.zero(y, active) for y in ys]), states
-
-
-def _first_steps(call: ScanCall, lengths: Tensor) -> list[Tensor]:
-    """The input and the state of each sequence's first step, or of another's if it is empty. A row repeats that step
-    where it is padded. On any other values the cell may give NaN, and 0 * NaN would reach the weights' gradients."""
-    rows = torch.where(lengths > 0, torch.arange(len(lengths), device=lengths.device), lengths.argmax())
-    times = (lengths[rows] - 1).clamp(0, len(call.sequences[0]) - 1) if call.reverse else torch.zeros_like(rows)
-    states = [state.detach()[rows] for state in call.states]
-    if call.resets is not None:
-        states = [padding.zero(state, ~call.resets[times, rows]) for state in states]
-    return [*(x.detach()[times, rows] for x in call.sequences), *states]
 
 
 def _select(active: Tensor, new_states: Sequence[Tensor], states: Sequence[Tensor]) -> list[Tensor]:

@@ -43,29 +43,29 @@ _fusions: weakref.WeakKeyDictionary[fx.GraphModule, dict[Any, _Recording | tuple
 _fusions = weakref.WeakKeyDictionary()
 
 
-def run_scan(cell: Callable[..., Any], nesting: Any, call: ScanCall, engine: str) -> Results:
-    if reason := loop_reason(call, engine):
+def run_scan(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Results:
+    if reason := loop_reason(call):
         route.record(route.Route(route.LOOP, reason))
         return run_loop(cell, nesting, call)
     if torch.compiler.is_dynamo_compiling():
-        return _run_in_graph(cell, nesting, call, engine)
+        return _run_in_graph(cell, nesting, call)
     try:
-        fusion, captured, output_nesting = fuse_cell(cell, nesting, call, retry=engine == "triton")
+        fusion, captured, output_nesting = fuse_cell(cell, nesting, call, retry=call.engine != "auto")
     except Refusal as refusal:
-        _report(refusal, engine)
+        _report(refusal, call.engine)
     else:
         outputs, states = fusion.run(captured, call)
         return trees.nest(output_nesting, iter(outputs)), states
     return run_loop(cell, nesting, call)
 
 
-def loop_reason(call: ScanCall, engine: str) -> str:
+def loop_reason(call: ScanCall) -> str:
     """Why the call runs as the loop, whatever the cell. It is empty if the cell decides."""
-    if reason := route.asks_for_loop(engine, call.states[0].shape[0]):
+    if reason := route.asks_for_loop(call.engine, call.states[0].shape[0]):
         return reason
     cause = _obstacle(call.states[0])
-    if cause and engine == "triton":
-        raise route.refused(cause)
+    if cause and call.engine != "auto":
+        raise route.refused(call.engine, cause)
     return cause
 
 
@@ -105,7 +105,7 @@ def _capture() -> Any:
 
 
 def _obstacle(state: Tensor) -> str:
-    if cause := route.obstacle(state.device, state.dtype):
+    if cause := route.obstacle(state.device):
         return cause
     if not torch.compiler.is_dynamo_compiling():
         if _compat.autograd.may_be_in_dispatch_mode():
@@ -135,8 +135,8 @@ def _fuse(step: StepModule, captured: Sequence[Any], variant: Any, call: ScanCal
 
 
 def _report(refusal: Refusal, engine: str) -> None:
-    if engine == "triton":
-        raise route.refused(refusal) from refusal
+    if engine != "auto":
+        raise route.refused(engine, refusal) from refusal
     route.record(route.Route(route.LOOP, str(refusal)))
     _warn_once(f"fastrnn_kernels runs this cell as a Python loop: {refusal}")
 
@@ -146,14 +146,14 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, stacklevel=2)
 
 
-def _run_in_graph(cell: Callable[..., Any], nesting: Any, call: ScanCall, engine: str) -> Results:
+def _run_in_graph(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Results:
     """Under torch.compile, the caller's Dynamo captures the step and guards it. `_scan_graph` gets the step's graph.
 
     If the cell breaks the graph, the whole scan runs outside it.
     """
     from ..compiler.frontend import capture
 
-    sequences, states, lengths, resets, reverse = call
+    sequences, states, lengths, resets, reverse, engine = call
     inputs, first_states = [_static_row(x, 1) for x in sequences], [_static_row(x, 0) for x in states]
 
     def traced() -> Any:
@@ -163,7 +163,7 @@ def _run_in_graph(cell: Callable[..., Any], nesting: Any, call: ScanCall, engine
         functools.partial(_scan_graph, reverse=reverse, engine=engine), traced
     )
     if results is None:
-        return torch.compiler.disable(run_scan)(cell, nesting, call, engine)
+        return torch.compiler.disable(run_scan)(cell, nesting, call)
     return trees.nest(output_nesting, iter(results)), results[-len(states) :]
 
 
@@ -182,7 +182,7 @@ def _scan_graph(traced: Callable[..., Any], reverse: bool, engine: str) -> Calla
 
     def scan(*arguments: Any) -> tuple[Tensor, ...]:
         passed = trees.map_leaves(lambda position: None if position is None else arguments[position], step.passed)
-        call = ScanCall._make([*passed, reverse])
+        call = ScanCall._make([*passed, reverse, engine])
         captured = [
             executor.specialised(arguments[i].item() if i in step.numbers else arguments[i]) for i in step.captured
         ]
@@ -192,7 +192,7 @@ def _scan_graph(traced: Callable[..., Any], reverse: bool, engine: str) -> Calla
         try:
             fusion = _fuse(step, captured, variant, call).fusion
         except Refusal as refusal:
-            _report(refusal, engine)
+            _report(refusal, call.engine)
             states = [state.to(dtype) for state, (_, dtype, _) in zip(call.states, step.states, strict=True)]
             outputs, states = run_loop(
                 lambda x, state: step.module(*x, *state, *captured),

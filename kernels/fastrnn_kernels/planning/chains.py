@@ -26,6 +26,7 @@ def plan_program(program: Program, T: int, B: int, device: torch.device, is_trai
 
 
 def plan_chain(chain: Chain, T: int, B: int, device: torch.device, is_trained: bool) -> ChainPlan:
+    B = chain.batch or B
     on_gpu, of_matmul = device.type == "cuda", not chain.follows_cudnn
     precisions = {dtype: planner.precision(dtype, on_gpu, of_matmul) for dtype in chain.dtypes}
     plans = [planner.plan(Problem(cell, precisions[cell.signature.dtype]), T, B, device) for cell in chain.cells]
@@ -55,7 +56,12 @@ def _input_widths(chain: Chain) -> tuple[int, ...]:
 
 @functools.lru_cache(maxsize=4096)
 def _is_stack(chain: Chain) -> bool:
-    """Whether there are several recurrences, and each projects the only output of the one before."""
-    pairs = zip(chain.recurrences, chain.recurrences[1:], strict=False)
-    links = [below.outputs == (chain.projections[above.inputs[0]].x,) for below, above in pairs]
-    return bool(links) and all(links)
+    """Whether there are several plain layers, each of which projects the only output of the one before."""
+    cell, (first, *upper) = chain.cells[0], chain.recurrences
+    if not upper or not cell.products or cell.gathers or cell.heads > 1 or cell.signature.projected != (0,):
+        return False
+    product, projections = cell.products[0], [chain.projections[stage.inputs[0]] for stage in upper]
+    pairs = zip([first, *upper], projections, strict=False)
+    is_alike = cell.signature.outputs == (cell.signature.dtype,) and cell.input_gradients[0] == 0
+    size = product.G * product.N, product.K
+    return is_alike and all(below.outputs == (above.x,) and (above.N, above.K) == size for below, above in pairs)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..sizes import GEMM_ALIGN, cdiv, round_up
-from . import cublas
+from . import cublas, prepared
 from .prepared import PassBuilder, Ref
 from .split_k import tail_at_risk
 
@@ -121,6 +121,22 @@ class Linear:
         pieces = zip(d.flatten(0, -2).split(size), rows.flatten(0, -2).split(size), strict=True)
         for index, (d_piece, piece) in enumerate(pieces):
             self._weight_gradient(handle, d_piece, piece, None, out, min(size, M - index * size), add=index > 0)
+
+
+def weight_gradient(d: Tensor, rows: Tensor, out_dtype: torch.dtype, precision: str) -> Tensor:
+    """d.T @ rows for two contiguous sequences, as a pass of its own."""
+    settings = *d.shape[1:], rows.shape[2], d.dtype, out_dtype, precision if d.dtype == torch.float32 else ""
+    gradient: Tensor = prepared.run(_build_weight_gradient, settings, [d, rows], len(d))[0]
+    return gradient
+
+
+def _build_weight_gradient(
+    builder: PassBuilder, B: int, N: int, K: int, dtype: torch.dtype, out_dtype: torch.dtype, precision: str
+) -> list[Ref]:
+    (d, rows), out = builder.inputs, builder.empty((N, K), out_dtype)
+    linear = Linear(builder, N, K, N, dtype, precision, out_dtype=out_dtype)
+    linear.weight_gradient(builder, d, rows, out, builder.rows(B), in_pieces=precision == "fp32")
+    return [out]
 
 
 def _rows_worth_padding(N: int, K: int, K_aligned: int, results_width: int) -> float:

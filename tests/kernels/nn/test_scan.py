@@ -105,7 +105,7 @@ def test_explain_and_the_source_of_a_fused_cell(device):
     assert "sigmoid" in source
 
     cell, xs, state = build_case(CELLS["peephole"], device=device)
-    assert fk.explain(fk.Scan(cell), xs, state) == ("torch-loop", "the kernels have no torch.float64")
+    assert fk.explain(fk.Scan(cell), xs, state) == ("cuda-graph", "the kernels have no torch.float64")
     with pytest.raises(RuntimeError, match="no Triton code: the kernels have no"):
         fk.Scan(cell).triton_source(xs, state)
 

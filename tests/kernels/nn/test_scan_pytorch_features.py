@@ -124,13 +124,13 @@ def test_torch_compile_under_autocast(fused):
 
 def test_torch_compile_unrolls_a_cell_that_cannot_be_fused(fused):
     def cell(x, h):
-        return (h + x).softmax(1)
+        return h + x + 0 * torch.poisson(h.detach().abs())
 
     arguments = cell, torch.randn(2, 3, 4, **fused), torch.randn(3, 4, **fused)
     compiled = torch.compile(fk.scan, fullgraph=True, backend="aot_eager")
-    with pytest.warns(UserWarning, match="_softmax"):
+    with pytest.warns(UserWarning, match="poisson"):
         assert_close(run_scan(*arguments, scan=compiled, engine="auto"), run_scan(*arguments, engine="torch"), 1e-6)
-    with pytest.raises(Exception, match="cannot serve this call: _softmax"):
+    with pytest.raises(Exception, match="cannot serve this call: poisson"):
         run_scan(*arguments, scan=compiled)
 
 

@@ -36,11 +36,9 @@ def saved_by_loop(step: Graph, trained: Collection[Value]) -> set[Value]:
 def outputs_to_copy(outputs: Sequence[Value], stored: Collection[Value], read: Iterable[Value]) -> list[bool]:
     """Whether a change to each output could reach an argument, another output, or what a backward pass reads."""
     taken, to_copy = set(map(viewed, read)), []
-    for value in outputs:
-        while value not in stored and value.op in (*graph.VIEWS, "detach"):
-            value = value.args[0]
-        to_copy.append(viewed(value) in taken or not (value in stored or value.name in FORGETFUL))
-        taken.add(viewed(value))
+    for value in map(viewed, outputs):
+        to_copy.append(value in taken or not (value in stored or value.name in FORGETFUL))
+        taken.add(value)
     return to_copy
 
 

@@ -1,14 +1,26 @@
 """The steps past a sequence's length, which must have no effect on any result or gradient."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 
-def active_steps(lengths: Tensor, T: int) -> Tensor:
-    """[T, B], true where a step lies within its sequence."""
-    return torch.arange(T, device=lengths.device)[:, None] < lengths
+class Padding:
+    """A padded row repeats its sequence's first step, or another's if it is empty. On any other values a cell may give
+    NaN, and 0 * NaN would reach the weights' gradients."""
+
+    def __init__(self, lengths: Tensor, T: int, reverse: bool) -> None:
+        self.active = torch.arange(T, device=lengths.device)[:, None] < lengths  # [T, B]
+        self._rows = torch.where(lengths > 0, torch.arange(len(lengths), device=lengths.device), lengths.argmax())
+        self._times = (lengths[self._rows] - 1).clamp(0, T - 1) if reverse else torch.zeros_like(self._rows)
+
+    def fill(self, sequence: Tensor) -> Tensor:
+        first = zero(sequence.detach()[self._times, self._rows], self.active[self._times, self._rows])
+        return torch.where(aligned(self.active, sequence), sequence, first)
+
+    def first_state(self, state: Tensor, resets: Tensor | None) -> Tensor:
+        """The state that enters that step."""
+        first = state.detach()[self._rows]
+        return first if resets is None else zero(first, ~resets[self._times, self._rows])
 
 
 def aligned(mask: Tensor, tensor: Tensor) -> Tensor:
@@ -20,11 +32,3 @@ def aligned(mask: Tensor, tensor: Tensor) -> Tensor:
 
 def zero(tensor: Tensor, active: Tensor) -> Tensor:
     return torch.where(aligned(active, tensor), tensor, tensor.new_zeros(()))
-
-
-def fill(sequences: Sequence[Tensor], active: Tensor) -> list[Tensor]:
-    """Replaces the padding by each sequence's first step, or by another's if it is empty. A cell may give NaN for
-    zeros, and 0 * NaN would reach the weights' gradients."""
-    has_steps = active[0]
-    rows = torch.where(has_steps, torch.arange(len(has_steps), device=active.device), has_steps.byte().argmax())
-    return [torch.where(aligned(active, x), x, zero(x[0].detach(), has_steps).index_select(0, rows)) for x in sequences]

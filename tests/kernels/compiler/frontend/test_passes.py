@@ -8,15 +8,16 @@ from torch import fx
 from fastrnn_kernels.compiler import ir
 from fastrnn_kernels.compiler.frontend.aten import graph
 from fastrnn_kernels.compiler.frontend.aten.graph import Kind
-from fastrnn_kernels.compiler.frontend.aten.readouts import values_to_store
 from fastrnn_kernels.compiler.frontend.aten.replay import record, users_line
 from fastrnn_kernels.compiler.frontend.aten.schedule import Schedule
-from fastrnn_kernels.compiler.frontend.lowering import draft, indexing, pointwise
+from fastrnn_kernels.compiler.frontend.cutting import cut_step
+from fastrnn_kernels.compiler.frontend.distribution import SHARED, distribute
+from fastrnn_kernels.compiler.frontend.lowering import draft, indexing
 from fastrnn_kernels.compiler.frontend.lowering.gather import gather
 from fastrnn_kernels.compiler.frontend.lowering.indexing import Index, Partition, Selection, Split
 from fastrnn_kernels.compiler.frontend.lowering.lower import lower
 from fastrnn_kernels.compiler.frontend.lowering.packing import pack
-from fastrnn_kernels.compiler.frontend.program import LoweredStep
+from fastrnn_kernels.compiler.frontend.program import CallKind, scan_program
 from fastrnn_kernels.compiler.frontend.refusal import Refusal
 
 B, H = 3, 4
@@ -96,7 +97,8 @@ def test_a_schedule_gives_for_all_steps_what_each_step_gives(function):
 )
 def test_a_read_out_leaves_the_loop_from_its_first_costly_operator(read_out, ragged, stored):
     step = recorded(lambda x, h, W, R, bias: (read_out(h, W), h + x))
-    assert [value.name for value in values_to_store(step, pointwise.has_rule, ragged)] == [stored]
+    (loop,), _ = distribute(step, {0: SHARED}, ragged)
+    assert [value.name for value in loop.stored] == [stored]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -151,7 +153,8 @@ def test_packing_merges_gates_and_blocks():
 
 
 def test_a_projection_and_the_recurrence_that_it_feeds_are_one_chain():
-    (chain,) = LoweredStep(recorded(gated), ragged=False).program([True], True, False).chains
+    step = cut_step(recorded(gated), False, lambda *_: "", "triton")
+    (chain,) = scan_program(step, CallKind((True,), True, False, False), None).chains
     assert [type(stage).__name__ for stage in chain.stages] == ["Projection", "Recurrence"]
 
 

@@ -1,4 +1,4 @@
-"""A cell that cannot be fused runs as its loop, and the reason names the operator and the user's line."""
+"""A step that the kernels cannot take runs in the general engine or as its loop, and the reason names the cause."""
 
 import copy
 import random
@@ -42,7 +42,7 @@ def branching(x, h):
     return h + x if h.sum() > 0 else h - x
 
 
-REFUSED = {
+GENERAL = {
     "softmax": (lambda x, h: (h + x).softmax(1), "_softmax of a value that depends on the state"),
     "cumsum": (lambda x, h: (h + x).cumsum(1), "cumsum"),
     "roll": (lambda x, h: h.roll(1, 1) + x, "roll"),
@@ -53,17 +53,60 @@ REFUSED = {
     "product of rows": (lambda x, h: W[:B, :B] @ h + x, "mm mixes the rows"),
     "matrix from the input": (lambda x, h: (h[:, None] @ (x[:, :, None] * W))[:, 0], "neither matrix of bmm"),
     "dropped weights": (lambda x, h: h @ F.dropout(W, 0.5) + x, "neither matrix of mm"),
-    "sampling": (lambda x, h: torch.poisson(h.abs()) + x, "poisson draws random numbers"),
     "rounding": (lambda x, h: h.half().double() + x, "do not round to torch.float16"),
     "integers": (lambda x, h: (3 * h).long() + x, "cast to torch.int64"),
     "backward across units": (lambda x, h: Centred.apply(h) + x, "autograd.Function mixes units"),
+    "lookup": (lambda x, h: W[h.argmax(1)] + x, "index of a value"),
+    "floor division": (lambda x, h: torch.div(h, 0.3, rounding_mode="floor") + x, "div with a rounding_mode .*Divide"),
+}
+REFUSED = {
+    "sampling": (lambda x, h: torch.poisson(h.abs()) + x, "poisson draws random numbers"),
     "changed state": (lambda x, h: h.mul_(0.5) + x, "changes its state in place"),
     "data in a shape": (lambda x, h: h + x[x > 0].sum(), "data|Dynamo"),
     "data in Python": (lambda x, h: h * max(x[0, 0].item(), 0) + x, "data|item"),
     "printing": (lambda x, h: print(end="") or h + x, "print"),
-    "lookup": (lambda x, h: W[h.argmax(1)] + x, "index of a value"),
     "branch on data": (branching, "Dynamo cannot trace the cell .*ranching"),
 }
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", GENERAL)
+def test_the_general_engine_takes_what_the_kernels_refuse_for_a_named_cause_and_line(name, steps_run):
+    cell, reason = GENERAL[name]
+    xs, state = torch.randn(2, B, H, dtype=torch.float64), torch.randn(B, H, dtype=torch.float64)
+    line = re.escape(f"{__file__}:{cell.__code__.co_firstlineno} ")
+    with pytest.raises(RuntimeError, match=f"({reason}).*, at {line}"):
+        fk.scan(cell, xs, state, engine="triton")
+    route = fk.explain(fk.Scan(cell), xs, state)
+    assert route.backend == "cuda-graph" and re.search(f"({reason}).*, at {line}", route.reason)
+    results = run_scan(cell, xs, state, engine="auto")
+    if name != "dropped weights":
+        assert_close(results, run_scan(cell, xs, state, engine="torch"), 1e-12)
+    assert not steps_run
+
+
+def test_explain_names_each_recurrence_and_every_obstacle():
+    def cell(x, state):
+        h = (state[0] + x).tanh()
+        g = state[1].roll(1, 1)
+        g = g.softmax(1)
+        return h, g.cumsum(1) + h
+
+    state = torch.randn(2, B, H).unbind()
+    route = fk.explain(fk.Scan(cell), torch.randn(2, B, H), state)
+    assert [part.backend.partition("-")[0] for part in route.parts] == ["triton", "cuda"] and route == route.parts[1]
+    lines = dict(re.findall(r"(\w+) of a value.*?\.py:(\d+)", route.reason))
+    first = cell.__code__.co_firstlineno
+    assert lines == {"roll": str(first + 2), "_softmax": str(first + 3), "cumsum": str(first + 4)}
+
+
+def test_a_step_that_would_take_minutes_to_compile_goes_to_the_general_engine_unless_the_kernels_are_asked_for():
+    def cell(x, h):
+        return h + (h[:, :, None] * x[:, None] + h[:, None]).sin().cos().exp().log1p().tanh().sum(1) / 50
+
+    xs, state = torch.randn(2, B, 30), torch.randn(B, 30)
+    assert "minutes to compile" in fk.explain(fk.Scan(cell), xs, state).reason
+    assert fk.explain(fk.Scan(cell, engine="triton"), xs, state).backend.startswith("triton")
 
 
 @pytest.mark.parametrize("name", REFUSED)

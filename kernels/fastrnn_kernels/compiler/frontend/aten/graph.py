@@ -97,6 +97,10 @@ class Graph(NamedTuple):
     new_states: list[Value]
 
 
+def has_gradient(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
 def values_in(tree: Any) -> list[Value]:
     return [leaf for leaf in trees.leaves(tree) if isinstance(leaf, Value)]
 
@@ -151,7 +155,7 @@ def derive(
     operands = values_in((args, kwargs))
     dtype, device = dtype or operands[0].dtype, device or operands[0].device
     kind = max((operand.kind for operand in operands), default=Kind.FIXED)
-    differentiable = (dtype.is_floating_point or dtype.is_complex) and any(x.differentiable for x in operands)
+    differentiable = has_gradient(dtype) and any(x.differentiable for x in operands)
     return Value(op, args, tuple(shape), dtype, device, kind, differentiable, kwargs or {})
 
 

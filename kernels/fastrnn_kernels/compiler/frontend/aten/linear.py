@@ -23,14 +23,14 @@ def as_linear(value: Value) -> Value | None:
         return None
     *addend, left, right = value.args
     is_one_matrix = len(left.shape) == 2 or left.shape[0] == 1
-    is_numeric = (value.dtype.is_floating_point or value.dtype.is_complex) and left.numel and right.numel
+    is_numeric = graph.has_gradient(value.dtype) and left.numel and right.numel
     if not (is_one_matrix and is_numeric) or (left.kind == Kind.FIXED) == (right.kind == Kind.FIXED):
         return None
     left = _as_matrix(left, left.shape[-2])
-    right = _transposed(_as_matrix(right, left.shape[1]))
+    right = transposed(_as_matrix(right, left.shape[1]))
     alpha, beta = value.kwargs.get("alpha", 1), value.kwargs.get("beta", 1) if addend else 0
     if left.kind == Kind.FIXED:
-        product = _transposed(linear(right, (left,), value.dtype))
+        product = transposed(linear(right, (left,), value.dtype))
     elif alpha == beta == 1 and addend[0].kind == Kind.FIXED and addend[0].shape == value.shape[1:] == right.shape[:1]:
         return linear(left, (right,), value.dtype, addend[0])
     else:
@@ -46,5 +46,5 @@ def _as_matrix(factor: Value, rows: int) -> Value:
     return factor if len(factor.shape) == 2 else graph.derive("reshape", (factor,), (rows, factor.numel // rows))
 
 
-def _transposed(matrix: Value) -> Value:
+def transposed(matrix: Value) -> Value:
     return matrix.args[0] if matrix.op == "permute" and matrix.kind == Kind.FIXED else graph.permute(matrix, (1, 0))

@@ -65,7 +65,7 @@ def record(module: fx.GraphModule, inputs: Sequence[Row], states: Sequence[Row],
 
     def row_stand_in(row: Row, kind: Kind) -> Tensor:
         shape, dtype, device = row
-        leaf = torch.empty(shape, dtype=dtype, device=device, requires_grad=dtype.is_floating_point)
+        leaf = torch.empty(shape, dtype=dtype, device=device, requires_grad=graph.has_gradient(dtype))
         return argument(leaf.clone(), kind)
 
     def captured_stand_in(given: Any) -> Any:

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 
 from .... import _compat
 from .. import trees
-from ..aten.graph import Row
+from ..aten.graph import Row, has_gradient
 
 
 class StepModule(NamedTuple):
@@ -35,7 +35,7 @@ _steps: weakref.WeakKeyDictionary[fx.GraphModule, StepModule] = weakref.WeakKeyD
 @torch.compiler.allow_in_graph
 def _enter(inputs: Sequence[Row], states: Sequence[Row]) -> list[Tensor]:
     return [
-        torch.empty(shape, dtype=dtype, device=device, requires_grad=dtype.is_floating_point).clone()
+        torch.empty(shape, dtype=dtype, device=device, requires_grad=has_gradient(dtype)).clone()
         for shape, dtype, device in (*inputs, *states)
     ]
 

@@ -19,6 +19,7 @@ from ... import ir
 from ...ir import Node
 from ..aten import graph
 from ..aten.graph import Graph, Kind, Value
+from ..obstacles import no_rule
 from ..refusal import Refusal
 from . import draft, indexing, pointwise, reductions
 from .indexing import Index, Offsets, Partition, Selection, Split
@@ -137,11 +138,7 @@ class _Lowering:
             return self.reduce(value, reduction, index)
         if value.op == "cotangent":
             raise Refusal("the backward of an autograd.Function mixes units")
-        name = (value.args[0] if value.op == "getitem" else value).name
-        name = f"{name} to {value.dtype}" if name == "cast" else name
-        if value.dtype in pointwise.COUNTS and name in pointwise.COUNTING:
-            raise Refusal(f"{name} mixes the state with integers that may be too large for fp32", value.line)
-        raise Refusal(f"{name} of a value that depends on the state cannot run inside the kernels", value.line)
+        raise Refusal(no_rule(value), value.line)
 
     def is_loaded(self, value: Value, index: Index) -> bool:
         """Pointwise work on a sequence stays in the kernels, which saves a pass over it. Products are lowered too, but

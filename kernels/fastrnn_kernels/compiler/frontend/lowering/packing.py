@@ -14,6 +14,7 @@ from ...ir import Node
 from ..aten import graph
 from ..aten.graph import Kind, Value
 from ..aten.linear import linear
+from ..aten.rewriting import on_device
 from . import draft
 from .gather import gather, position
 from .indexing import Index, Selection
@@ -163,15 +164,7 @@ def _vector(selections: Sequence[Selection]) -> Value:
 
 
 def _loadable(value: Value, device: torch.device, dtype: torch.dtype) -> Value:
-    """Torch lets a tensor without axes be on the CPU. Adding it to zeros moves it without waiting for the GPU."""
-    if value.kind != Kind.FIXED:
-        value = graph.cast(value, value.dtype, device)
-    elif value.device != device:
-        scalar = value
-        while scalar.op in graph.VIEWS:
-            scalar = scalar.args[0]
-        zeros = graph.derive("full", (0,), value.shape, value.dtype, device)
-        value = graph.derive(torch.ops.aten.add.Tensor, (zeros, graph.reshape(scalar, ())), value.shape)
+    value = on_device(value, device)
     widest = torch.promote_types(dtype, torch.float32)
     return (
         value

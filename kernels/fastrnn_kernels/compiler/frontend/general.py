@@ -1,0 +1,141 @@
+"""A recurrence for the general engine: its step as ordinary torch calls, with its masks written out."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .aten import graph
+from .aten.graph import Kind, Value
+from .aten.linear import transposed
+from .aten.rewriting import on_device, with_operands
+from .aten.schedule import Schedule
+from .distribution import Loop
+from .refusal import Refusal
+
+aten = torch.ops.aten
+# The backward pass computes these again, like all pointwise work, which Inductor fuses with their gradients.
+RECOMPUTED = (*graph.VIEWS, "cat", "cast", "detach", "custom", "full", "native_layer_norm", "_softmax", "_log_softmax")
+
+
+class Product(NamedTuple):
+    """`result` is operand @ matrix.T, perhaps with an addend. The matrix's gradient is a GEMM after the loop."""
+
+    result: Value
+    operand: Value
+    matrix: Value
+
+
+class GeneralStep:
+    """Its values stand for one step's tensors. `inputs`, `params` and `matrices` map its arguments to the values that
+    are computed before the loop. An input that maps to a name is a mask: "resets", or "active" within the lengths.
+
+    `fillers` are the parameters that take the states' places in a padded row, as in the loop.
+    """
+
+    def __init__(self, loop: Loop, ragged: bool, has_resets: bool) -> None:
+        self.inputs: dict[Value, Value | str] = {}
+        self.params: dict[Value, Value] = {}
+        self.matrices: dict[Value, Value] = {}
+        self.products: list[Product] = []
+        self.device = loop.states[0].device
+        self.states = [graph.argument(state, Kind.FIXED, state.differentiable) for state in loop.states]
+        self.fillers = [graph.argument(state, Kind.FIXED) for state in loop.states if ragged]
+        self._copies: dict[Value, Value] = {}
+
+        entering = self.states
+        if has_resets:
+            resets = self._mask("resets")
+            entering = [_where(resets, graph.full(0, state), state) for state in entering]
+        if ragged:
+            active = self._mask("active")
+            entering = [_where(active, state, filler) for state, filler in zip(entering, self.fillers, strict=True)]
+        self._copies |= zip(loop.states, entering, strict=True)
+        for value in graph.ancestors([*loop.stored, *loop.new_states], loop.states):
+            if value.kind == Kind.RECURRENT:
+                self._copies[value] = self._compute(value)
+        self.outputs = [self._copy(value) for value in loop.stored]
+        self.new_states = [self._copy(value) for value in loop.new_states]
+        if ragged:
+            self.outputs = [_where(active, y, graph.full(0, y)) for y in self.outputs]
+            self.new_states = [_where(active, new, old) for new, old in zip(self.new_states, self.states, strict=True)]
+        self.fixed = [*self.params, *self.fillers, *self.matrices]
+        self.arguments = [*self.inputs, *self.fixed, *self.states]
+        self.results = [*self.outputs, *self.new_states]
+        self.schedule = Schedule(self.results, self.arguments)
+
+    @property
+    def costly(self) -> list[Value]:
+        """The values that the backward pass should load, and not compute again."""
+        wholes = {value.args[0] for value in self.schedule.calls if value.op == "getitem"}
+        origins = {value: value.args[0] if value.op == "getitem" else value for value in self.schedule.calls}
+        cheap = {value for value in origins.values() if value.name in RECOMPUTED or graph.is_pointwise(value)}
+        return [value for value, origin in origins.items() if value not in wholes and origin not in cheap]
+
+    def evaluate(self, arguments: Mapping[Value, Tensor], saved: Mapping[Value, Tensor]) -> dict[Value, Any]:
+        """Every value's tensor. One that is `saved` is taken from there, but has the gradient of its operator."""
+        tensors: dict[Value, Any] = dict(arguments)
+        for value, call in self.schedule.calls.items():
+            tensors[value] = call(tensors, 1)
+            if value in saved:
+                tensors[value] = _Loaded.apply(tensors[value], saved[value])
+        return tensors
+
+    def reached(self, results: Collection[Value]) -> set[Value]:
+        return graph.reached_by_gradients(results)
+
+    def _compute(self, value: Value) -> Value:
+        if value.device != self.device:
+            raise Refusal(f"{value.name} moves a value that depends on the state to {value.device}", value.line)
+        if value.name not in ("mm", "addmm") or value.kwargs or value.args[-1].kind != Kind.FIXED:
+            return with_operands(value, self._copy)
+        *addend, operand, weight = value.args
+        if not (operand.numel and weight.numel and weight.dtype.is_floating_point):
+            return with_operands(value, self._copy)
+        source = transposed(weight)
+        matrix = next((known for known, given in self.matrices.items() if given is source), None)
+        matrix = matrix or self._argument(source, self.matrices)
+        args = *map(self._copy, addend), self._copy(operand), transposed(matrix)
+        self.products.append(Product(graph.derive(value.op, args, value.shape), args[-2], matrix))
+        return self.products[-1].result
+
+    def _copy(self, value: Value) -> Value:
+        """A view is taken inside the step, where it is free. So is what would broadcast a sequence to a larger one."""
+        if value not in self._copies:
+            grows = value.kind == Kind.SEQUENCE and graph.is_pointwise(value)
+            if value.op in (*graph.VIEWS, "full") or (grows and all(x.numel < value.numel for x in value.operands)):
+                self._copies[value] = with_operands(value, self._copy)
+            else:
+                self._copies[value] = self._argument(value, self.params if value.kind == Kind.FIXED else self.inputs)
+        return self._copies[value]
+
+    def _argument(self, value: Value, table: Any) -> Value:
+        source = on_device(value, self.device)
+        argument = graph.argument(source, Kind.FIXED, value.differentiable)
+        table[argument] = source
+        return argument
+
+    def _mask(self, name: str) -> Value:
+        mask = Value("argument", (), self.states[0].shape[:1], torch.bool, self.device, Kind.FIXED)
+        self.inputs[mask] = name
+        return mask
+
+
+def _where(mask: Value, chosen: Value, otherwise: Value) -> Value:
+    if chosen.shape[:1] != mask.shape:
+        raise Refusal("with lengths or resets, each state and output must start with the batch", chosen.line)
+    aligned = graph.reshape(mask, (*mask.shape, *[1] * (len(chosen.shape) - 1)))
+    return graph.derive(aten.where.self, (aligned, chosen, otherwise), chosen.shape, chosen.dtype)
+
+
+class _Loaded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, computed: Tensor, saved: Tensor) -> Tensor:
+        return saved.view_as(saved)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Sequence[Tensor | None]:
+        return gradient, None

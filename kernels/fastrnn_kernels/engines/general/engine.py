@@ -1,0 +1,115 @@
+"""The two passes of a recurrence in the general engine."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...compiler.frontend.aten.graph import Value
+from ...compiler.frontend.general import GeneralStep
+from ...runtime import gemm
+from ...sizes import MB, cdiv
+from .tracing import StepPasses, empty
+from .walk import Walk
+
+# The factors of the weights' gradients are kept for a block of steps: a quarter of them, or as many as fit in this.
+BLOCKS, MIN_BLOCK_BYTES = 4, 16 * MB
+
+Tensors = Mapping[Value, Any]
+
+
+class GeneralEngine:
+    """Runs one step over time. The `trained` arguments of the step need gradients."""
+
+    def __init__(self, step: GeneralStep, trained: Collection[Value], reverse: bool) -> None:
+        self.step, self.passes, self.reverse = step, StepPasses(step, trained), reverse
+        self._walks: dict[Any, Walk] = {}
+        self._fed = functools.cache(self._fed_states)
+
+    def forward(self, T: int, arguments: Tensors, save: bool) -> tuple[list[Tensor], list[Tensor]]:
+        """The outputs followed by what is saved, and the last states."""
+        step = self.step
+        if save not in self._walks:
+            self._walks[save] = Walk(self.passes.forward(save), self.reverse, compiles=True)
+        written = [empty(value, T) for value in self._walks[save].function.groups[1]]
+        read, fixed, states = ([arguments[x] for x in group] for group in (step.inputs, step.fixed, step.states))
+        return written, self._walks[save].run(T, read, written, fixed, states)
+
+    def backward(
+        self, T: int, given: Tensors, d_results: Sequence[Any], live: Sequence[frozenset[int]], precision: str
+    ) -> dict[Value, Tensor]:
+        """The gradients of the trained arguments. `given` has the arguments that this pass reads, and what was saved.
+
+        `live` has the states that a gradient reaches at each step from the last. Its last entry serves all the rest.
+        """
+        passes, d_outputs = self.passes, d_results[: len(self.step.outputs)]
+        used = tuple(index for index, d in enumerate(d_outputs) if d is not None)
+        read = [*(given[x] for x in (*passes.inputs, *passes.saved)), *(d_outputs[index] for index in used)]
+        fixed, d_last = (
+            [given[x] for x in passes.fixed],
+            dict(zip(self.step.states, d_results[len(d_outputs) :], strict=True)),
+        )
+        carried = [empty(x).zero_() if d_last[x] is None else d_last[x] for x in passes.d_states]
+        carried += [torch.zeros(x.shape, dtype=_wide(x), device=x.device) for x in passes.d_params]
+        found = {x: empty(x, T) for x in passes.d_inputs}
+        sums: dict[Value, Tensor] = {}
+
+        factors = [value for product in passes.products for value in product[:2]]
+        step_bytes = max(1, sum(value.numel * value.dtype.itemsize for value in factors))
+        block = min(T, max(cdiv(T, BLOCKS), MIN_BLOCK_BYTES // step_bytes))
+        buffers = [empty(value, block) for value in factors]
+        fed = [self._fed(used, states) for states in live]
+        for done in range(0, T, block):
+            count = min(block, T - done)
+            sequences = [self._steps(x, done, count) for x in (*read, *(found[x] for x in passes.d_inputs))]
+            sequences += [buffer[:count] for buffer in buffers]
+            for first, steps, states in _runs(fed, done, count):
+                own = [self._steps(x, first, steps) for x in sequences]
+                walk = self._backward_walk(used, states, is_steady=states == fed[-1])
+                carried = walk.run(steps, own[: len(read)], own[len(read) :], fixed, carried)
+            for n, product in enumerate(passes.products):
+                d, operand = buffers[2 * n][:count], buffers[2 * n + 1][:count]
+                term = gemm.weight_gradient(d, operand, _wide(product.matrix), precision)
+                sums[product.matrix] = sums[product.matrix].add_(term) if product.matrix in sums else term
+        found |= zip([*passes.d_states, *passes.d_params], carried, strict=True)
+        return {value: gradient.to(value.dtype) for value, gradient in (found | sums).items()}
+
+    def release(self) -> None:
+        """Frees the CUDA graphs and their buffers, which the next call would make again."""
+        for walk in list(self._walks.values()):
+            walk.release()
+
+    def _steps(self, sequence: Tensor, done: int, count: int) -> Tensor:
+        """The `count` steps that the backward pass takes after it has taken `done`."""
+        return sequence.narrow(0, done if self.reverse else len(sequence) - done - count, count)
+
+    def _fed_states(self, used: tuple[int, ...], live: frozenset[int]) -> frozenset[Value]:
+        """A state may as well be given a gradient of zero, if a gradient reaches its new value anyway."""
+        step = self.step
+        reached = step.reached([*(step.outputs[n] for n in used), *(step.new_states[n] for n in live)])
+        return frozenset(state for state, new in zip(step.states, step.new_states, strict=True) if new in reached)
+
+    def _backward_walk(self, used: tuple[int, ...], states: frozenset[Value], is_steady: bool) -> Walk:
+        key = used, states, is_steady
+        if key not in self._walks:
+            self._walks[key] = Walk(self.passes.backward(used, states), not self.reverse, compiles=is_steady)
+        return self._walks[key]
+
+
+def _runs(fed: Sequence[Any], done: int, count: int) -> list[tuple[int, int, Any]]:
+    """Cuts a block into runs of like steps. Each has its first step within the block, its length, and its entry."""
+    listed = [fed[step] for step in range(done, min(done + count, len(fed)))]
+    runs, first = [], 0
+    for entry, group in itertools.groupby([*listed, *[fed[-1]] * (count - len(listed))]):
+        runs.append((first, steps := len(list(group)), entry))
+        first += steps
+    return runs
+
+
+def _wide(value: Value) -> torch.dtype:
+    return torch.promote_types(value.dtype, torch.float32)
