@@ -5,13 +5,7 @@ import sys
 from fastrnn_bench import _compat
 from fastrnn_bench.measure.worker.harness import ModelHarness
 
-_OF_TORCH = {
-    "",
-    "torch",
-    "torch-loop",
-    "cudnn",
-    "miopen",
-}  # the routes that leave the work to torch
+_OF_TORCH = {"", "torch", "cudnn"}  # no route, and the routes to torch's own operator, which chooses a library
 
 
 def observe_backend(harness: ModelHarness) -> str:
