@@ -31,7 +31,8 @@ def against_baseline(own: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
 
 def against_cudnn_best(own: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
     """Only for the contenders that have such a rival, unless it is their baseline already."""
-    return _with_ratios(_timed_against(own, rows[_is_cudnn_best(rows) & (rows["model"] != rows["baseline"])]))
+    best = rows[_is_cudnn_best(rows) & (rows["model"] != rows["baseline"])]
+    return _with_ratios(_timed_against(own, best.sort_values("time_ms").drop_duplicates(_CONTEST)))
 
 
 def lost_to_rivals(own: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:

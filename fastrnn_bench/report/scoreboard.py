@@ -132,7 +132,7 @@ class Scoreboard:
             launch=launch,
             over=over,
             pairs=pairs,
-            ratios=ratios.to_numpy().tolist(),
+            ratios=ratios.to_numpy(float).tolist(),
             texts=texts.astype(object).fillna("").to_numpy().tolist(),
             mean=labels.format_speedup(statistics.geometric_mean(known)) if len(known) else "",
             worst=labels.format_speedup(known.min()),

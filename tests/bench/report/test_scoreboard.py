@@ -136,6 +136,16 @@ def test_cudnns_best_stands_beside_torch_nn_and_a_rival_that_wins_is_shown(bench
     assert bench("report", "run").status == 0 and "flashrnn_triton</td>" in Path("report.html").read_text()
 
 
+def test_cudnns_best_may_be_missing_in_a_launch_mode_or_have_a_namesake(capsys):
+    frame = with_rivals()
+    graph = frame[frame["model"].isin(["cudnn", "triton"])].assign(launch="graph")
+    frame = pd.concat([frame.replace("flashrnn_triton", "my_cudnn_best"), graph], ignore_index=True)
+    lines = printed(frame, capsys)
+    assert "b 8.00× 0.25×" in lines and lines[-1] == "train graph cuDNN's best 0 of 4"
+    with pytest.warns(UserWarning, match="more rows"):
+        assert fb.plot(frame).axes[3].get_xlabel().endswith("(0 of 4 ratios)")
+
+
 def test_a_step_is_held_against_its_fastest_loop_and_shows_its_backend(capsys):
     steps = {"a": (2.0, 4.0, fused(0.5)), "b": (9.0, 4.0, fused(1.0)), "c": (3.0, 1.0, timed(2.0, backend="torch"))}
     outcomes = [
