@@ -26,11 +26,9 @@ class RowMasks(NamedTuple):
     resets: Tensor | None  # [T, B] bool: the state is zeroed before that step
 
 
-class Direction(NamedTuple):
-    """A layer has one or two of these. The second runs in reverse time, and fills the second half of each output."""
-
-    weights: Weights
-    zoneout_mask: Tensor | None  # [T, B, H] bool, in training: the units that take their new value
+# A layer has one or two directions. Each has its weights, and in training a zoneout mask [T, B, H] of the units that
+# take their new value. The second runs in reverse time, and fills the second half of each output.
+Direction = tuple[Weights, Tensor | None]
 
 
 class LayerConfig(NamedTuple):

@@ -6,6 +6,7 @@ import torch
 from fastrnn_kernels import gpu
 from fastrnn_kernels._compat.triton import INTERPRETED
 from fastrnn_kernels.engines.gluon.engine import Gluon
+from fastrnn_kernels.nn import route
 from fastrnn_kernels.planning import planner
 from fastrnn_kernels.runtime import prepared
 from tests.kernels.stub_driver import GPUS
@@ -60,7 +61,8 @@ def strict_and_seeded():
 
 @pytest.fixture(autouse=True)
 def without_prepared_passes():
-    """A prepared pass would repeat what an earlier test had patched."""
+    """A plan or a prepared pass would repeat what an earlier test had patched."""
+    route._planned.cache_clear()
     prepared.prepare.cache_clear()
 
 
@@ -82,6 +84,7 @@ def force_engine(monkeypatch):
 
         monkeypatch.setattr(planner, "ENGINES", named)
         monkeypatch.setattr(planner, "contenders", forced)
+        route._planned.cache_clear()
 
     return force
 

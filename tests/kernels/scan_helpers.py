@@ -35,7 +35,7 @@ def interpreted_ir():
         mock.patch.object(operators, "forward", forward),
         mock.patch.object(function, "_needs_loop", lambda d_results: True),
         mock.patch.object(route, "obstacle", lambda *_: ""),
-        mock.patch.object(planner, "plan", lambda problem, T, B, device: planner.plan_for(problem, T, B, None)),
+        mock.patch.object(planner, "gpu_for", lambda device: None),
         mock.patch.object(scan_route, "_fusions", {}),
     ):
         yield ran

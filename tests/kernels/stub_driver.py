@@ -72,7 +72,8 @@ def pretend(gpu, precision, monkeypatch):
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(launch, "_kernels", {})
     prepared.prepare.cache_clear()
+    route._planned.cache_clear()
     monkeypatch.setattr(route, "obstacle", lambda *args: "")
     monkeypatch.setattr(planner, "precision", lambda *args, **options: precision)
-    monkeypatch.setattr(planner, "plan", lambda problem, T, B, device: planner.plan_for(problem, T, B, gpu))
+    monkeypatch.setattr(planner, "gpu_for", lambda device: gpu)
     return driver

@@ -27,11 +27,12 @@ class Stack(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def stack_program(config: LayerConfig, stack: Stack) -> Program:
+def stack_program(layer_fields: tuple[Any, ...], stack_fields: tuple[Any, ...]) -> Program:
     """It takes x, h0, c0, lengths and resets, and then each direction's `Weights` and zoneout mask.
 
     It returns y and the states, which are the last ones [L*D, B, width], or all of them [L*D, T, B, width].
     """
+    config, stack = LayerConfig(*layer_fields), Stack(*stack_fields)
     own = layer_cell(config, stack.hidden_size, stack.proj_size, stack.gains, stack.dtype)
     D, states = config.directions, "hc"[: len(own.step.new_states)]
     arguments: list[Name] = ["x", "h0", "c0", "lengths", "resets"]

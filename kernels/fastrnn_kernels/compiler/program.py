@@ -162,14 +162,12 @@ class Chain:
     """
 
     def __init__(self, stages: Sequence[Stage], program: Program) -> None:
-        self.stages, self.follows_cudnn = tuple(stages), program.follows_cudnn
+        self.stages, self.follows_cudnn, self.dtypes = tuple(stages), program.follows_cudnn, program.dtypes
         self.projections = {stage.result: stage for stage in stages if isinstance(stage, Projection)}
         self.recurrences = [stage for stage in stages if isinstance(stage, Recurrence)]
         self.general = [stage for stage in stages if isinstance(stage, GeneralRecurrence)]  # alone in its chain
         self.batch = self.recurrences[0].batch if self.recurrences else len(self.general)  # or 0, if the tensors tell
         self.cells = tuple(dict.fromkeys(stage.cell for stage in self.recurrences))
-        dtypes = (*(stage.dtype for stage in self.projections.values()), *(cell.signature.dtype for cell in self.cells))
-        self.dtypes = tuple(dict.fromkeys(dtypes)) or (torch.float32,)  # of its products
 
         # A recurrence follows the projections that it reads, and so has the last word on their rows, which it pads.
         self.specs = dict(pair for stage in stages for pair in stage.specs())
@@ -185,6 +183,8 @@ class Chain:
         self.plain = [name for name in read if name not in made and name not in self.packed]
         self.operands = [*self.plain, *self.packed]
         self.arguments = [*self.plain, *(piece for matrix in self.packed for piece in matrix.pieces)]
+        ends = list(itertools.accumulate((len(matrix.pieces) for matrix in self.packed), initial=len(self.plain)))
+        self.pieces = [slice(*pair) for pair in itertools.pairwise(ends)]  # where each matrix lies among the arguments
         self.unread = [position for position, name in enumerate(self.arguments) if name in program.unread]
         self.results = [name for name in made if name not in read]
 
@@ -213,6 +213,10 @@ class Program:
         follows_cudnn: bool,
     ) -> None:
         self.arguments, self.results, self.unread, self.follows_cudnn = arguments, results, unread, follows_cudnn
+        dtypes = [stage.dtype for stage in stages if isinstance(stage, Projection)]
+        dtypes += [stage.cell.signature.dtype for stage in stages if isinstance(stage, Recurrence)]
+        dtypes += [torch.float32 for stage in stages if isinstance(stage, GeneralRecurrence)]
+        self.dtypes: tuple[torch.dtype, ...] = tuple(dict.fromkeys(dtypes))  # those whose products need a precision
         self.parts: list[Map | Chain] = []
         for is_map, group in itertools.groupby(stages, lambda stage: isinstance(stage, Map)):
             neighbours: list[Any] = list(group)

@@ -24,7 +24,7 @@ def run(program: Program, plans: Plans | None, arguments: Sequence[Any], T: int)
     for part in program.parts:
         if isinstance(part, Chain):
             plan = None if plans is None else plans[part]
-            results = function.run_chain(part, plan, T, [tensors[name] for name in part.arguments])
+            results = function.run_chain(part, plan, T, list(map(tensors.__getitem__, part.arguments)))
             tensors.update(zip(part.results, results, strict=True))
         else:
             tensors[part.result] = part.compute(tensors, T)

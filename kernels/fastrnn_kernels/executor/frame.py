@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..compiler.liveness import Window
@@ -18,6 +19,9 @@ class Frame:
         self.builder, self.chain, self.plan, self.B = builder, chain, plan, B
         self.values: dict[Name, Any] = dict(zip(given, builder.inputs, strict=False))
         self.gradients: dict[Name, Any] = {}
+
+    def precision(self, dtype: torch.dtype) -> str:
+        return self.plan.precisions[self.chain.dtypes.index(dtype)]
 
     def values_of(self, names: Iterable[Name]) -> list[Any]:
         return [self.values.get(name) for name in names]

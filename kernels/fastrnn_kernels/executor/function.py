@@ -1,6 +1,6 @@
 """A chain as one differentiable function."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from . import operators
 Tensors = Sequence[Tensor | None]
 
 
-def is_differentiated(tensors: Tensors) -> bool:
+def is_differentiated(tensors: Iterable[Tensor | None]) -> bool:
     """Forward-mode differentiation counts too, so that the Function raises rather than dropping the tangent."""
     return _compat.autograd.may_carry_tangents() or (
         torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
@@ -23,11 +23,11 @@ def is_differentiated(tensors: Tensors) -> bool:
 
 
 def run_chain(chain: Chain, plan: ChainPlan | None, T: int, arguments: Sequence[Any]) -> Sequence[Any]:
-    plain, pieces = operators.contiguous(arguments[: len(chain.plain)]), arguments[len(chain.plain) :]
     if is_differentiated(arguments):
-        results: Sequence[Tensor] = FusedChain.apply(chain, plan, T, *plain, *pieces)
+        plain = operators.contiguous(arguments[: len(chain.plain)])
+        results: Sequence[Tensor] = FusedChain.apply(chain, plan, T, *plain, *arguments[len(plain) :])
         return results
-    return operators.forward(chain, plan, T, _operands(chain, [*plain, *pieces]), save=False)
+    return operators.forward(chain, plan, T, operators.contiguous(_operands(chain, arguments)), save=False)
 
 
 class FusedChain(torch.autograd.Function):
@@ -62,22 +62,18 @@ class FusedChain(torch.autograd.Function):
         del tensors[plain : len(needed)]  # the packed matrices follow their pieces
         if ctx.plan is not None:
             _compat.autograd.release_saved_tensors(ctx)  # unless the graph is retained, only `tensors` holds them now
-        needed_pieces = _by_matrix(chain, needed[plain:])
+        needed_pieces = [needed[own] for own in chain.pieces]
         gradients = operators.backward(chain, ctx.plan, ctx.T, tensors, (*needed[:plain], *map(any, needed_pieces)))
         for matrix, gradient, wanted in zip(chain.packed, gradients[plain:], needed_pieces, strict=True):
             gradients += _unpacked(matrix, gradient, wanted)
         return None, None, None, *gradients[:plain], *gradients[len(chain.operands) :]
 
 
-def _by_matrix(chain: Chain, pieces: Sequence[Any]) -> list[list[Any]]:
-    remaining = iter(pieces)
-    return [[next(remaining) for _ in matrix.pieces] for matrix in chain.packed]
-
-
 def _operands(chain: Chain, arguments: Sequence[Any]) -> list[Any]:
     operands = list(arguments[: len(chain.plain)])
-    for matrix, pieces in zip(chain.packed, _by_matrix(chain, arguments[len(operands) :]), strict=True):
-        stacked = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+    for matrix, own in zip(chain.packed, chain.pieces, strict=True):
+        pieces = arguments[own]
+        stacked = pieces[0] if len(pieces) == 1 else torch.cat(list(pieces))
         operands.append(stacked.to(matrix.dtype, memory_format=torch.contiguous_format).contiguous())
     return operands
 

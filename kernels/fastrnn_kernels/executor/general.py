@@ -22,7 +22,7 @@ def forward(frame: Frame, stage: GeneralRecurrence, save: bool) -> None:
 def backward(frame: Frame, stage: GeneralRecurrence, used: Collection[Name], wanted: Collection[Name]) -> None:
     live = [frozenset(states) for states, _ in liveness.walk(stage, used)[0]]
     positions = [position for position, name in enumerate(stage.operands) if name in wanted]
-    call = functools.partial(_backward, stage, live, positions, frame.plan.precisions[0])
+    call = functools.partial(_backward, stage, live, positions, frame.precision(torch.float32))
     arriving = [frame.gradients.get(name) for name in (*stage.outputs, *stage.last_states)]
     tensors = frame.values_of([*stage.operands, *stage.saved]) + arriving
     gradients = frame.builder.call_and_unpack(len(positions), call, frame.builder.T, *tensors)

@@ -67,13 +67,17 @@ def _key(chain: Chain) -> str:
     return key
 
 
+def _plan(chain: Chain, T: int, like: Tensor, is_trained: bool) -> ChainPlan:
+    return chains.plan_chain(chain, chains.conditions(chain, T, chain.rows(like), like.device, is_trained))
+
+
 _ARGUMENTS = "Tensor?[] tensors, str chain, SymInt T"
 
 
 @torch.library.custom_op("fastrnn_kernels::forward", mutates_args=(), schema=f"({_ARGUMENTS}, bool save) -> Tensor[]")
 def _forward(tensors: Sequence[Any], chain: str, T: int, save: bool) -> list[Tensor]:
-    plan = chains.plan_chain(_traced[chain], T, _traced[chain].rows(tensors[0]), tensors[0].device, save)
-    return forward(_traced[chain], plan, T, contiguous(tensors), save)
+    own = _traced[chain]
+    return forward(own, _plan(own, T, tensors[0], save), T, contiguous(tensors), save)
 
 
 @torch.library.custom_op(
@@ -81,8 +85,8 @@ def _forward(tensors: Sequence[Any], chain: str, T: int, save: bool) -> list[Ten
 )
 def _backward(tensors: Sequence[Any], chain: str, T: int, needed: Sequence[bool]) -> list[Tensor]:
     """It returns only the gradients that are needed, and leaves what was saved as it is."""
-    B, device = _traced[chain].rows(_last(tensors)), _last(tensors).device
-    settings = _traced[chain], chains.plan_chain(_traced[chain], T, B, device, True), B, tuple(needed), False
+    own, last = _traced[chain], _last(tensors)
+    settings = own, _plan(own, T, last, True), own.rows(last), tuple(needed), False
     return [d for d in prepared.run(passes.backward, settings, contiguous(tensors), T) if d is not None]
 
 

@@ -58,8 +58,7 @@ def backward(frame: Frame, stage: Projection, wanted: Collection[Name], window: 
 
 def _linear(frame: Frame, stage: Projection) -> gemm.Linear:
     row_width = stage.N + frame.chain.specs[stage.result].padding
-    precision = frame.plan.precisions[frame.chain.dtypes.index(stage.dtype)]
-    return gemm.Linear(frame.builder, stage.N, stage.K, row_width, stage.dtype, precision)
+    return gemm.Linear(frame.builder, stage.N, stage.K, row_width, stage.dtype, frame.precision(stage.dtype))
 
 
 def _without_padding(frame: Frame, stage: Projection, sequence: Ref) -> Ref:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from .. import _compat
-from ..arguments import LayerConfig, Weights
+from ..arguments import Weights
 from ..cells import CELLS
 from .route import check_engine
 
@@ -69,10 +69,11 @@ class RecurrentBase(nn.RNNBase):
     def _cell(self) -> str:
         return self.mode.lower().removeprefix("rnn_")
 
-    def _layer_config(self) -> LayerConfig:
+    def _layer_config(self) -> tuple[Any, ...]:
+        """The fields of a `LayerConfig`. A plain tuple is several times quicker to make."""
         directions, zoneout = 2 if self.bidirectional else 1, 0.0 if self.training else float(self.zoneout)
         flags = self.training and self.zoneout > 0, self.return_state_sequence
-        return LayerConfig(self._cell(), directions, self.cell_norm == "carried", float(self.eps), zoneout, *flags)
+        return self._cell(), directions, self.cell_norm == "carried", float(self.eps), zoneout, *flags
 
     def _suffixes(self) -> list[str]:
         """The parameter names' endings, in the order of the states: layer * directions + direction."""
@@ -97,7 +98,7 @@ class RecurrentBase(nn.RNNBase):
             if index == (2 if self.bidirectional else 1):  # all layers above the first are alike
                 shapes = self._shapes(index)
             for n, weight in enumerate(layer):
-                if weight is None or (weight.dtype == dtype and weight.device == device and weight.shape == shapes[n]):
+                if weight is None or (weight.dtype is dtype and weight.device == device and weight.shape == shapes[n]):
                     continue
                 raise RuntimeError(
                     f"{Weights._fields[n]}{self._suffixes()[index]} is {weight.dtype} {list(weight.shape)} on "
@@ -110,11 +111,10 @@ class RecurrentBase(nn.RNNBase):
         for suffix in suffixes:
             found: list[Any] = [None] * len(_PLACES)
             for kind in kinds:
-                weight = table.get(kind + suffix)
-                if weight is None:
+                if (weight := table.get(kind + suffix)) is None:
                     weight = getattr(self, kind + suffix)
-                if weight is None and kind.startswith("bias"):  # directions that share a launch must look alike
-                    weight = found[0].new_zeros(self._shapes(0)[_PLACES[kind]])
+                    if weight is None and kind.startswith("bias"):  # directions that share a launch must look alike
+                        weight = found[0].new_zeros(self._shapes(0)[_PLACES[kind]])
                 found[_PLACES[kind]] = weight
             layers.append(Weights(*found))
         return layers

@@ -25,7 +25,7 @@ def run_layers(
             x = functional.dropout(x.contiguous(), dropout)
         halves = []
         for index in range(first, first + config.directions):
-            states = tuple([state[index] for state in first_states]) or _zeros(config, x, directions[index].weights)
+            states = tuple([state[index] for state in first_states]) or _zeros(config, x, directions[index][0])
             sequences, states = _run_direction(config, x, states, masks, *directions[index], reverse=index > first)
             halves.append(sequences[0])
             results.append(sequences if config.outputs_every_state else states)

@@ -1,5 +1,6 @@
 """Runs a module's call: through the kernels, through torch's own operator, or as the reference loop."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from .base import RecurrentBase
 from .call import Call, format_results, read_call, unpack
 from .route import BUILTIN, CUDNN, LOOP, Route
 from .scan import Scan, explain_scan
+
+Settings = tuple[tuple[Any, ...], tuple[Any, ...]]  # the fields of a `LayerConfig`, and those of a `Stack`
 
 
 class Recurrent(RecurrentBase):
@@ -48,8 +51,10 @@ class Recurrent(RecurrentBase):
         with torch.autocast(call.x.device.type, enabled=False):
             return format_results(self, call, *self._run(chosen, plans, settings, call, layers))
 
-    def _stack(self, call: Call, first: Weights) -> Stack:
-        """One function for all layers is less work for the host, and allows a wavefront. But layer by layer, a frozen
+    def _stack(self, call: Call, first: Weights) -> tuple[Any, ...]:
+        """The fields of a `Stack`.
+
+        One function for all layers is less work for the host, and allows a wavefront. But layer by layer, a frozen
         first layer saves nothing, and a hook can offload each layer's saved tensors in turn."""
         dropout = float(self.dropout) if self.training and self.num_layers > 1 else 0.0
         is_split = self.return_state_sequence or dropout > 0
@@ -59,11 +64,9 @@ class Recurrent(RecurrentBase):
         sizes = self.num_layers, self.input_size, self.hidden_size, self.proj_size
         has_lengths = call.lengths is not None or call.packed is not None
         gains = self._gains if self.cell_norm is None else (*self._gains, "gain_c")
-        return Stack(*sizes, gains, call.dtype, has_lengths, dropout, is_split)
+        return *sizes, gains, call.dtype, has_lengths, dropout, is_split
 
-    def _route(
-        self, call: Call, settings: tuple[LayerConfig, Stack], layers: list[Weights]
-    ) -> tuple[Route, Plans | None]:
+    def _route(self, call: Call, settings: Settings, layers: list[Weights]) -> tuple[Route, Plans | None]:
         if reason := route.asks_for_loop(self.engine, call.batch, route.MODULE_ENGINES):
             return Route(LOOP, reason), None
         if cause := route.obstacle(call.x.device, call.dtype):
@@ -73,7 +76,7 @@ class Recurrent(RecurrentBase):
         if torch.compiler.is_dynamo_compiling():
             return route.TRACED, None
         T = call.x.shape[0] if call.packed is None else len(call.packed.batch_sizes)
-        is_trained = any(map(is_differentiated, (*layers, (call.x, *call.states))))
+        is_trained = is_differentiated(itertools.chain(*layers, (call.x,), call.states))
         chosen, plans = route.plan_route(stack_program(*settings), T, call.batch, call.x, is_trained)
         plan = next(iter(plans.values())).plans[0] if plans else None
         same_dtype = not call.autocast or call.dtype == torch.float16  # under autocast, cuDNN may pick fp16 regardless
@@ -84,7 +87,7 @@ class Recurrent(RecurrentBase):
         return chosen, plans
 
     def _run(
-        self, chosen: Route, plans: Plans | None, settings: tuple[LayerConfig, Stack], call: Call, layers: list[Weights]
+        self, chosen: Route, plans: Plans | None, settings: Settings, call: Call, layers: list[Weights]
     ) -> tuple[Tensor, list[Tensor]]:
         if chosen.backend == BUILTIN:
             return fallback.run_builtin(self, call, _present(layers))
@@ -93,16 +96,17 @@ class Recurrent(RecurrentBase):
             x, lengths, places = unpack(call.packed, x)
         elif lengths is not None:  # a NaN in the padding would reach weight_ih's gradient, as 0 * NaN
             x = torch.where((torch.arange(x.shape[0], device=x.device)[:, None] < lengths)[..., None], x, 0)
-        directions = [self._regularise(x, weights) for weights in layers]
+        is_regularised = self.training and (self.zoneout > 0 or self.dropconnect > 0)
+        directions = [self._regularise(x, weights) if is_regularised else (weights, None) for weights in layers]
         if chosen.backend == LOOP:
             masks = RowMasks(lengths, call.resets)
-            y, *states = loop.run_layers(config, stack.dropout, x, call.states, masks, directions)
+            y, *states = loop.run_layers(LayerConfig(*config), Stack(*stack).dropout, x, call.states, masks, directions)
         else:
             arguments = [x, *[*call.states, None, None][:2], lengths, call.resets]
             for weights, zoneout_mask in directions:
                 arguments += [*weights, zoneout_mask]
             if plans is None:
-                y, *states = run_traced(tuple(config), tuple(stack), arguments)
+                y, *states = run_traced(config, stack, arguments)
             else:
                 y, *states = executor.run(stack_program(config, stack), plans, arguments, x.shape[0])
         return y if call.packed is None else y.flatten(0, 1).index_select(0, places), states
@@ -110,19 +114,19 @@ class Recurrent(RecurrentBase):
     def _regularise(self, x: Tensor, weights: Weights) -> Direction:
         """The masks are drawn here, so the kernels and the reference loop get the same ones from one seed."""
         zoneout_mask = None
-        if self.training and self.zoneout > 0:
+        if self.zoneout > 0:
             shape = (*x.shape[:2], weights.weight_hh.shape[-1])
             zoneout_mask = x.new_empty(shape, dtype=torch.bool).bernoulli_(1 - self.zoneout)
-        if self.training and self.dropconnect > 0:
+        if self.dropconnect > 0:
             weights = Weights(weights.weight_ih, functional.dropout(weights.weight_hh, self.dropconnect), *weights[2:])
-        return Direction(weights, zoneout_mask)
+        return weights, zoneout_mask
 
 
 @_compat.modules.allow_in_graph
 def run_traced(config: tuple[Any, ...], stack: tuple[Any, ...], arguments: list[Any]) -> list[Tensor]:
     """Dynamo keeps this call whole, so it never sees a program. The tracer behind it sees the custom operators."""
     config, stack = (tuple(map(executor.specialised, settings)) for settings in (config, stack))
-    return executor.run(stack_program(LayerConfig(*config), Stack(*stack)), None, arguments, arguments[0].shape[0])
+    return executor.run(stack_program(config, stack), None, arguments, arguments[0].shape[0])
 
 
 def explain(

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from .. import _compat, gpu
-from ..compiler.program import Chain, Program
+from ..compiler.program import Program
 from ..executor.operators import is_traced
-from ..planning.chains import ChainPlan, Plans, plan_program
+from ..planning.chains import Conditions, Plans, conditions, plan_chain
 from ..runtime import cublas
 
 LOOP, BUILTIN, CUDNN, GENERAL = "torch-loop", "torch", "cudnn", "cuda-graph"
@@ -49,7 +49,7 @@ def record_routes() -> Iterator[list[Route]]:
 
 
 def record(route: Route) -> None:
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_dynamo_compiling():
         for routes in _recordings.get():
             routes.append(route)
 
@@ -97,21 +97,20 @@ def plan_route(program: Program, T: int, B: int, like: Tensor, is_trained: bool)
     """The route through the kernels, and its plans. `like` is one of the call's tensors."""
     if is_traced(like):
         return TRACED, None
-    plans = plan_program(program, T, B, like.device, is_trained)
-    return _route_of(tuple(plans.items())), plans
+    return _planned(program, conditions(program, T, B, like.device, is_trained))
 
 
 @functools.lru_cache(maxsize=4096)
-def _route_of(plans: tuple[tuple[Chain, ChainPlan], ...]) -> Route:
-    timed = []
-    for chain, own in plans:
+def _planned(program: Program, now: Conditions) -> tuple[Route, Plans]:
+    plans, timed = {chain: plan_chain(chain, now) for chain in program.chains}, []
+    for chain, own in plans.items():
         timed += [(math.inf, Route(GENERAL, stage.reason)) for stage in chain.general]
         for stage in chain.recurrences:
             plan = own.plans[chain.cells.index(stage.cell)]
             timed.append((plan.microseconds, Route(plan.backend, plan.reason)))
     route = Route(*max(timed, key=lambda pair: pair[0])[1])
     route.parts = tuple(part for _, part in timed)
-    return route
+    return route, plans
 
 
 def capability(device: torch.device) -> int:

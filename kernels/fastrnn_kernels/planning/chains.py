@@ -1,6 +1,7 @@
 """Plans a program. Each cell gets the planner's choice, unless a way that also takes its projections is faster."""
 
 import functools
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -10,29 +11,45 @@ from ..device.spec import Problem
 from ..engines.engine import Plan
 from ..engines.gluon.wavefront import LAYER_OVERHEAD, plan_wavefront
 from ..engines.single_step import plan_step
+from ..gpu import Gpu
 from . import planner
 
 
-class ChainPlan(NamedTuple):
+class Conditions(NamedTuple):
+    """What a plan depends on, besides the program."""
+
+    T: int
+    B: int
+    gpu: Gpu | None
+    precisions: tuple[str, ...]  # for each of the program's dtypes
+    is_trained: bool
+
+
+@dataclass(frozen=True, eq=False)
+class ChainPlan:
+    """Equal plans are one object, by which a prepared pass is looked up."""
+
     plans: tuple[Plan, ...]  # for each of the chain's cells
-    precisions: tuple[str, ...]  # and for each of its dtypes
+    precisions: tuple[str, ...]  # and for each of the program's dtypes
 
 
 Plans = dict[Chain, ChainPlan]
 
-
-def plan_program(program: Program, T: int, B: int, device: torch.device, is_trained: bool) -> Plans:
-    return {chain: plan_chain(chain, T, B, device, is_trained) for chain in program.chains}
+_chain_plan = functools.lru_cache(maxsize=4096)(ChainPlan)
 
 
-def plan_chain(chain: Chain, T: int, B: int, device: torch.device, is_trained: bool) -> ChainPlan:
-    B = chain.batch or B
-    on_gpu, of_matmul = device.type == "cuda", not chain.follows_cudnn
-    precisions = {dtype: planner.precision(dtype, on_gpu, of_matmul) for dtype in chain.dtypes}
-    plans = [planner.plan(Problem(cell, precisions[cell.signature.dtype]), T, B, device) for cell in chain.cells]
+def conditions(owner: Program | Chain, T: int, B: int, device: torch.device, is_trained: bool) -> Conditions:
+    on_gpu, of_matmul = device.type == "cuda", not owner.follows_cudnn
+    precisions = tuple([planner.precision(dtype, on_gpu, of_matmul) for dtype in owner.dtypes])
+    return Conditions(T, B, planner.gpu_for(device), precisions, is_trained)
+
+
+def plan_chain(chain: Chain, now: Conditions) -> ChainPlan:
+    T, B, precisions = now.T, chain.batch or now.B, dict(zip(chain.dtypes, now.precisions, strict=True))
+    plans = [planner.plan_for(Problem(cell, precisions[cell.signature.dtype]), T, B, now.gpu) for cell in chain.cells]
     if len(plans) == 1 and (input_widths := _input_widths(chain)):
-        plans[0] = _with_projections(chain, plans[0], input_widths, T, B, is_trained)
-    return ChainPlan(tuple(plans), tuple(precisions.values()))
+        plans[0] = _with_projections(chain, plans[0], input_widths, T, B, now.is_trained)
+    return _chain_plan(tuple(plans), now.precisions)
 
 
 def _with_projections(chain: Chain, plan: Plan, widths: tuple[int, ...], T: int, B: int, is_trained: bool) -> Plan:

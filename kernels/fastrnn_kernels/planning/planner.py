@@ -34,12 +34,12 @@ def precision(dtype: torch.dtype, on_gpu: bool, of_matmul: bool = False) -> str:
     return "tf32" if switch.fp32_precision == "tf32" else "fp32"
 
 
-def plan(problem: Problem, T: int, B: int, device: torch.device) -> Plan:
-    return plan_for(problem, T, B, None if INTERPRETED else gpus.available(device))
+def gpu_for(device: torch.device) -> Gpu | None:
+    """What a launch may use now. None means Triton's interpreter."""
+    return None if INTERPRETED else gpus.available(device)
 
 
 def plan_for(problem: Problem, T: int, B: int, gpu: Gpu | None) -> Plan:
-    """A `gpu` of None means Triton's interpreter."""
     plans = contenders(problem, B, gpu)
     return plans[0] if len(plans) == 1 else min(plans, key=lambda plan: plan.time(T))
 

@@ -65,11 +65,11 @@ def run(build: Build, settings: tuple[Hashable, ...], tensors: list[Any], T: int
 
     The tensors are contiguous, or None. The list is empty afterwards, so that the pass can free them early.
     """
-    device = next(tensor for tensor in tensors if tensor is not None).get_device()
-    if device >= 0 and device != torch.cuda.current_device():
+    present = tuple([tensor is not None for tensor in tensors])
+    device = tensors[present.index(True)].get_device()
+    if device >= 0 and device != _compat.cuda.current_device():
         with torch.cuda.device(device):
             return run(build, settings, tensors, T)
-    present = tuple([tensor is not None for tensor in tensors])
     return prepare(build, settings, present, device, torch.are_deterministic_algorithms_enabled()).run(tensors, T)
 
 

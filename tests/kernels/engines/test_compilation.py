@@ -30,8 +30,8 @@ def compile_for(gpu, name, precision, B, H, monkeypatch, bidirectional=False, **
 
 def compiled_by(call, monkeypatch):
     """Makes a real call. Returns its plan, and the compiled kernels of the forward and the backward loop."""
-    plans, plan = [], planner.plan
-    monkeypatch.setattr(planner, "plan", lambda *args: plans.append(plan(*args)) or plans[-1])
+    plans, plan = [], planner.plan_for
+    monkeypatch.setattr(planner, "plan_for", lambda *args: plans.append(plan(*args)) or plans[-1])
     call()
     kernels = {kernel.name: kernel for kernel in launch._kernels.values()}
     return plans[-1], [kernels["forward_loop"], kernels["backward_loop"]]

@@ -92,7 +92,7 @@ def small_gpu(multiprocessors, monkeypatch, quicker_interpreter, poisoned_memory
     monkeypatch.setattr(builder, "create_atomic_rmw", scheduled_atomic)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", scheduled_launch)
     gpu = Gpu(capability=80, multiprocessors=multiprocessors, shared_bytes=160 * 1024, l2_bytes=40 * 2**20)
-    monkeypatch.setattr(planner, "plan", lambda problem, T, B, device: planner.plan_for(problem, T, B, gpu))
+    monkeypatch.setattr(planner, "gpu_for", lambda device: gpu)
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def h100(monkeypatch):
 def test_a_plan_uses_only_the_multiprocessors_that_it_may(in_context, reserved, left, h100, monkeypatch):
     monkeypatch.setattr(gpus, "_context_multiprocessors", lambda device: in_context)
     monkeypatch.setenv("FASTRNN_RESERVED_SMS", reserved)
-    forward = planner.plan(problem_of("lstm", 256, "fp16"), 100, 128, CUDA).forward
+    forward = planner.plan_for(problem_of("lstm", 256, "fp16"), 100, 128, planner.gpu_for(CUDA)).forward
     assert gpus.available(CUDA).multiprocessors == left
     programs = forward.spec.shape.programs * forward.grid_rows
     assert left / 2 < programs <= left * forward.spec.config.programs_per_multiprocessor
@@ -89,9 +89,13 @@ def test_a_plan_uses_only_the_multiprocessors_that_it_may(in_context, reserved, 
 def test_programs_do_not_share_multiprocessors_while_some_are_reserved(h100, monkeypatch):
     """The GPU would spread them over the reserved ones first."""
     problem = problem_of("gru", 256, "fp16")
-    assert planner.plan(problem, 100, 4096, CUDA).forward.spec.config.programs_per_multiprocessor == 2
+    assert (
+        planner.plan_for(problem, 100, 4096, planner.gpu_for(CUDA)).forward.spec.config.programs_per_multiprocessor == 2
+    )
     monkeypatch.setenv("FASTRNN_RESERVED_SMS", "4")
-    assert planner.plan(problem, 100, 4096, CUDA).forward.spec.config.programs_per_multiprocessor == 1
+    assert (
+        planner.plan_for(problem, 100, 4096, planner.gpu_for(CUDA)).forward.spec.config.programs_per_multiprocessor == 1
+    )
 
 
 @pytest.mark.parametrize("reserved", ["-1", "many", "1.5", "132"])
