@@ -1,6 +1,7 @@
 """Errors that the user can act on, and their wording."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -19,8 +20,11 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
 def one_line(error: BaseException) -> str:
     """An exception's type and the start of its message, short enough for a table cell."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    # TorchScript puts the cause after a traceback of its own.
-    if lines and "TorchScript" in lines[0]:
+    quotes_a_kernel = bool(lines and re.fullmatch(r"at \d+:\d+:", lines[0]))
+    if quotes_a_kernel and error.__cause__:
+        return one_line(error.__cause__)
+    # TorchScript and Triton put the cause after the source that they quote.
+    if quotes_a_kernel or (lines and "TorchScript" in lines[0]):
         lines.reverse()
     # A line that ends with a colon only announces the cause, as in "backend='inductor' raised:".
     count = next((index + 1 for index, line in enumerate(lines) if not line.endswith(":")), len(lines))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastrnn_bench import _compat
+from fastrnn_bench.errors import one_line
 from fastrnn_bench.models.definition import NO_PROJECTION, ModelDef, Unsupported
 from fastrnn_bench.models.loops.stack import Layer, Stack
 from fastrnn_bench.models.problem import Problem, sequence_model, weights_by_layer
@@ -94,3 +95,17 @@ def compiled(function: Callable[..., Any], fullgraph: bool = True) -> Callable[.
     # compiler instead would undo the compilation of the models that the worker is keeping.
     torch.compiler.config.recompile_limit = torch.compiler.config.accumulated_recompile_limit = sys.maxsize
     return torch.compile(function, fullgraph=fullgraph, dynamic=False)
+
+
+def skipped_on(compile_error: type[Exception], reason: str, model: ModelDef) -> ModelDef:
+    """A rival whose passes compile at their first calls. A pass that does not compile is skipped, with the cause."""
+
+    def call(function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return function(*args)
+        except compile_error as error:
+            raise Unsupported(f"{reason}: {one_line(error)}") from error
+
+    return model._replace(
+        forward=partial(call, model.forward), backward=model.backward and partial(call, model.backward)
+    )

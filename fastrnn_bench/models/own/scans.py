@@ -1,7 +1,6 @@
 """The ways to run a registered step over its sequence."""
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from fastrnn_bench import _compat
 from fastrnn_bench.errors import one_line
-from fastrnn_bench.models.building import compiled
+from fastrnn_bench.models.building import compiled, skipped_on
 from fastrnn_bench.models.definition import ModelDef, Unsupported
 from fastrnn_bench.models.loops.user_cell import StepLoop, output_and_state, typed_loop_class
 from fastrnn_bench.models.problem import ScanProblem
@@ -64,8 +63,8 @@ def torch_scan(problem: ScanProblem) -> ModelDef:
         state, ys = scan(step, state, xs)
         return ys, state
 
-    model = _with_state_gradients(scan_model(problem, _refusing(compiled(forward)), cell))
-    return model._replace(backward=_refusing(torch.autograd.backward))
+    model = _with_state_gradients(scan_model(problem, compiled(forward), cell))
+    return skipped_on(_compat.compile_error(), "torch cannot compile its scan of this cell", model)
 
 
 def fused(problem: ScanProblem) -> ModelDef:
@@ -95,15 +94,3 @@ def _with_state_gradients(model: ModelDef) -> ModelDef:
 
     xs, state = model.inputs
     return model._replace(inputs=(xs, map_tensors(with_gradient, state)))
-
-
-def _refusing(function: Callable[..., Any]) -> Callable[..., Any]:
-    """torch compiles each pass at its first call, and only then finds out whether it can."""
-
-    def call(*args: Any) -> Any:
-        try:
-            return function(*args)
-        except _compat.compile_error() as error:
-            raise Unsupported(f"torch cannot compile its scan of this cell: {one_line(error)}") from error
-
-    return call

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from fastrnn_bench import _compat
+from fastrnn_bench.models.building import skipped_on
 from fastrnn_bench.models.definition import NO_PROJECTION, ModelDef, Unsupported
 from fastrnn_bench.models.loops.stack import Stack
 from fastrnn_bench.models.problem import Problem, sequence_model, weights_by_layer
@@ -21,6 +22,7 @@ def flashrnn_model(problem: Problem) -> ModelDef:
         raise Unsupported(NO_PROJECTION)
     if H not in HIDDEN_SIZES:
         raise Unsupported("FlashRNN's Triton kernel takes 16, 32 or 64 units")
+    import triton
     from flashrnn import flashrnn
 
     def layer(x: Tensor, h: Tensor, c: Tensor, w_ih: Tensor, R: Tensor, bias: Tensor) -> Any:
@@ -41,4 +43,6 @@ def flashrnn_model(problem: Problem) -> ModelDef:
         for w in weights_by_layer(problem)
     ]
     stack = Stack([layer] * len(weights), problem.bidirectional, problem.dropout)
-    return sequence_model(problem, lambda x, state: stack(x, state, weights), [w for own in weights for w in own])
+    model = sequence_model(problem, lambda x, state: stack(x, state, weights), [w for own in weights for w in own])
+    # FlashRNN 1.0.8 uses block pointers, which Triton 3.9 lacks, and its backward pass does not compile in 16 bits.
+    return skipped_on(triton.CompilationError, f"FlashRNN does not compile in Triton {triton.__version__}", model)

@@ -190,4 +190,4 @@ def test_verify_checks_the_fused_cell_and_another_that_falls_back(tmp_path):
     environment = UNINSTALLED | {"TRITON_INTERPRET": "1", "COLUMNS": "300"}
     finished = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert finished.returncode == 0, finished.stdout + finished.stderr
-    assert "plain_triton (triton-" in finished.stdout and "sorted_triton (torch-loop" in finished.stdout
+    assert "plain_triton (triton-" in finished.stdout and "sorted_triton (cuda-graph" in finished.stdout

@@ -6,7 +6,7 @@ import torch
 import fastrnn_bench as fb
 from fastrnn_bench.measure.worker import alternatives
 from fastrnn_bench.measure.worker.jobs import JobRunner
-from fastrnn_bench.models import registry, requirements
+from fastrnn_bench.models import building, registry, requirements
 from fastrnn_bench.models.definition import Unsupported
 from fastrnn_bench.models.rivals import cudnn_api
 from tests.bench.helpers import CPU, measure, task
@@ -74,6 +74,21 @@ def test_a_rival_says_what_it_lacks(monkeypatch):
         measure("flashrnn")
 
 
+def test_a_rival_whose_backward_pass_does_not_compile_keeps_its_forward_rows():
+    def backward(*args):
+        raise SyntaxError("at 251:27:\n    y = tanh(c)\n        ^") from ValueError("Expected fp32, but got bf16")
+
+    @fb.register("rival", group="lstm")
+    def rival(problem):
+        model = building.module_model(problem, torch.nn.LSTM)._replace(backward=backward)
+        return building.skipped_on(SyntaxError, "it does not compile", model)
+
+    runner = JobRunner(CPU)
+    with pytest.raises(Unsupported, match="it does not compile: ValueError: Expected fp32, but got bf16"):
+        runner.measure(task("rival", "train"))
+    assert runner.measure(task("rival", "forward")).status == "ok"
+
+
 @pytest.mark.parametrize(("slope", "status"), [(1.0, "ok"), (1.01, "wrong")])
 def test_a_model_with_its_own_layout_is_checked_in_the_problem_s(slope, status):
     @fb.register("packed", group="rnn")
@@ -95,9 +110,9 @@ def test_a_model_with_its_own_layout_is_checked_in_the_problem_s(slope, status):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model", [*BEST, "flashrnn"])
+@pytest.mark.parametrize("model", BEST)
 @pytest.mark.parametrize("launch", ["eager", "graph"])
-def test_a_rival_is_right_on_a_gpu(model, launch):
+def test_cudnn_s_best_is_right_on_a_gpu(model, launch):
     device = torch.device("cuda", 0)
     if reason := registry.models()[model].unavailable(device):
         pytest.skip(reason)

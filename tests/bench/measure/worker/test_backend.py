@@ -34,7 +34,7 @@ def test_observing_a_scan_leaves_it_fused_and_the_next_one_too():
 
     with interpreted_ir():
         outcomes = [measure(model) for model in ("plain_triton", "by_function", "plain_triton")]
-    assert [(outcome.status, outcome.backend) for outcome in outcomes] == [("ok", "triton")] * 3
+    assert all(outcome.status == "ok" and outcome.backend.startswith("triton") for outcome in outcomes)
 
 
 def test_our_module_in_a_compiled_model_counts_as_inductor(cheap_compile):
