@@ -12,7 +12,7 @@ import fastrnn_kernels as fk
 from fastrnn_kernels.compiler import interpreter, ir
 from fastrnn_kernels.compiler.frontend import trees
 from fastrnn_kernels.executor import function, operators
-from fastrnn_kernels.nn import route, scan_route
+from fastrnn_kernels.nn import route, scan_capture
 from fastrnn_kernels.planning import planner
 from tests.kernels.helpers import EPSILONS, assert_close, error
 
@@ -36,7 +36,7 @@ def interpreted_ir():
         mock.patch.object(function, "_needs_loop", lambda d_results: True),
         mock.patch.object(route, "obstacle", lambda *_: ""),
         mock.patch.object(planner, "gpu_for", lambda device: None),
-        mock.patch.object(scan_route, "_fusions", {}),
+        mock.patch.object(scan_capture, "_fusions", {}),
     ):
         yield ran
 
@@ -205,3 +205,39 @@ def ragged(T, B, device):
     resets = torch.rand(T, B, device=device) < 0.25
     resets[T // 2, 0] = True
     return {"lengths": lengths, "resets": resets}
+
+
+def python_loop(cell, xs, state=None):
+    """As a user writes it, for a cell that returns its output or (output, state)."""
+    ys = []
+    for x in xs:
+        y, state = (cell(x), None) if state is None else cell(x, state)
+        ys.append(trees.leaves(y))
+    return trees.with_leaves(y, map(torch.stack, zip(*ys, strict=True))), state
+
+
+def attributes(net):
+    """Each tensor and number that the modules hold, apart from their parameters, and whether it requires a gradient."""
+    found = {}
+    for prefix, module in net.named_modules():
+        own = vars(module) | module._buffers | getattr(module, "_memories", {})
+        found |= {f"{prefix}.{name}": x for name, x in sorted(own.items()) if isinstance(x, (torch.Tensor, int, float))}
+    return {name + " (trained)" * getattr(x, "requires_grad", False): x for name, x in found.items()}
+
+
+def assert_leaves_what_the_loop_does(ours, theirs, xs, reset, engine="triton"):
+    """Two equal networks train alike: over two calls of which the second continues the first, and after each reset.
+
+    The loss also reads their attributes. The last round has a smaller batch.
+    """
+    for batch in xs, xs.flip(0), xs[:, 1:]:
+        seen = []
+        for net, scan in (ours, partial(fk.scan, engine=engine)), (theirs, python_loop):
+            reset(net)
+            net.zero_grad()
+            results = [scan(net, batch)[0], attributes(net), scan(net, batch[:3])[0], attributes(net)]
+            trained = [x for x in trees.leaves(results) if getattr(x, "requires_grad", False)]
+            sum((n + x).square().mean() for n, x in enumerate(trained)).backward()
+            seen.append((results, len(trained), {name: x.grad for name, x in net.named_parameters()}))
+        torch.testing.assert_close(*seen, rtol=1e-4, atol=1e-4)
+        assert all(gradient.any() for gradient in seen[0][2].values())

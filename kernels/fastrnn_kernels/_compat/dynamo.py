@@ -6,6 +6,7 @@ import inspect
 import logging
 import pkgutil
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import CodeType
@@ -20,6 +21,7 @@ from .lookup import find
 
 CAPTURE_NAMES = (
     "torch._dynamo.config.patch",
+    "torch._dynamo.config.replay_side_effects",
     "torch._dynamo.convert_frame.compile_lock",
     "torch._dynamo.eval_frame.TorchPatcher.patch",
     "torch._dynamo.exc.TorchDynamoException",
@@ -28,9 +30,11 @@ CAPTURE_NAMES = (
     "torch._dynamo.guards.install_guard",
     "torch._dynamo.output_graph.OutputGraph.add_cleanup_hook",
     "torch._dynamo.run",
+    "torch._dynamo.side_effects.SideEffects._get_modified_vars",
     "torch._dynamo.source.AttrSource",
     "torch._dynamo.symbolic_convert.InstructionTranslator",
     "torch._dynamo.variables.AutogradFunctionVariable",
+    "torch._dynamo.variables.ConstDictVariable.is_new_item",
     "torch._dynamo.variables.ConstantVariable.is_literal",
     "torch._dynamo.variables.TorchInGraphFunctionVariable",
     "torch._dynamo.variables.UserFunctionVariable",
@@ -64,6 +68,8 @@ DYNAMO_SETTINGS = {
     "skip_guards_on_constant_func_defaults": False,
     "optimize_ddp": False,  # which would cut the graph into pieces
     "suppress_errors": False,
+    "allow_rnn": True,
+    "replay_side_effects": False,
     # Dynamo counts the captures of all cells of one class together. We count those of each cell.
     "recompile_limit": sys.maxsize,
     "accumulated_recompile_limit": sys.maxsize,
@@ -151,9 +157,14 @@ def dynamo_settings() -> Iterator[None]:
     with (
         config.patch({name: value for name, value in DYNAMO_SETTINGS.items() if hasattr(config, name)}),
         mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
-        mock.patch.object(torch.distributions.Distribution, "_validate_args", False),  # which branches on data
+        without_validation(),
     ):
         yield
+
+
+def without_validation() -> AbstractContextManager[Any]:
+    """A distribution's check of its arguments branches on data."""
+    return mock.patch.object(torch.distributions.Distribution, "_validate_args", False)
 
 
 def _read_function_attribute(self: Any, original: Any, tx: Any, name: str) -> Any:
@@ -200,16 +211,24 @@ def _call_unentered(self: Any, original: Any, *args: Any) -> Any:
     return original(self, *args)
 
 
-def patch_tracing() -> None:
-    """Patches Dynamo until `unpatch_tracing`, or until the trace that is under way ends. Dynamo holds its lock."""
+def patch_tracing(substitutes: dict[Any, Any]) -> None:
+    """Patches Dynamo until `unpatch_tracing`, or until the trace that is under way ends. Dynamo holds its lock.
+
+    It traces the `substitutes` in place of those functions of torch.
+    """
     from torch._dynamo import variables
+
+    def call_substitute(self: Any, original: Any, tx: Any, *args: Any) -> Any:
+        if inspect.isbuiltin(self.value) and self.value in substitutes:
+            return variables.UserFunctionVariable(substitutes[self.value]).call_function(tx, *args)
+        return _call_unentered(self, original, tx, *args)
 
     _output().add_cleanup_hook(unpatch_tracing)
     _caches.clear()
     patches: list[Any] = [
         (variables.AutogradFunctionVariable, "var_getattr", _read_function_attribute),
         (variables.AutogradFunctionVariable, "tp_getattro_impl", _read_function_attribute),
-        (variables.TorchInGraphFunctionVariable, "call_function", _call_unentered),
+        (variables.TorchInGraphFunctionVariable, "call_function", call_substitute),
         (variables.UserFunctionVariable, "call_function", _call_unentered),
         (variables.UserMethodVariable, "call_function", _call_bound_apply),
         (variables.higher_order_ops.AutogradFunctionApplyVariable, "trace_backward_graph", _trace_backward),
@@ -270,17 +289,45 @@ def has_global_module_hooks() -> bool:
     return bool(forward or module._global_backward_pre_hooks or module._global_backward_hooks)
 
 
-def side_effect() -> str:
-    """What the function that Dynamo is compiling does besides computing tensors, if anything. A backend may ask."""
+def assignments() -> list[tuple[Any, Any]]:
+    """The objects that outlive the function that Dynamo is compiling, and that it changes. A backend may ask.
+
+    Each comes with an attribute's name or a dict's key. For any other change, both are None.
+    """
     from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 
+    effects, found = _output().side_effects, list[tuple[Any, Any]]()
+    objects = {id(effects.id_to_variable.get(id(thing))): thing for thing in effects.keepalive}
+    for variable in effects._get_modified_vars():
+        if isinstance(variable.mutation_type, (AttributeMutationExisting, ValueMutationExisting)):
+            thing, names = objects.get(id(variable)), list(effects.store_attr_mutations.get(variable, ()))
+            if type(thing) is set and "_non_persistent_buffers_set" in repr(variable.source):
+                # An assignment to a buffer adds its name to this set again, or discards it again.
+                found += [(None, None)] * (variable.as_python_constant() != thing)
+            elif isinstance(thing, (dict, list, set, deque)):  # a subclass may have both attributes and items
+                keys = None if names else _changed_keys(variable)
+                found += [(None, None)] if keys is None else [(thing, key) for key in keys]
+            else:
+                found += [(thing, name) for name in names] or [(None, None)]
+    return found
+
+
+def _changed_keys(variable: Any) -> list[Any] | None:
+    """None unless the variable is a dict that has lost no item, and whose keys are constants."""
+    if not hasattr(variable, "original_items"):
+        return None
+    items = {key.vt: value for key, value in variable.items.items()}
+    if list(map(id, items))[: len(variable.original_items)] != list(map(id, variable.original_items)):
+        return None
+    keys = [key for key, value in items.items() if variable.is_new_item(variable.original_items.get(key), value)]
+    return [key.as_python_constant() for key in keys] if all(key.is_python_constant() for key in keys) else None
+
+
+def side_effect() -> str:
+    """What else that function does besides computing tensors, if anything."""
     try:
         output = _output()
         effects = output.side_effects
-        for variable in effects._get_modified_vars():
-            if isinstance(variable.mutation_type, (AttributeMutationExisting, ValueMutationExisting)):
-                names = list(effects.store_attr_mutations.get(variable, ()))
-                return f"assigns to `{names[0]}`" if names else "changes a container that outlives the step"
         # A newer Dynamo runs a copy of a generator that has not started. This cache holds what the cell reads.
         read = output.variable_tracker_cache
         if isinstance(read, dict) and any("GeneratorObject" in type(x.unwrap()).__name__ for x in read.values()):

@@ -3,7 +3,9 @@
 import functools
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +14,7 @@ from torch import nn
 from .lookup import find
 
 _DYNAMO = "torch._dynamo"
+_is_capturing = ContextVar("is_capturing", default=False)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -28,6 +31,21 @@ def allow_in_graph(function: Function) -> Function:
     """torch.compiler's decorator of that name, without the import of Dynamo."""
     _once_dynamo_is_imported(lambda dynamo: dynamo.allow_in_graph(function))
     return function
+
+
+@contextmanager
+def capturing_a_step() -> Iterator[None]:
+    """For the time in which a scan traces or checks its cell."""
+    token = _is_capturing.set(True)
+    try:
+        yield
+    finally:
+        _is_capturing.reset(token)
+
+
+def is_capturing_a_step() -> bool:
+    """Dynamo takes the answer as a constant."""
+    return _is_capturing.get()
 
 
 def may_break_graph() -> bool:
@@ -85,6 +103,7 @@ class _AfterImport:
 
 
 _once_dynamo_is_imported(lambda dynamo: dynamo.assume_constant_result(may_break_graph))
+_once_dynamo_is_imported(lambda dynamo: dynamo.assume_constant_result(is_capturing_a_step))
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _compat, executor
-from ..compiler.frontend.aten.graph import Graph
+from ..compiler.frontend.aten.graph import Graph, reached_by_gradients
 from ..compiler.frontend.cutting import CutStep, GeneralLoop, cut_step
 from ..compiler.frontend.program import CallKind, scan_program
 from ..compiler.frontend.refusal import Refusal
@@ -27,6 +27,7 @@ class Fusion:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._captures_trained = any(value.differentiable for value in graph.captured)
+        self._reached = reached_by_gradients([*graph.outputs, *graph.new_states])
         self._steps: dict[tuple[bool, str], CutStep | tuple[str, str]] = {}
         self._programs: dict[Any, Program] = {}
         self._engines: list[GeneralEngine] = []
@@ -43,8 +44,8 @@ class Fusion:
         return self._programs[key]
 
     def route(self, call: ScanCall) -> tuple[route.Route, Plans | None]:
-        T, B = call.sequences[0].shape[:2]
-        return route.plan_route(self.program(call), T, B, call.sequences[0], self._is_trained(call))
+        first = call.sequences[0]  # Each recurrence knows its own batch.
+        return route.plan_route(self.program(call), first.shape[0], 1, first, self._is_trained(call))
 
     def run(self, captured: Sequence[Any], call: ScanCall) -> tuple[list[Tensor], list[Tensor]]:
         """The leaves of the outputs, and those of the last state."""
@@ -53,7 +54,9 @@ class Fusion:
         if self._engines and plans is not None:
             self._release_with(captured)
         # A state may change its dtype in the first step, as under autocast.
-        states = [state.to(value.dtype) for state, value in zip(call.states, self._graph.states, strict=True)]
+        # One that no gradient reaches may come from a graph that has been freed.
+        pairs = zip(call.states, self._graph.states, strict=True)
+        states = [(state if value in self._reached else state.detach()).to(value.dtype) for state, value in pairs]
         arguments = [
             *call.sequences,
             *states,
@@ -61,11 +64,11 @@ class Fusion:
             call.lengths,
             call.resets,
         ]
-        program, device = self.program(call), states[0].device.type
+        program, device = self.program(call), call.sequences[0].device.type
         # The graph already holds autocast's casts.
         with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
             results = executor.run(program, plans, arguments, call.sequences[0].shape[0])
-        return results[: -len(states)], results[-len(states) :]
+        return results[: len(self._graph.outputs)], results[len(self._graph.outputs) :]
 
     def _is_trained(self, call: ScanCall) -> bool:
         return self._captures_trained or is_differentiated([*call.sequences, *call.states])

@@ -69,6 +69,8 @@ class Recurrent(RecurrentBase):
     def _route(self, call: Call, settings: Settings, layers: list[Weights]) -> tuple[Route, Plans | None]:
         if reason := route.asks_for_loop(self.engine, call.batch, route.MODULE_ENGINES):
             return Route(LOOP, reason), None
+        if _compat.modules.is_capturing_a_step() and call.packed is None and call.x.shape[0] == 1:
+            return Route(LOOP, "a scan takes this step into its own kernels"), None
         if cause := route.obstacle(call.x.device, call.dtype):
             if self.engine == "triton":
                 raise route.refused(self.engine, cause)
@@ -130,11 +132,17 @@ def run_traced(config: tuple[Any, ...], stack: tuple[Any, ...], arguments: list[
 
 
 def explain(
-    module: Recurrent | Scan, input: Any, hx: Any = None, lengths: Any = None, resets: Tensor | None = None
+    module: Recurrent | Scan,
+    input: Any,
+    hx: Any = None,
+    lengths: Any = None,
+    resets: Tensor | None = None,
+    *,
+    steps: int | None = None,
 ) -> Route:
     """What `module(input, ...)` would run, as `.backend`, and why, as `.reason`. Nothing is compiled or launched."""
     if isinstance(module, Scan):
-        return explain_scan(module, input, hx, lengths, resets)
+        return explain_scan(module, input, hx, lengths, resets, steps)
     if not isinstance(module, Recurrent):
         raise TypeError(
             f"explain takes a module of fastrnn_kernels, got {type(module).__module__}.{type(module).__name__}"

@@ -51,7 +51,8 @@ def record_routes() -> Iterator[list[Route]]:
 def record(route: Route) -> None:
     if not torch.compiler.is_dynamo_compiling():
         for routes in _recordings.get():
-            routes.append(route)
+            if not _compat.modules.is_capturing_a_step():
+                routes.append(route)
 
 
 def check_engine(engine: str, options: tuple[str, ...] = MODULE_ENGINES) -> None:
@@ -108,6 +109,8 @@ def _planned(program: Program, now: Conditions) -> tuple[Route, Plans]:
         for stage in chain.recurrences:
             plan = own.plans[chain.cells.index(stage.cell)]
             timed.append((plan.microseconds, Route(plan.backend, plan.reason)))
+    if not timed:
+        return Route(BUILTIN, "the step has no recurrence, so each of its operators runs once for all steps")
     route = Route(*max(timed, key=lambda pair: pair[0])[1])
     route.parts = tuple(part for _, part in timed)
     return route, plans

@@ -6,34 +6,37 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..compiler.frontend import trees
-from ..compiler.frontend.refusal import Refusal
-from .fusion import Fusion
-from .route import LOOP, SCAN_ENGINES, Route, check_engine, refused
-from .scan_call import ScanCall, read_scan_call
-from .scan_route import fuse_cell, loop_reason, run_scan
+from .route import LOOP, SCAN_ENGINES, Route, check_engine
+from .scan_call import read_scan_call
+from .scan_route import fusion_or_reason, run_scan
 
 
 def scan(
     cell: Callable[..., Any],
     xs: Any,
-    state: Any,
+    state: Any = None,
     lengths: Any = None,
     resets: Tensor | None = None,
     reverse: bool = False,
     engine: str = "auto",
+    *,
+    steps: int | None = None,
 ) -> tuple[Any, Any]:
     """The stacked outputs and the last state of the loop `for x in xs: ... cell(x, state)`, with all its gradients.
 
-    `xs` is a tensor [T, B, ...] and `state` a tensor [B, ...], or each a tuple or dict of them. The cell returns its
-    new state, whose first tensor is then the output, or `(output, new state)`.
+    `xs` is a tensor [T, ...] and `state` a tensor, or each a tuple or dict of them. The cell returns its new state,
+    whose first tensor is then the output, or `(output, new state)`, where the output may be None. Without `xs`, it is
+    called `steps` times as `cell(None, state)`. Without a state, it is called as `cell(x)` and returns its output.
+    What it assigns to its modules' attributes is left there as by the loop.
 
     Past its entry in `lengths` [B], a sequence keeps its state and has zero outputs. Where `resets` [T, B] is true, the
-    state that enters the step is zero. `reverse` walks from the last step to the first.
+    state that enters the step is zero. With either, `xs` is [T, B, ...] and the state [B, ...]. `reverse` walks from
+    the last step to the first.
 
     `engine="auto"` takes the fastest way. `"triton"` raises unless our kernels run every recurrence, `"graph"` has the
     general engine run them all, and `"torch"` runs the loop.
     """
-    return scan_sequence(cell, xs, state, lengths, resets, reverse, engine, batch_first=False)
+    return scan_sequence(cell, xs, state, lengths, resets, reverse, engine, batch_first=False, steps=steps)
 
 
 class Scan(nn.Module):
@@ -48,13 +51,15 @@ class Scan(nn.Module):
             raise TypeError(f"Scan takes a module or a function as its cell, got {type(cell).__name__}")
         self.cell, self.batch_first, self.reverse, self.engine = cell, batch_first, reverse, engine
 
-    def forward(self, xs: Any, state: Any, lengths: Any = None, resets: Tensor | None = None) -> tuple[Any, Any]:
-        return scan_sequence(self.cell, xs, state, lengths, resets, self.reverse, self.engine, self.batch_first)
+    def forward(
+        self, xs: Any, state: Any = None, lengths: Any = None, resets: Tensor | None = None, *, steps: int | None = None
+    ) -> tuple[Any, Any]:
+        return scan_sequence(self.cell, xs, state, lengths, resets, self.reverse, self.engine, self.batch_first, steps)
 
-    def triton_source(self, xs: Any, state: Any) -> str:
+    def triton_source(self, xs: Any, state: Any = None, *, steps: int | None = None) -> str:
         """The Triton code of the step and its gradient, as generated for these arguments. Nothing is launched."""
-        call = read_scan_call(xs, state, None, None, self.reverse, self.engine, self.batch_first)
-        fusion = _fusion_or_reason(self, xs, state, call)
+        nesting, call = read_scan_call(xs, state, None, None, self.reverse, self.engine, self.batch_first, steps)
+        fusion, call = fusion_or_reason(self.cell, nesting, call)
         if isinstance(fusion, str):
             raise RuntimeError(f"this call has no Triton code: {fusion}")
         if cells := [cell for chain in fusion.program(call).chains for cell in chain.cells]:
@@ -65,9 +70,9 @@ class Scan(nn.Module):
         return f"batch_first={self.batch_first}, reverse={self.reverse}, engine={self.engine!r}"
 
 
-def explain_scan(layer: Scan, xs: Any, state: Any, lengths: Any, resets: Tensor | None) -> Route:
-    call = read_scan_call(xs, state, lengths, resets, layer.reverse, layer.engine, layer.batch_first)
-    fusion = _fusion_or_reason(layer, xs, state, call)
+def explain_scan(layer: Scan, xs: Any, state: Any, lengths: Any, resets: Tensor | None, steps: int | None) -> Route:
+    nesting, call = read_scan_call(xs, state, lengths, resets, layer.reverse, layer.engine, layer.batch_first, steps)
+    fusion, call = fusion_or_reason(layer.cell, nesting, call)
     return Route(LOOP, fusion) if isinstance(fusion, str) else fusion.route(call)[0]
 
 
@@ -80,21 +85,10 @@ def scan_sequence(
     reverse: bool,
     engine: str,
     batch_first: bool,
+    steps: int | None,
 ) -> tuple[Any, Any]:
-    call = read_scan_call(xs, state, lengths, resets, reverse, engine, batch_first)
-    outputs, states = run_scan(cell, trees.nesting_of((xs, state)), call)
+    nesting, call = read_scan_call(xs, state, lengths, resets, reverse, engine, batch_first, steps)
+    outputs, states = run_scan(cell, nesting, call)
     if batch_first:
         outputs = trees.map_leaves(lambda y: y.transpose(0, 1), outputs)
     return outputs, trees.with_leaves(state, states)
-
-
-def _fusion_or_reason(layer: Scan, xs: Any, state: Any, call: ScanCall) -> Fusion | str:
-    """Raises what the call itself would."""
-    if reason := loop_reason(call):
-        return reason
-    try:
-        return fuse_cell(layer.cell, trees.nesting_of((xs, state)), call, retry=True)[0]
-    except Refusal as refusal:
-        if layer.engine != "auto":
-            raise refused(layer.engine, refusal) from refusal
-        return str(refusal)

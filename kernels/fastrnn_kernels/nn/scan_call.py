@@ -12,46 +12,73 @@ from .call import read_lengths, read_resets
 
 
 class ScanCall(NamedTuple):
-    """The leaves of the input and of the state, with time first."""
+    """The leaves of the input and of the state, with time first. With `lengths` or `resets`, the batch comes next."""
 
-    sequences: list[Tensor]  # [T, B, ...]
-    states: list[Tensor]  # [B, ...]
+    sequences: list[Tensor]  # [T, ...]. A call without an input has one, which only counts the steps
+    states: list[Tensor]
     lengths: Tensor | None  # [B] int64
     resets: Tensor | None  # [T, B] bool
     reverse: bool
     engine: str
 
+    @property
+    def is_masked(self) -> bool:
+        return self.lengths is not None or self.resets is not None
+
 
 def read_scan_call(
-    xs: Any, state: Any, lengths: Any, resets: Any, reverse: bool, engine: str, batch_first: bool
-) -> ScanCall:
+    xs: Any, state: Any, lengths: Any, resets: Any, reverse: bool, engine: str, batch_first: bool, steps: int | None
+) -> tuple[trees.Nesting, ScanCall]:
+    """How (input, state) is nested, and the call."""
     if isinstance(xs, PackedSequence):
         raise TypeError("scan takes no PackedSequence. Pass the padded tensor and its lengths")
-    sequences, states = _tensors_in(xs, "xs"), _tensors_in(state, "the state")
-    first = sequences[0]
+    if state is None and resets is not None:
+        raise ValueError("scan: resets zero the state that is passed to scan, and this call has none")
+    is_masked = lengths is not None or resets is not None
+    states = [] if state is None else _tensors_in(state, "the state")
+    if xs is None:
+        sequences, nesting = [_clock(steps, states, is_masked, batch_first)], trees.NO_INPUT
+    else:
+        sequences, nesting = _tensors_in(xs, "xs"), trees.nesting_of(xs)
+    first, shared = sequences[0], 2 if is_masked or batch_first else 1
     for x in sequences:
-        if x.dim() < 2 or x.shape[:2] != first.shape[:2]:
-            shapes, axes = [list(x.shape) for x in sequences], "B, T" if batch_first else "T, B"
+        if x.dim() < shared or x.shape[:shared] != first.shape[:shared]:
+            shapes, axes = [list(x.shape) for x in sequences], "B, T" if batch_first else "T, B" if is_masked else "T"
             raise ValueError(f"scan: every tensor in xs must be [{axes}, ...] with the same {axes}, got {shapes}")
     if resets is not None:
         resets = read_resets(resets, first.shape[:2], first)
     if batch_first:
         sequences = [x.transpose(0, 1) for x in sequences]
         resets = None if resets is None else resets.t()
-    T, B = sequences[0].shape[:2]
-    if T == 0:
-        raise RuntimeError("scan: Expected sequence length to be larger than 0")
-    for tensor in states:
-        if tensor.dim() == 0 or tensor.shape[0] != B:
-            raise ValueError(f"scan: a state must start with the batch of {B}, got shape {list(tensor.shape)}")
+    T = sequences[0].shape[0]
+    if steps is not None and steps != T:
+        raise ValueError(f"scan: steps is {steps}, but xs has {T}")
+    for tensor in states if is_masked else ():
+        if tensor.shape[:1] != sequences[0].shape[1:2]:
+            raise ValueError(
+                f"scan: with lengths or resets, a state must start with the batch of {sequences[0].shape[1]}, "
+                f"got shape {list(tensor.shape)}"
+            )
     for tensor in (*sequences, *states):
         if tensor.device != first.device:
             raise RuntimeError(f"scan: xs and the state must be on one device, got {first.device} and {tensor.device}")
     if lengths is not None:
         lengths = read_lengths(lengths, sequences[0], batched=True)
-        padded = padding.Padding(lengths, T, reverse) if B else None
+        padded = padding.Padding(lengths, T, reverse) if T and len(lengths) else None
         sequences = [padded.fill(x) for x in sequences] if padded else sequences
-    return ScanCall(sequences, states, lengths, resets, reverse, engine)
+    call = ScanCall(sequences, states, lengths, resets, reverse, engine)
+    return (tuple, None, [nesting, trees.nesting_of(state)]), call
+
+
+def _clock(steps: Any, states: list[Tensor], is_masked: bool, batch_first: bool) -> Tensor:
+    """The sequence that takes the place of a missing input. The cell never sees it."""
+    if isinstance(steps, bool) or not hasattr(steps, "__index__") or steps < 0:
+        raise ValueError(f"scan: without xs, steps must be an integer of 0 or more, got {steps!r}")
+    if is_masked and not (states and states[0].dim()):
+        raise ValueError("scan: without xs, lengths and resets need a state that starts with the batch")
+    B = states[0].shape[0] if is_masked else 1
+    shape = (B, steps) if batch_first else (steps, B)
+    return torch.empty(shape, dtype=torch.bool, device=states[0].device if states else None)
 
 
 def run_loop(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> tuple[Any, list[Tensor]]:
@@ -75,6 +102,13 @@ def run_loop(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> tuple[An
     return trees.with_leaves(output, ys if active is None else [padding.zero(y, active) for y in ys]), states
 
 
+def split_first_step(call: ScanCall) -> tuple[ScanCall, ScanCall]:
+    """The step that a call without masks takes first, and all others."""
+    T = len(call.sequences[0])
+    parts = [x.split([T - 1, 1])[::-1] if call.reverse else x.split([1, T - 1]) for x in call.sequences]
+    return call._replace(sequences=[x for x, _ in parts]), call._replace(sequences=[x for _, x in parts])
+
+
 def _select(active: Tensor, new_states: Sequence[Tensor], states: Sequence[Tensor]) -> list[Tensor]:
     pairs = zip(new_states, states, strict=True)
     return [torch.where(padding.aligned(active, old), new, old.to(new.dtype)) for new, old in pairs]
@@ -83,5 +117,7 @@ def _select(active: Tensor, new_states: Sequence[Tensor], states: Sequence[Tenso
 def _tensors_in(tree: Any, name: str) -> list[Tensor]:
     leaves = trees.leaves(tree)
     if not leaves or not all(isinstance(leaf, Tensor) for leaf in leaves):
-        raise TypeError(f"scan: {name} must be a tensor, or a tuple or dict of tensors, got {trees.outline(tree)}")
+        raise TypeError(
+            f"scan: {name} must be a tensor, a tuple or dict of tensors, or None, got {trees.outline(tree)}"
+        )
     return leaves

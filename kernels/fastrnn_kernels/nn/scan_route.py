@@ -1,137 +1,135 @@
-"""Chooses between the kernels and the loop for a scan, and joins the compiler's front end to its back end.
-
-The capture is imported only where the kernels can run, since it imports Dynamo.
-"""
+"""Chooses between the kernels and the loop for a scan."""
 
 from __future__ import annotations
 
 import functools
 import operator
 import warnings
-import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from .. import _compat, executor
 from ..compiler.frontend import trees
-from ..compiler.frontend.aten.graph import Graph, Row
-from ..compiler.frontend.aten.replay import record
+from ..compiler.frontend.aten.graph import Row
+from ..compiler.frontend.attributes import Assigns
 from ..compiler.frontend.refusal import Refusal
 from . import route
 from .fusion import Fusion
-from .scan_call import ScanCall, run_loop
+from .scan_attributes import AssigningCell, is_known_to_assign
+from .scan_call import ScanCall, run_loop, split_first_step
+from .scan_capture import Results, capture_package, fuse_cell, record_step, rehearsed
 
-if TYPE_CHECKING:
-    from ..compiler.frontend.capture import StepModule
-
-Results = tuple[Any, list[Tensor]]  # the outputs, nested as the cell nests them, and the leaves of the last state
-
-
-@dataclass
-class _Recording:
-    graph: Graph
-    fusion: Fusion
-    is_checked: bool = False
-
-
-# For each captured step, and each variant of a call that its guards do not tell apart: its fusion, or why it has none.
-_fusions: weakref.WeakKeyDictionary[fx.GraphModule, dict[Any, _Recording | tuple[str, str]]]
-_fusions = weakref.WeakKeyDictionary()
+NO_STEPS = "there are no steps to run"
 
 
 def run_scan(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Results:
+    if call.sequences[0].shape[0] == 0:
+        return torch.compiler.disable(_run_no_steps)(cell, nesting, call)
     if reason := loop_reason(call):
         route.record(route.Route(route.LOOP, reason))
         return run_loop(cell, nesting, call)
     if torch.compiler.is_dynamo_compiling():
         return _run_in_graph(cell, nesting, call)
+    if not is_known_to_assign(cell) or call.is_masked:
+        try:
+            fused = fuse_cell(cell, nesting, call, retry=call.engine != "auto")
+        except Refusal as error:
+            refusal = _final(error, call)
+        else:
+            return fused.run(call)
+        if refusal:
+            _report(refusal, call.engine)
+            return run_loop(cell, nesting, call)
+    return _run_assigning(AssigningCell(cell, nesting), call)
+
+
+def fusion_or_reason(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> tuple[Fusion | str, ScanCall]:
+    """What `run_scan` would run, and the call with the states that it would get. Raises what `run_scan` would."""
+    if reason := NO_STEPS if call.sequences[0].shape[0] == 0 else loop_reason(call):
+        return reason, call
     try:
-        fusion, captured, output_nesting = fuse_cell(cell, nesting, call, retry=call.engine != "auto")
+        try:
+            return fuse_cell(cell, nesting, call, retry=True).fusion, call
+        except Refusal as error:
+            if refusal := _final(error, call):
+                raise refusal from None
+        with rehearsed(cell, nesting, call) as (_, states):
+            fused = AssigningCell(cell, nesting).fuse(call._replace(states=states), retry=True)
+        return fused.fusion, call._replace(states=fused.states)
+    except Refusal as refusal:
+        if call.engine != "auto":
+            raise route.refused(call.engine, refusal) from refusal
+        return str(refusal), call
+
+
+def _final(refusal: Refusal, call: ScanCall) -> Refusal | None:
+    """The reason to run the loop, unless the cell only keeps state in attributes."""
+    if not isinstance(refusal, Assigns):
+        return Refusal(refusal.reason, refusal.line)  # without its traceback, which would hold the call's tensors
+    if call.is_masked:
+        return Refusal(f"{refusal.reason}, and lengths and resets do not act on a state in attributes", refusal.line)
+    return None
+
+
+def _run_assigning(assigning: AssigningCell, call: ScanCall) -> Results:
+    if fused := assigning.fuse_as_before(call):
+        return fused.run(call)
+    cell, nesting = assigning.cell, assigning.nesting
+    if call.engine != "auto" and not is_known_to_assign(cell):
+        fusion_or_reason(cell, nesting, call)  # which raises before the first step has changed anything
+    first, rest = split_first_step(call)
+    output, states = run_loop(cell, nesting, first)
+    rest = rest._replace(states=states)
+    if len(rest.sequences[0]) == 0:
+        route.record(route.Route(route.LOOP, "the only step gives the cell's attributes their shapes"))
+        return output, states
+    try:
+        fused = assigning.fuse(rest, retry=call.engine != "auto")
     except Refusal as refusal:
         _report(refusal, call.engine)
-    else:
-        outputs, states = fusion.run(captured, call)
-        return trees.nest(output_nesting, iter(outputs)), states
-    return run_loop(cell, nesting, call)
+    outputs, states = fused.run(rest) if fused else run_loop(cell, nesting, rest)
+    pairs = zip(trees.leaves(output), trees.leaves(outputs), strict=True)
+    return trees.with_leaves(outputs, [torch.cat(pair[::-1] if call.reverse else pair) for pair in pairs]), states
+
+
+def _run_no_steps(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Results:
+    route.check_engine(call.engine, route.SCAN_ENGINES)
+    route.record(route.Route(route.LOOP, NO_STEPS))
+    try:
+        with rehearsed(cell, nesting, call) as (output, _):
+            return trees.map_leaves(lambda y: y.new_empty(0, *y.shape), output), call.states
+    except Refusal as refusal:
+        raise RuntimeError(
+            f"scan: with no steps, only a trace can tell the outputs' shapes, but {refusal}"
+        ) from refusal
 
 
 def loop_reason(call: ScanCall) -> str:
     """Why the call runs as the loop, whatever the cell. It is empty if the cell decides."""
-    if reason := route.asks_for_loop(call.engine, call.states[0].shape[0]):
+    first = call.sequences[0]
+    if reason := route.asks_for_loop(call.engine, first.shape[1] if first.dim() > 1 else 1):
         return reason
-    cause = _obstacle(call.states[0])
+    cause = _obstacle(first)
     if cause and call.engine != "auto":
         raise route.refused(call.engine, cause)
     return cause
 
 
-def fuse_cell(cell: Callable[..., Any], nesting: Any, call: ScanCall, retry: bool) -> tuple[Fusion, list[Any], Any]:
-    """The cell's fusion, the tensors that the cell captures, and how its outputs are nested. Raises a `Refusal`."""
-    capture = _capture()
-    inputs = tuple([(x.shape[1:], x.dtype, x.device) for x in call.sequences])
-    states = tuple([(x.shape, x.dtype, x.device) for x in call.states])
-    undo: list[Callable[[], None]] = []
-    try:
-        found, captured, output_nesting = capture.capture(cell, nesting, inputs, states, retry, undo)
-        recording = _fuse(found.step, captured, None, call)
-        if not recording.is_checked:
-            if call.states[0].is_cuda and torch.cuda.is_current_stream_capturing():
-                raise Refusal("a cell's first call checks its capture, which cannot be done in a CUDA graph")
-            try:
-                capture.check(cell, nesting, found, recording.graph, call.sequences, call.states, captured)
-            except Refusal as refusal:
-                _fusions[found.step.module][None] = refusal.reason, refusal.line
-                raise
-            recording.is_checked = True
-        return recording.fusion, captured, output_nesting
-    except Refusal as refusal:
-        for step in undo:
-            step()
-        if not refusal.line and (code := getattr(getattr(cell, "forward", cell), "__code__", None)):
-            refusal.line = f"{code.co_filename}:{code.co_firstlineno} (the cell's definition)"
-        raise
-
-
-@functools.cache
-def _capture() -> Any:
-    """An import statement would cost every call a microsecond or two."""
-    from ..compiler.frontend import capture
-
-    return capture
-
-
-def _obstacle(state: Tensor) -> str:
-    if cause := route.obstacle(state.device):
+def _obstacle(like: Tensor) -> str:
+    if cause := route.obstacle(like.device):
         return cause
     if not torch.compiler.is_dynamo_compiling():
         if _compat.autograd.may_be_in_dispatch_mode():
             return "a cell cannot be captured under a TorchDispatchMode"
         if _compat.autograd.may_carry_tangents():
             return "the kernels have no forward-mode derivative"
-        return _capture().MISSING
+        return capture_package().MISSING
     from ..compiler.frontend import capture
 
     return capture.MISSING
-
-
-def _fuse(step: StepModule, captured: Sequence[Any], variant: Any, call: ScanCall) -> _Recording:
-    fusions = _fusions.setdefault(step.module, {})
-    if variant not in fusions:
-        try:
-            with _compat.dynamo.compile_lock(), _compat.dynamo.without_dispatch_modes():
-                graph = record(step.module, step.inputs, step.states, captured)
-                fusions[variant] = _Recording(graph, Fusion(graph))
-        except Refusal as refusal:
-            fusions[variant] = refusal.reason, refusal.line
-    found = fusions[variant]
-    if not isinstance(found, _Recording):
-        raise Refusal(*found)
-    found.fusion.program(call)
-    return found
 
 
 def _report(refusal: Refusal, engine: str) -> None:
@@ -164,7 +162,7 @@ def _run_in_graph(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Res
     )
     if results is None:
         return torch.compiler.disable(run_scan)(cell, nesting, call)
-    return trees.nest(output_nesting, iter(results)), results[-len(states) :]
+    return trees.nest(output_nesting, iter(results)), results[len(results) - len(states) :]
 
 
 def _static_row(tensor: Tensor, start: int) -> Row:
@@ -181,7 +179,7 @@ def _scan_graph(traced: Callable[..., Any], reverse: bool, engine: str) -> Calla
     step = capture.cut(traced)
 
     def scan(*arguments: Any) -> tuple[Tensor, ...]:
-        passed = trees.map_leaves(lambda position: None if position is None else arguments[position], step.passed)
+        passed = trees.map_leaves(arguments.__getitem__, step.passed)
         call = ScanCall._make([*passed, reverse, engine])
         captured = [
             executor.specialised(arguments[i].item() if i in step.numbers else arguments[i]) for i in step.captured
@@ -190,14 +188,17 @@ def _scan_graph(traced: Callable[..., Any], reverse: bool, engine: str) -> Calla
         specs = [(*map(int, x.shape), x.requires_grad) if isinstance(x, Tensor) else x for x in captured]
         variant = *specs, torch.is_grad_enabled()
         try:
-            fusion = _fuse(step, captured, variant, call).fusion
+            fusion = record_step(step, captured, variant, call).fusion(call)
         except Refusal as refusal:
             _report(refusal, call.engine)
             states = [state.to(dtype) for state, (_, dtype, _) in zip(call.states, step.states, strict=True)]
+
+            def cell(x: Any, state: Any = None) -> Any:
+                results = step.module(*x, *state or (), *captured)
+                return results[0] if state is None else results
+
             outputs, states = run_loop(
-                lambda x, state: step.module(*x, *state, *captured),
-                trees.nesting_of((call.sequences, states)),
-                call._replace(states=states),
+                cell, trees.nesting_of((call.sequences, states or None)), call._replace(states=states)
             )
         else:
             outputs, states = fusion.run(captured, call)

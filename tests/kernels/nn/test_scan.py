@@ -149,19 +149,23 @@ XS, STATE = torch.zeros(3, 2, 4), torch.zeros(2, 4)
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"state": None}, TypeError, "the state must be a tensor, .* got NoneType"),
+        ({"state": 0.0}, TypeError, "the state must be a tensor, .* got float"),
+        ({"state": None, "resets": torch.zeros(3, 2, dtype=torch.bool)}, ValueError, "this call has none"),
+        ({"xs": None}, ValueError, "without xs, steps must be an integer of 0 or more, got None"),
+        ({"xs": None, "steps": -1}, ValueError, "got -1"),
+        ({"steps": 4}, ValueError, "steps is 4, but xs has 3"),
         ({"xs": [1.0, 2.0]}, TypeError, r"xs must be a tensor, .* got \[float, float\]"),
         ({"xs": nn.utils.rnn.pack_sequence([XS[0]])}, TypeError, "PackedSequence"),
-        ({"xs": (XS, XS[:2])}, ValueError, r"the same T, B, got \[\[3, 2, 4\], \[2, 2, 4\]\]"),
-        ({"xs": XS[:0]}, RuntimeError, "sequence length"),
-        ({"state": STATE[None]}, ValueError, r"start with the batch of 2, got shape \[1, 2, 4\]"),
+        ({"xs": (XS, XS[:2])}, ValueError, r"the same T, got \[\[3, 2, 4\], \[2, 2, 4\]\]"),
+        ({"xs": XS[:, 0, 0], "lengths": [1, 1]}, ValueError, r"must be \[T, B, ...\]"),
+        ({"state": STATE[None], "lengths": [1, 1]}, ValueError, r"start with the batch of 2, got shape \[1, 2, 4\]"),
         ({"state": STATE.to("meta")}, RuntimeError, "one device"),
         ({"lengths": [4, 1]}, ValueError, "lengths"),
         ({"lengths": [1]}, ValueError, "lengths"),
         ({"resets": torch.zeros(3, 2)}, TypeError, "resets must be a bool tensor"),
         ({"resets": torch.zeros(2, 3, dtype=torch.bool)}, ValueError, r"resets must have shape \[3, 2\]"),
         ({"engine": "cuda"}, ValueError, "engine"),
-        ({"cell": lambda x, h: None, "engine": "torch"}, TypeError, "it returned NoneType"),
+        ({"cell": lambda x, h: None, "engine": "torch"}, TypeError, "it returned None"),
     ],
 )
 def test_bad_arguments_are_named(arguments, error, message):

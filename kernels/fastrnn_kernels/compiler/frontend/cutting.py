@@ -45,6 +45,8 @@ class CutStep(NamedTuple):
 
 def cut_step(step: Graph, ragged: bool, obstacle: Obstacle, engine: str) -> CutStep:
     """`engine` is the argument of `scan`. Raises a `Refusal` if the step is no recurrence that either could take."""
+    if not step.states:
+        return CutStep(step, ragged, [], step.outputs)
     for state, new in zip(step.states, step.new_states, strict=True):
         if (new.shape, new.dtype, new.device) != (state.shape, state.dtype, state.device):
             before, after = (f"{list(x.shape)} of {x.dtype} on {x.device}" for x in (state, new))

@@ -1,9 +1,11 @@
 """Tensors nested in the containers of torch's pytree, or in any subclass of tuple, list or dict. Dynamo traces this.
 
 pytree's own functions take a subclass for a leaf, and cost several times as much, so only its registry is used.
+None counts as a container without branches.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from types import NoneType
 from typing import Any
 
 from torch import Tensor
@@ -11,10 +13,11 @@ from torch import Tensor
 from ..._compat.dynamo import PYTREE_NODES, attributes_of
 
 Nesting = Any  # None for a leaf, or (the container's type, what it holds besides its branches, their nestings)
+NO_INPUT: Nesting = NoneType, None, [None]  # None, in place of a leaf that only counts the steps
 
 
 def _is_leaf(tree: Any) -> bool:
-    return type(tree) is Tensor or not (isinstance(tree, (tuple, list, dict)) or type(tree) in PYTREE_NODES)
+    return type(tree) is Tensor or not (isinstance(tree, (tuple, list, dict, NoneType)) or type(tree) in PYTREE_NODES)
 
 
 def _take_apart(tree: Any) -> tuple[Iterable[Any], Any]:
@@ -22,6 +25,8 @@ def _take_apart(tree: Any) -> tuple[Iterable[Any], Any]:
     kind = type(tree)
     if kind is tuple or kind is list or (isinstance(tree, tuple) and hasattr(tree, "_fields")):
         return tree, None
+    if tree is None:
+        return (), None
     if kind in PYTREE_NODES:
         return PYTREE_NODES[kind].flatten_fn(tree)
     keys, attributes = list(tree) if isinstance(tree, dict) else [], attributes_of(tree)
@@ -33,6 +38,8 @@ def _take_apart(tree: Any) -> tuple[Iterable[Any], Any]:
 def _put_together(kind: Any, context: Any, branches: list[Any]) -> Any:
     if kind is tuple or kind is list:
         return kind(branches)
+    if kind is NoneType:
+        return None
     if kind in PYTREE_NODES:
         return PYTREE_NODES[kind].unflatten_fn(branches, context)
     if context is None:  # a named tuple
@@ -101,7 +108,13 @@ def _in_order_of(model: Any, tree: Any) -> list[Any] | None:
 
 def call_cell(cell: Callable[..., Any], nesting: Nesting, tensors: list[Any]) -> tuple[Any, list[Any]]:
     """One step on the leaves of (input, state). Returns the output, and the leaves of the new state."""
-    result, state = cell(*nest(nesting, iter(tensors))), nest(nesting, iter(tensors))[1]  # the cell may change its own
+    x, state = nest(nesting, iter(tensors))
+    if state is None:
+        output = cell(x)
+        if all(isinstance(leaf, Tensor) for leaf in leaves(output)):
+            return output, []
+        raise TypeError(f"a cell without a state must return tensors or None, but it returned {outline(output)}")
+    result, state = cell(x, state), nest(nesting, iter(tensors))[1]  # the cell may change its own
     new_state = _in_order_of(state, result)
     if new_state is not None:
         return new_state[0], new_state
@@ -116,6 +129,8 @@ def call_cell(cell: Callable[..., Any], nesting: Nesting, tensors: list[Any]) ->
 
 
 def outline(tree: Any) -> str:
+    if tree is None:
+        return "None"
     if _is_leaf(tree):
         return "Tensor" if isinstance(tree, Tensor) else type(tree).__name__
     if isinstance(tree, dict):

@@ -9,20 +9,21 @@ import torch
 from torch import Tensor
 
 from ..refusal import Refusal
+from .sampling import SAMPLERS
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
     return gates if bias is None else gates + bias
 
 
-def _lstm_cell(wx: Tensor, rh: Tensor, c: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None) -> Any:
+def lstm_cell(wx: Tensor, rh: Tensor, c: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None) -> Any:
     gates = _biased(wx, b_ih) + _biased(rh, b_hh)
     i, f, g, o = gates.chunk(4, 1)
     c = f.sigmoid() * c + i.sigmoid() * g.tanh()
     return o.sigmoid() * c.tanh(), c, torch.empty_like(gates)
 
 
-def _gru_cell(wx: Tensor, rh: Tensor, h: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None) -> Any:
+def gru_cell(wx: Tensor, rh: Tensor, h: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None) -> Any:
     (x_r, x_z, x_n), (h_r, h_z, h_n) = _biased(wx, b_ih).chunk(3, 1), _biased(rh, b_hh).chunk(3, 1)
     n = (x_n + (x_r + h_r).sigmoid() * h_n).tanh()
     return n + (x_z + h_z).sigmoid() * (h - n), h.new_empty(h.shape[0], 5 * h.shape[1])
@@ -33,12 +34,6 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
     return x * kept * (0.0 if p == 1 else 1 / (1 - p)), kept
-
-
-def _bernoulli(x: Tensor, p: float | None = None, *, generator: Any = None) -> Tensor:
-    uniform = torch.empty_like(x, dtype=torch.float32).uniform_(generator=generator)
-    drawn = (uniform < (x if p is None else p)).to(x.dtype)
-    return torch.where(uniform < 2, drawn, x) if x.requires_grad else drawn  # torch's gradient is zero, not None
 
 
 def _per_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -96,10 +91,10 @@ def _masked_assignment(x: Tensor, indices: Sequence[Any], value: Tensor, accumul
 
 
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
-    "_thnn_fused_lstm_cell": _lstm_cell,
-    "_thnn_fused_gru_cell": _gru_cell,
+    **SAMPLERS,
+    "_thnn_fused_lstm_cell": lstm_cell,
+    "_thnn_fused_gru_cell": gru_cell,
     "native_dropout": _dropout,
-    "bernoulli": _bernoulli,
     "native_batch_norm": _batch_norm,
     "cudnn_batch_norm": _cudnn_batch_norm,
     "native_group_norm": _group_norm,

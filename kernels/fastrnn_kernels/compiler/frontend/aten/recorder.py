@@ -96,7 +96,7 @@ class Recorder(_compat.dynamo.DispatchMode):
             return result
 
         result = op(*args, **kwargs)
-        results = trees.leaves(result)
+        results = list(result) if isinstance(result, (tuple, list)) else [result]
         given = _compat.dynamo.named_arguments(op, args, kwargs)
         written = _compat.dynamo.written_arguments(op)
         if not all(isinstance(tensor, Tensor) for tensor in results) or written not in ([], [0]):

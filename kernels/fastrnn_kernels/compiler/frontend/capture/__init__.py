@@ -4,7 +4,8 @@ from .... import _compat
 from .check import check
 from .eager import capture
 from .markers import StepModule, cut, trace_step_in_graph
+from .rehearsal import rehearsed
 
 MISSING = _compat.dynamo.capture_missing()
 
-__all__ = ["MISSING", "StepModule", "capture", "check", "cut", "trace_step_in_graph"]
+__all__ = ["MISSING", "StepModule", "capture", "check", "cut", "rehearsed", "trace_step_in_graph"]

@@ -23,6 +23,7 @@ from ..aten.replay import isolated_autograd
 from ..aten.schedule import Schedule
 from ..refusal import Refusal, summary
 from .eager import Captured
+from .layers import SUBSTITUTES
 from .watches import Frames, Watch
 
 # Rounding can flip a threshold, or be all that is left of a sum. A misreading shows in every trial.
@@ -55,7 +56,7 @@ def check(
 
     def run_recording(given: list[Tensor]) -> list[Tensor]:
         rows = len(given) - len(tensors)
-        with torch.autocast(states[0].device.type, enabled=False):
+        with torch.autocast(sequences[0].device.type, enabled=False):
             ys = schedule.run(dict(zip(arguments, [*(x[None] for x in given[:rows]), *given[rows:]], strict=True)), 1)
         return [y.reshape(value.shape) for y, value in zip(ys, results, strict=True)]
 
@@ -84,6 +85,8 @@ def check(
         _compat.dynamo.compile_lock(),
         isolated_autograd(torch.is_grad_enabled()),
         torch.autograd.set_multithreading_enabled(False),
+        _compat.dynamo.without_validation(),
+        _compat.modules.capturing_a_step(),
     ):
         evaluate(run_cell, 0)  # which may fill a library's caches
         with (frames := Frames()).recording():
@@ -109,7 +112,14 @@ class _StandIns(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(id(x) in self._stand_ins for x in trees.leaves((args, kwargs))):
             args, kwargs = trees.map_leaves(lambda x: self._stand_ins.get(id(x), x), (args, kwargs))
-        return function(*args, **kwargs or {})
+        if function not in SUBSTITUTES or torch.is_autocast_enabled("cuda") or not torch.backends.cudnn.enabled:
+            return function(*args, **kwargs or {})
+        # cuDNN rounds to TF32 and draws its own dropout. But under autocast, it decides the results' dtype.
+        torch.backends.cudnn.enabled = False
+        try:
+            return function(*args, **kwargs or {})
+        finally:
+            torch.backends.cudnn.enabled = True
 
 
 class _SameDraws(_compat.dynamo.DispatchMode):
@@ -117,7 +127,7 @@ class _SameDraws(_compat.dynamo.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = op.__name__.partition(".")[0], kwargs or {}
-        if torch.Tag.nondeterministic_seeded not in op.tags:
+        if torch.Tag.nondeterministic_seeded not in op.tags or name == "_cudnn_rnn":
             return op(*args, **kwargs)
         kwargs.pop("generator", None)
         with self:

@@ -14,6 +14,7 @@ import traceback
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
+from contextvars import ContextVar
 from enum import Enum
 from itertools import islice
 from types import CellType, CodeType, FunctionType
@@ -25,6 +26,7 @@ from torch import Tensor, fx, nn
 from .... import _compat
 from ..aten.graph import Row
 from ..aten.replay import users_line
+from ..attributes import Assigns, slots_of
 from ..refusal import Refusal
 from .markers import StepModule, cut, trace_step
 from .watches import Watch
@@ -37,6 +39,8 @@ PLAIN_NUMPY = frozenset(
     log log2 log10 log1p sin cos tan tanh floor ceil minimum maximum clip lt le gt ge eq ne getitem array asarray
     float32 float64 ones zeros full eye arange linspace reshape transpose copy astype sum mean""".split()  # noqa: SIM905
 )
+
+_traced_cell: ContextVar[Any] = ContextVar("traced_cell")
 
 
 class Captured(NamedTuple):
@@ -86,7 +90,11 @@ def _call_cell(cell: Callable[..., Any], nesting: Any, inputs: Any, states: Any)
 
 
 def _backend(traced: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-    reason, line = _compat.dynamo.side_effect(), ""
+    reason, line, assigned = _compat.dynamo.side_effect(), "", _compat.dynamo.assignments()
+    slots = slots_of(_traced_cell.get(), assigned) if assigned else []
+    if slots is None:
+        name = next(key for thing, key in assigned if slots_of(_traced_cell.get(), [(thing, key)]) is None)
+        reason = "changes a container that outlives the step" if name is None else f"assigns to `{name}`"
     if any(isinstance(example, (torch.SymInt, torch.SymFloat)) for example in examples):
         reason = reason or "reads a tensor that is marked as dynamic"
     for node in traced.graph.nodes:
@@ -94,10 +102,10 @@ def _backend(traced: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
             reason = f"calls NumPy's `{name}`, which Dynamo only imitates"
             line = users_line(node.meta.get("stack_trace") or "")
 
-    def refuse(*arguments: Any) -> Any:  # Raising here also keeps Dynamo from replaying the side effect.
-        raise Refusal(f"the cell {reason}", line)
+    def refuse(*arguments: Any) -> Any:
+        raise Refusal(f"the cell {reason}", line) if reason else Assigns(slots or ())
 
-    if reason:
+    if reason or slots:
         return refuse
     captured = Captured(cut(traced), _compat.dynamo.traced_code(), Watch())
     return lambda *arguments: [(captured, arguments)]
@@ -128,12 +136,15 @@ class _Tracer:
                 f"the cell has changed {MAX_VARIANTS} times between calls. "
                 "If a Python number that it reads keeps changing, make that a tensor"
             )
+        token = _traced_cell.set(cell)
         try:
-            with _compat.dynamo.dynamo_settings():
+            with _compat.dynamo.dynamo_settings(), _compat.modules.capturing_a_step():
                 found = self._compiled(cell, nesting, inputs, states)
         except _compat.dynamo.dynamo_error() as error:
             self._failures.setdefault(identity, {})[variant] = _explain(error)
             raise Refusal(*_explain(error)) from error
+        finally:
+            _traced_cell.reset(token)
         if found is None:
             raise Refusal("Dynamo, which captures the cell, is switched off")
         failures.pop(variant, None)

@@ -16,6 +16,7 @@ from torch import Tensor, fx
 from .... import _compat
 from .. import trees
 from ..aten.graph import Row, has_gradient
+from .layers import SUBSTITUTES
 
 
 class StepModule(NamedTuple):
@@ -51,7 +52,10 @@ def _leave(outputs: list[Tensor], new_states: list[Tensor], passed: Any) -> list
 @torch.compiler.assume_constant_result
 def _patch_dynamo(on: bool) -> bool:
     """Dynamo runs this while it traces."""
-    (_compat.dynamo.patch_tracing if on else _compat.dynamo.unpatch_tracing)()
+    if on:
+        _compat.dynamo.patch_tracing(SUBSTITUTES)
+    else:
+        _compat.dynamo.unpatch_tracing()
     return on
 
 

@@ -82,7 +82,7 @@ class Frames:
                 reads += own_reads
                 class_data += [x for read in own_reads for x in read() if isinstance(thing, type) and not callable(x)]
             elif type(thing) is tuple and _is_list_of_literals_in(thing):
-                reads.append(partial(trees.leaves, thing))
+                reads.append(partial(_items, thing))
         reads += [read for _, own_reads in self._reached(dict.fromkeys(entered, class_data)) for read in own_reads]
         if methods := [x for read in reads for x in read() if isinstance(x, FunctionType) and x.__code__ in traced]:
             reads.append(partial(map, attrgetter("__code__"), methods))  # which a notebook's reload replaces
@@ -158,7 +158,12 @@ def _is_users(module: str | None) -> bool:
 
 def _is_list_of_literals_in(items: tuple[Any, ...]) -> bool:
     has_list = any(type(x) is list or (type(x) is tuple and _is_list_of_literals_in(x)) for x in items)
-    return has_list and all(isinstance(x, (int, float, str, type(None))) for x in trees.leaves(items))
+    return has_list and all(isinstance(x, (int, float, str)) for x in trees.leaves(items))
+
+
+def _items(tree: Any) -> list[Any]:
+    """The leaves of nested lists and tuples, and each None among them."""
+    return [x for branch in tree for x in _items(branch)] if isinstance(tree, (tuple, list)) else [tree]
 
 
 def _is_unsteady(thing: Any) -> bool:

@@ -1,0 +1,134 @@
+"""Captures a cell, records and checks its step, and keeps the fusion for later calls.
+
+The capture is imported only when it is needed, since it imports Dynamo.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from .. import _compat
+from ..compiler.frontend import trees
+from ..compiler.frontend.aten.graph import Graph, Row
+from ..compiler.frontend.aten.replay import record
+from ..compiler.frontend.attributes import Assigns, WithSlots
+from ..compiler.frontend.refusal import Refusal
+from .fusion import Fusion
+from .layered_fusion import fusion_of
+from .scan_call import ScanCall
+
+if TYPE_CHECKING:
+    from ..compiler.frontend.capture import StepModule
+
+Results = tuple[Any, list[Tensor]]  # the outputs, nested as the cell nests them, and the leaves of the last state
+
+
+class Fused(NamedTuple):
+    fusion: Fusion
+    captured: list[Any]  # the tensors that the cell reads, as they are now
+    output_nesting: Any
+    states: list[Tensor]  # the call's, and then those in the cell's attributes
+    assigning: WithSlots | None = None
+
+    def run(self, call: ScanCall) -> Results:
+        if self.assigning is None:
+            outputs, states = self.fusion.run(self.captured, call)
+        else:
+            outputs, leaves = self.fusion.run(self.captured, call._replace(states=self.states))
+            self.assigning.write(leaves)
+            states = leaves[: len(call.states)]
+        return trees.nest(self.output_nesting, iter(outputs)), states
+
+
+@dataclass
+class Recording:
+    graph: Graph
+    fusions: dict[bool, Fusion] = field(default_factory=dict)  # for calls without and with masks
+    is_checked: bool = False
+
+    def fusion(self, call: ScanCall) -> Fusion:
+        if (is_masked := call.is_masked) not in self.fusions:
+            self.fusions[is_masked] = fusion_of(self.graph, is_masked)
+        return self.fusions[is_masked]
+
+
+# For each captured step, and each variant of a call that its guards do not tell apart: its fusion, or why it has none.
+_fusions: weakref.WeakKeyDictionary[fx.GraphModule, dict[Any, Recording | tuple[str, str]]]
+_fusions = weakref.WeakKeyDictionary()
+
+
+def fuse_cell(cell: Callable[..., Any], nesting: Any, call: ScanCall, retry: bool) -> Fused:
+    """Raises a `Refusal`."""
+    capture = capture_package()
+    undo: list[Callable[[], None]] = []
+    try:
+        found, captured, output_nesting = capture.capture(cell, nesting, *_rows(call), retry, undo)
+        recording = record_step(found.step, captured, None, call)
+        if not recording.is_checked:
+            if call.sequences[0].is_cuda and torch.cuda.is_current_stream_capturing():
+                raise Refusal("a cell's first call checks its capture, which cannot be done in a CUDA graph")
+            try:
+                capture.check(cell, nesting, found, recording.graph, call.sequences, call.states, captured)
+            except Refusal as refusal:
+                _fusions[found.step.module][None] = refusal.reason, refusal.line
+                raise
+            recording.is_checked = True
+        return Fused(recording.fusion(call), captured, output_nesting, call.states)
+    except Refusal as refusal:
+        for step in undo:
+            step()
+        cell = cell.cell if isinstance(cell, WithSlots) else cell
+        if not refusal.line and (code := getattr(getattr(cell, "forward", cell), "__code__", None)):
+            refusal.line = f"{code.co_filename}:{code.co_firstlineno} (the cell's definition)"
+        raise
+
+
+@contextmanager
+def rehearsed(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Iterator[Results]:
+    """Yields zeros like a step's results, and has such zeros in the cell's attributes meanwhile. Raises a `Refusal`."""
+    capture = capture_package()
+    if capture.MISSING:
+        raise Refusal(capture.MISSING)
+    with suppress(Assigns):
+        capture.capture(cell, nesting, *_rows(call), False, [])
+    with capture.rehearsed(
+        cell, nesting, [*(x.new_empty(x.shape[1:]) for x in call.sequences), *call.states]
+    ) as results:
+        yield results
+
+
+def _rows(call: ScanCall) -> tuple[tuple[Row, ...], tuple[Row, ...]]:
+    inputs = tuple([(x.shape[1:], x.dtype, x.device) for x in call.sequences])
+    return inputs, tuple([(x.shape, x.dtype, x.device) for x in call.states])
+
+
+@functools.cache
+def capture_package() -> Any:
+    """An import statement would cost every call a microsecond or two."""
+    from ..compiler.frontend import capture
+
+    return capture
+
+
+def record_step(step: StepModule, captured: Sequence[Any], variant: Any, call: ScanCall) -> Recording:
+    fusions = _fusions.setdefault(step.module, {})
+    if variant not in fusions:
+        try:
+            with _compat.dynamo.compile_lock(), _compat.dynamo.without_dispatch_modes():
+                graph = record(step.module, step.inputs, step.states, captured)
+                fusions[variant] = Recording(graph)
+        except Refusal as refusal:
+            fusions[variant] = refusal.reason, refusal.line
+    found = fusions[variant]
+    if not isinstance(found, Recording):
+        raise Refusal(*found)
+    found.fusion(call).program(call)
+    return found
