@@ -12,11 +12,12 @@ from .fusion import Fusion
 from .scan_call import ScanCall
 
 
-def fusion_of(graph: Graph, is_masked: bool) -> Fusion:
-    """With lengths or resets, the first axis of every state is the batch."""
+def fusions_of(graph: Graph) -> tuple[Fusion, Fusion]:
+    """For calls without and with masks. With lengths or resets, the first axis of every state is the batch."""
     pairs = zip(graph.states, graph.new_states, strict=True)
-    stacked = [not is_masked and new.shape == state.shape and is_stacked(new) for state, new in pairs]
-    return _LayeredFusion(graph, stacked) if any(stacked) else Fusion(graph)
+    stacked = [new.shape == state.shape and is_stacked(new) for state, new in pairs]
+    plain = Fusion(graph)
+    return _LayeredFusion(graph, stacked) if any(stacked) else plain, plain
 
 
 class _LayeredFusion(Fusion):

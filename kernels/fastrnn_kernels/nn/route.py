@@ -110,7 +110,7 @@ def _planned(program: Program, now: Conditions) -> tuple[Route, Plans]:
             plan = own.plans[chain.cells.index(stage.cell)]
             timed.append((plan.microseconds, Route(plan.backend, plan.reason)))
     if not timed:
-        return Route(BUILTIN, "the step has no recurrence, so each of its operators runs once for all steps")
+        return Route(BUILTIN, "the step has no recurrence, so each of its operators runs once for all steps"), plans
     route = Route(*max(timed, key=lambda pair: pair[0])[1])
     route.parts = tuple(part for _, part in timed)
     return route, plans

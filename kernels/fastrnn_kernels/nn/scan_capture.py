@@ -9,7 +9,7 @@ import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ from ..compiler.frontend.aten.replay import record
 from ..compiler.frontend.attributes import Assigns, WithSlots
 from ..compiler.frontend.refusal import Refusal
 from .fusion import Fusion
-from .layered_fusion import fusion_of
+from .layered_fusion import fusions_of
 from .scan_call import ScanCall
 
 if TYPE_CHECKING:
@@ -51,13 +51,8 @@ class Fused(NamedTuple):
 @dataclass
 class Recording:
     graph: Graph
-    fusions: dict[bool, Fusion] = field(default_factory=dict)  # for calls without and with masks
+    fusions: tuple[Fusion, Fusion]  # for calls without and with masks
     is_checked: bool = False
-
-    def fusion(self, call: ScanCall) -> Fusion:
-        if (is_masked := call.is_masked) not in self.fusions:
-            self.fusions[is_masked] = fusion_of(self.graph, is_masked)
-        return self.fusions[is_masked]
 
 
 # For each captured step, and each variant of a call that its guards do not tell apart: its fusion, or why it has none.
@@ -81,7 +76,7 @@ def fuse_cell(cell: Callable[..., Any], nesting: Any, call: ScanCall, retry: boo
                 _fusions[found.step.module][None] = refusal.reason, refusal.line
                 raise
             recording.is_checked = True
-        return Fused(recording.fusion(call), captured, output_nesting, call.states)
+        return Fused(recording.fusions[call.is_masked], captured, output_nesting, call.states)
     except Refusal as refusal:
         for step in undo:
             step()
@@ -124,11 +119,11 @@ def record_step(step: StepModule, captured: Sequence[Any], variant: Any, call: S
         try:
             with _compat.dynamo.compile_lock(), _compat.dynamo.without_dispatch_modes():
                 graph = record(step.module, step.inputs, step.states, captured)
-                fusions[variant] = Recording(graph)
+                fusions[variant] = Recording(graph, fusions_of(graph))
         except Refusal as refusal:
             fusions[variant] = refusal.reason, refusal.line
     found = fusions[variant]
     if not isinstance(found, Recording):
         raise Refusal(*found)
-    found.fusion(call).program(call)
+    found.fusions[call.is_masked].program(call)
     return found

@@ -188,7 +188,7 @@ def _scan_graph(traced: Callable[..., Any], reverse: bool, engine: str) -> Calla
         specs = [(*map(int, x.shape), x.requires_grad) if isinstance(x, Tensor) else x for x in captured]
         variant = *specs, torch.is_grad_enabled()
         try:
-            fusion = record_step(step, captured, variant, call).fusion(call)
+            fusion = record_step(step, captured, variant, call).fusions[call.is_masked]
         except Refusal as refusal:
             _report(refusal, call.engine)
             states = [state.to(dtype) for state, (_, dtype, _) in zip(call.states, step.states, strict=True)]

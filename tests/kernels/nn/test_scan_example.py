@@ -34,3 +34,13 @@ def test_the_cell_that_opens_the_readme_runs_fused(fused, uninterpreted):
     names = {}
     exec(block.replace(".cuda()", '.to("cuda")').replace("cuda", fused["device"]), names)
     assert names["ys"].shape == (100, 64, 512) and names["ys"][-1].equal(names["h"])
+
+
+@pytest.mark.slow
+def test_the_spiking_network_learns_alike_in_both_loops(fused, uninterpreted, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts" / "examples")
+    small = "--steps 60 --seq-len 12 --batch 32 --size 128"
+    output = CliRunner().invoke(importlib.import_module("spiking").main, small.split(), catch_exceptions=False).output
+    (first, last), (_, fused_last) = ([*map(float, pair)] for pair in re.findall(r"loss (\S+) -> (\S+)", output))
+    assert "runs on triton" in output
+    assert fused_last == pytest.approx(last, abs=0.1) and last < first - 0.5
