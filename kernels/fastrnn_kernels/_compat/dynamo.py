@@ -4,6 +4,7 @@ import enum
 import functools
 import inspect
 import logging
+import operator
 import pkgutil
 import sys
 from collections import deque
@@ -34,6 +35,7 @@ CAPTURE_NAMES = (
     "torch._dynamo.source.AttrSource",
     "torch._dynamo.symbolic_convert.InstructionTranslator",
     "torch._dynamo.variables.AutogradFunctionVariable",
+    "torch._dynamo.variables.BuiltinVariable.call_function",
     "torch._dynamo.variables.ConstDictVariable.is_new_item",
     "torch._dynamo.variables.ConstantVariable.is_literal",
     "torch._dynamo.variables.TorchInGraphFunctionVariable",
@@ -185,6 +187,22 @@ def _call_bound_apply(self: Any, original: Any, tx: Any, args: Any, kwargs: Any)
     return original(self, tx, args, kwargs)
 
 
+def _skip_flattening(self: Any, original: Any, *args: Any) -> Any:
+    """`flatten_parameters` only moves weights in memory, and reads their addresses, which Dynamo cannot."""
+    if self.fn is torch.nn.RNNBase.flatten_parameters:
+        return torch._dynamo.variables.ConstantVariable.create(None)
+    return original(self, *args)
+
+
+def _compare_with_none(self: Any, original: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """An older Dynamo cannot trace `tensor == None`, as snnTorch writes it."""
+    variables = torch._dynamo.variables
+    is_of_tensor = (self.fn is operator.eq or self.fn is operator.ne) and isinstance(args[0], variables.TensorVariable)
+    if is_of_tensor and isinstance(args[1], variables.ConstantVariable) and args[1].value is None:
+        return variables.ConstantVariable.create(self.fn is operator.ne)
+    return original(self, tx, args, kwargs)
+
+
 def _trace_backward(self: Any, original: Any, *args: Any) -> Any:
     """Dynamo traces a backward with gradients off, which hides its `no_grad` from a second derivative."""
     operators = torch._dynamo.variables.higher_order_ops
@@ -231,6 +249,8 @@ def patch_tracing(substitutes: dict[Any, Any]) -> None:
         (variables.TorchInGraphFunctionVariable, "call_function", call_substitute),
         (variables.UserFunctionVariable, "call_function", _call_unentered),
         (variables.UserMethodVariable, "call_function", _call_bound_apply),
+        (variables.UserMethodVariable, "call_function", _skip_flattening),
+        (variables.BuiltinVariable, "call_function", _compare_with_none),
         (variables.higher_order_ops.AutogradFunctionApplyVariable, "trace_backward_graph", _trace_backward),
         (variables.functions.WrapperUserFunctionVariable, "call_function", _call_wrapper),
     ]

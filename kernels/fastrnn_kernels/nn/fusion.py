@@ -27,7 +27,9 @@ class Fusion:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._captures_trained = any(value.differentiable for value in graph.captured)
-        self._reached = reached_by_gradients([*graph.outputs, *graph.new_states])
+        # A state that no gradient reaches may come from a graph that has been freed.
+        reached = reached_by_gradients([*graph.outputs, *graph.new_states])
+        self._cut_off = [index for index, state in enumerate(graph.states) if state not in reached]
         self._steps: dict[tuple[bool, str], CutStep | tuple[str, str]] = {}
         self._programs: dict[Any, Program] = {}
         self._engines: list[GeneralEngine] = []
@@ -54,9 +56,10 @@ class Fusion:
         if self._engines and plans is not None:
             self._release_with(captured)
         # A state may change its dtype in the first step, as under autocast.
-        # One that no gradient reaches may come from a graph that has been freed.
-        pairs = zip(call.states, self._graph.states, strict=True)
-        states = [(state if value in self._reached else state.detach()).to(value.dtype) for state, value in pairs]
+        states = [state.to(value.dtype) for state, value in zip(call.states, self._graph.states, strict=True)]
+        if call.lengths is None:  # with which an empty sequence hands its first state on
+            for index in self._cut_off:
+                states[index] = states[index].detach()
         arguments = [
             *call.sequences,
             *states,

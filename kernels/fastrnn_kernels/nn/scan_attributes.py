@@ -35,7 +35,7 @@ _layouts: dict[Any, dict[Hashable, dict[Hashable, _Layout]]] = {}
 
 def is_known_to_assign(cell: Callable[..., Any]) -> bool:
     known = _layouts.get(getattr(cell, "__code__", type(cell))) if _layouts else None
-    return known is not None and tuple(map(type, holders_of(cell))) in known
+    return tuple(map(type, holders_of(cell))) in known if known else False
 
 
 class AssigningCell:
@@ -97,7 +97,11 @@ class AssigningCell:
             raise Refusal("an attribute has another shape than a step gives it")
         cell = WithSlots(self.cell, self.nesting, own, self.holders, layout.slots, layout.sources)
         nesting = trees.nesting_of((call.sequences, {"leaves": leaves}))
-        return fuse_cell(cell, nesting, call._replace(states=leaves), retry)._replace(assigning=cell)
+        fused = fuse_cell(cell, nesting, call._replace(states=leaves), retry)
+        # The check cannot tell a step that reads its state from one that reads the tensor which the slot holds now.
+        if not {id(leaves[source]) for source in layout.sources}.isdisjoint(map(id, fused.captured)):
+            raise Refusal("the cell assigns to an attribute whose tensor it also reads from elsewhere")
+        return fused._replace(assigning=cell)
 
 
 def _rows(tensors: Sequence[Tensor]) -> list[Row]:

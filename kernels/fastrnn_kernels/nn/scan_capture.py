@@ -17,7 +17,7 @@ from torch import Tensor, fx
 
 from .. import _compat
 from ..compiler.frontend import trees
-from ..compiler.frontend.aten.graph import Graph, Row
+from ..compiler.frontend.aten.graph import Graph, Row, ancestors
 from ..compiler.frontend.aten.replay import record
 from ..compiler.frontend.attributes import Assigns, WithSlots
 from ..compiler.frontend.refusal import Refusal
@@ -36,6 +36,7 @@ class Fused(NamedTuple):
     captured: list[Any]  # the tensors that the cell reads, as they are now
     output_nesting: Any
     states: list[Tensor]  # the call's, and then those in the cell's attributes
+    draws: bool  # random numbers
     assigning: WithSlots | None = None
 
     def run(self, call: ScanCall) -> Results:
@@ -52,6 +53,7 @@ class Fused(NamedTuple):
 class Recording:
     graph: Graph
     fusions: tuple[Fusion, Fusion]  # for calls without and with masks
+    draws: bool
     is_checked: bool = False
 
 
@@ -76,7 +78,7 @@ def fuse_cell(cell: Callable[..., Any], nesting: Any, call: ScanCall, retry: boo
                 _fusions[found.step.module][None] = refusal.reason, refusal.line
                 raise
             recording.is_checked = True
-        return Fused(recording.fusions[call.is_masked], captured, output_nesting, call.states)
+        return Fused(recording.fusions[call.is_masked], captured, output_nesting, call.states, recording.draws)
     except Refusal as refusal:
         for step in undo:
             step()
@@ -119,7 +121,8 @@ def record_step(step: StepModule, captured: Sequence[Any], variant: Any, call: S
         try:
             with _compat.dynamo.compile_lock(), _compat.dynamo.without_dispatch_modes():
                 graph = record(step.module, step.inputs, step.states, captured)
-                fusions[variant] = Recording(graph, fusions_of(graph))
+                draws = any(value.op == "draw" for value in ancestors([*graph.outputs, *graph.new_states]))
+                fusions[variant] = Recording(graph, fusions_of(graph), draws)
         except Refusal as refusal:
             fusions[variant] = refusal.reason, refusal.line
     found = fusions[variant]

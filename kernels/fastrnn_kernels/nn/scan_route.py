@@ -75,7 +75,9 @@ def _final(refusal: Refusal, call: ScanCall) -> Refusal | None:
 
 
 def _run_assigning(assigning: AssigningCell, call: ScanCall) -> Results:
-    if fused := assigning.fuse_as_before(call):
+    # Whether the first step runs in Python depends on earlier calls. Draws and a checkpoint's tensors must not.
+    fused = None if _compat.autograd.may_hook_saved_tensors() else assigning.fuse_as_before(call)
+    if fused and not fused.draws:
         return fused.run(call)
     cell, nesting = assigning.cell, assigning.nesting
     if call.engine != "auto" and not is_known_to_assign(cell):
@@ -90,6 +92,7 @@ def _run_assigning(assigning: AssigningCell, call: ScanCall) -> Results:
         fused = assigning.fuse(rest, retry=call.engine != "auto")
     except Refusal as refusal:
         _report(refusal, call.engine)
+        fused = None
     outputs, states = fused.run(rest) if fused else run_loop(cell, nesting, rest)
     pairs = zip(trees.leaves(output), trees.leaves(outputs), strict=True)
     return trees.with_leaves(outputs, [torch.cat(pair[::-1] if call.reverse else pair) for pair in pairs]), states

@@ -5,8 +5,10 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fastrnn_kernels as fk
+from fastrnn_kernels.nn import scan_attributes
 from tests.kernels.scan_helpers import assert_leaves_what_the_loop_does, attributes, python_loop
 
 pytestmark = pytest.mark.filterwarnings("error:fastrnn_kernels runs")
@@ -92,6 +94,23 @@ def test_explain_and_a_call_without_steps_change_nothing(fused):
     assert fk.explain(fk.Scan(net), xs).backend.startswith("triton")
     assert fk.scan(net, xs[:0])[0].shape == (0, B, H)
     assert net.v is None and net.other is None
+
+
+@pytest.mark.parametrize(("dropout", "reentrant"), [(0.5, True), (0.0, False)])
+def test_a_checkpoint_repeats_the_first_call_as_it_was(dropout, reentrant, fused, monkeypatch):
+    def run(xs):
+        net[1].v = torch.zeros_like(xs[0])
+        return fk.scan(net, xs, engine="triton")[0]
+
+    monkeypatch.setattr(scan_attributes, "_layouts", {})
+    net, xs = nn.Sequential(nn.Dropout(dropout), Leaky()).to(**fused), torch.randn(T, B, H, **fused, requires_grad=True)
+    results = []
+    for call in lambda xs: checkpoint(run, xs, use_reentrant=reentrant), run:
+        torch.manual_seed(0)
+        xs.grad, ys = None, call(xs)
+        ys.sum().backward()
+        results.append((ys, xs.grad))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
 class Counting(Leaky):

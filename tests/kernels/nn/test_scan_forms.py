@@ -23,6 +23,7 @@ class Agent(nn.Module):
 
     def forward(self, step, state):
         x, done = step
+        self.layer.flatten_parameters()
         kept = (1.0 - done).view(1, -1, 1)
         state = (kept * state[0], kept * state[1]) if isinstance(state, tuple) else kept * state
         return self.layer(x.unsqueeze(int(self.layer.batch_first)), state)
@@ -83,6 +84,12 @@ def test_no_input_and_no_output(engine, fused):
     expected = h.cos().cos().cos()
     assert ys is None
     assert_is([expected, *torch.autograd.grad(expected.sum(), h)], [last, *torch.autograd.grad(last.sum(), h)], fused)
+
+
+def test_a_state_that_the_step_ignores_still_passes_through_an_empty_sequence(fused):
+    xs, h = torch.randn(T, B, H, **fused), torch.randn(B, H, **fused, requires_grad=True)
+    _, last = fk.scan(lambda x, h: x.tanh(), xs, h, lengths=[T, 0], engine="triton")
+    assert torch.autograd.grad(last.sum(), h)[0].tolist() == [[0] * H, [1] * H]
 
 
 def test_no_input_with_lengths(fused):

@@ -105,7 +105,9 @@ def restoring(holders: Sequence[Any]) -> Iterator[list[dict[Any, Any]]]:
         for table, items in zip(tables, before, strict=True):
             for key in table.keys() - items.keys():
                 del table[key]
-            table.update(items)
+            for key, value in items.items():
+                if key not in table or table[key] is not value:
+                    table[key] = value
 
 
 class WithSlots:

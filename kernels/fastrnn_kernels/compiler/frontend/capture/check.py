@@ -110,6 +110,8 @@ class _StandIns(TorchFunctionMode):
         self._stand_ins = dict(zip(map(id, tensors), stand_ins, strict=True))
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", "") == "_cudnn_rnn_flatten_weight":  # which would move the stand-ins
+            return None
         if any(id(x) in self._stand_ins for x in trees.leaves((args, kwargs))):
             args, kwargs = trees.map_leaves(lambda x: self._stand_ins.get(id(x), x), (args, kwargs))
         if function not in SUBSTITUTES or torch.is_autocast_enabled("cuda") or not torch.backends.cudnn.enabled:

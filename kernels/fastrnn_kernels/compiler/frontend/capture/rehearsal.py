@@ -43,7 +43,8 @@ def rehearsed(cell: Callable[..., Any], nesting: Any, tensors: list[Tensor]) -> 
         except Exception as error:  # Code that Dynamo has not entered may do anything with a tensor that has no data.
             raise Refusal(f"the cell raises {summary(error)} on tensors without data") from error
         for table in tables:
-            table.update({key: real(x) for key, x in table.items()})
+            for key in [key for key, x in table.items() if real(x) is not x]:
+                table[key] = real(table[key])
         yield trees.map_leaves(real, results)
 
 
