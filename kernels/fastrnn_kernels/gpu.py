@@ -23,7 +23,7 @@ class Gpu(NamedTuple):
 def available(device: torch.device) -> Gpu:
     """The part of the GPU that a launch on the current stream may use."""
     whole = describe(device)
-    count = min(whole.multiprocessors, _context_multiprocessors(device.index) or whole.multiprocessors)
+    count = min(whole.multiprocessors, _context_multiprocessors(device) or whole.multiprocessors)
     if reserved := os.environ.get(RESERVED_SMS):
         if not reserved.strip().isdecimal() or int(reserved) >= count:
             raise ValueError(f"{RESERVED_SMS} must be a whole number from 0 to {count - 1}, got {reserved!r}")
@@ -39,18 +39,26 @@ def describe(device: torch.device) -> Gpu:
     return Gpu(capability, found.multi_processor_count, found.shared_memory_per_block_optin, found.L2_cache_size)
 
 
-def _context_multiprocessors(device: int) -> int:
+def _context_multiprocessors(device: torch.device) -> int:
     """How many the current stream's context has, which in a green context is only a part of the GPU.
 
     It is 0 where there can be no green context: before CUDA 12.4, and on a thread that has no context yet.
     """
     if (driver := _driver()) is None:
         return 0
-    error, context = driver.cuStreamGetCtx(_compat.cuda.current_stream(device))
+    error, context = driver.cuStreamGetCtx(_compat.cuda.current_stream(device.index))
     if error:
         return 0
+    if int(context) == _primary_context(device.index):  # The query below takes longer than a launch.
+        return describe(device).multiprocessors
     error, resource = driver.cuCtxGetDevResource(context, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
     return 0 if error else int(resource.sm.smCount)
+
+
+@functools.cache
+def _primary_context(device: int) -> int:
+    """The context that torch works in unless it is given another. It has the whole GPU."""
+    return int(_driver().cuDevicePrimaryCtxRetain(_driver().cuDeviceGet(device)[1])[1] or 0)
 
 
 @functools.cache
