@@ -4,7 +4,6 @@ import enum
 import functools
 import inspect
 import logging
-import operator
 import pkgutil
 import sys
 from collections import deque
@@ -35,7 +34,6 @@ CAPTURE_NAMES = (
     "torch._dynamo.source.AttrSource",
     "torch._dynamo.symbolic_convert.InstructionTranslator",
     "torch._dynamo.variables.AutogradFunctionVariable",
-    "torch._dynamo.variables.BuiltinVariable.call_function",
     "torch._dynamo.variables.ConstDictVariable.is_new_item",
     "torch._dynamo.variables.ConstantVariable.is_literal",
     "torch._dynamo.variables.TorchInGraphFunctionVariable",
@@ -194,13 +192,13 @@ def _skip_flattening(self: Any, original: Any, *args: Any) -> Any:
     return original(self, *args)
 
 
-def _compare_with_none(self: Any, original: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+def _compare_with_none(original: Any, result: bool, tx: Any, args: Any, kwargs: Any) -> Any:
     """An older Dynamo cannot trace `tensor == None`, as snnTorch writes it."""
     variables = torch._dynamo.variables
-    is_of_tensor = (self.fn is operator.eq or self.fn is operator.ne) and isinstance(args[0], variables.TensorVariable)
+    is_of_tensor = isinstance(args[0], variables.TensorVariable)
     if is_of_tensor and isinstance(args[1], variables.ConstantVariable) and args[1].value is None:
-        return variables.ConstantVariable.create(self.fn is operator.ne)
-    return original(self, tx, args, kwargs)
+        return variables.ConstantVariable.create(result)
+    return original(tx, args, kwargs)
 
 
 def _trace_backward(self: Any, original: Any, *args: Any) -> Any:
@@ -250,13 +248,15 @@ def patch_tracing(substitutes: dict[Any, Any]) -> None:
         (variables.UserFunctionVariable, "call_function", _call_unentered),
         (variables.UserMethodVariable, "call_function", _call_bound_apply),
         (variables.UserMethodVariable, "call_function", _skip_flattening),
-        (variables.BuiltinVariable, "call_function", _compare_with_none),
         (variables.higher_order_ops.AutogradFunctionApplyVariable, "trace_backward_graph", _trace_backward),
         (variables.functions.WrapperUserFunctionVariable, "call_function", _call_wrapper),
     ]
     for owner, name, patch in patches:
         if hasattr(owner, name):
             _patches.enter_context(mock.patch.object(owner, name, functools.partialmethod(patch, getattr(owner, name))))
+    handlers = getattr(torch._dynamo.symbolic_convert, "compare_op_handlers", {})
+    mended = {x: functools.partial(_compare_with_none, handlers[x], x == "!=") for x in ("==", "!=") if x in handlers}
+    _patches.enter_context(mock.patch.dict(handlers, mended))
     # For an nn.LSTMCell without biases on a GPU, an older torch asks None for its device.
     if check := getattr(torch._meta_registrations, "rnn_cell_checkSizes", None):
         lenient = lambda *args: None if args[2] is None else check(*args)  # noqa: E731

@@ -5,6 +5,7 @@ The cell runs on stand-ins for its tensors, so no hook is called, and draws from
 
 from __future__ import annotations
 
+import functools
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -48,9 +49,9 @@ def check(
     # An autograd.Function is applied to the cell's own tensor, where no stand-in can take its place.
     hidden = {x for value in values if value.op == "custom" for x in value.args[1]}.intersection(step.captured)
 
-    def run_cell(given: list[Tensor]) -> list[Tensor]:
+    def run_cell(given: list[Tensor], as_recorded: bool = False) -> list[Tensor]:
         rows = len(given) - len(tensors)
-        with _StandIns(tensors, given[rows:]):
+        with _StandIns(tensors, given[rows:], as_recorded):
             output, new_states = trees.call_cell(cell, nesting, given[:rows])
         return [*trees.leaves(output), *new_states]
 
@@ -78,7 +79,7 @@ def check(
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            who = "the cell" if run is run_cell else "the captured step"
+            who = "the captured step" if run is run_recording else "the cell"
             raise Refusal(f"{who} raises {summary(error)} in the check of the capture") from error
 
     with (
@@ -88,9 +89,10 @@ def check(
         _compat.dynamo.without_validation(),
         _compat.modules.capturing_a_step(),
     ):
-        evaluate(run_cell, 0)  # which may fill a library's caches
+        watched = functools.partial(run_cell, as_recorded=True)
+        evaluate(watched, 0)  # which may fill a library's caches
         with (frames := Frames()).recording():
-            evaluate(run_cell, 0)
+            evaluate(watched, 0)
         unguarded = frames.unguarded_reads(found.traced_code)
         everything = Watch([*unguarded, *frames.all_reads()])
         for trial in range(TRIALS):
@@ -105,8 +107,11 @@ def check(
 
 
 class _StandIns(TorchFunctionMode):
-    def __init__(self, tensors: list[Tensor], stand_ins: list[Tensor]) -> None:
+    """With `as_recorded`, a library's operator runs the definition that was recorded, and not the GPU's kernel."""
+
+    def __init__(self, tensors: list[Tensor], stand_ins: list[Tensor], as_recorded: bool) -> None:
         super().__init__()
+        self._as_recorded = as_recorded
         self._stand_ins = dict(zip(map(id, tensors), stand_ins, strict=True))
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -114,6 +119,8 @@ class _StandIns(TorchFunctionMode):
             return None
         if any(id(x) in self._stand_ins for x in trees.leaves((args, kwargs))):
             args, kwargs = trees.map_leaves(lambda x: self._stand_ins.get(id(x), x), (args, kwargs))
+        if self._as_recorded:
+            function = _compat.dynamo.definition_for_autograd(function) or function
         if function not in SUBSTITUTES or torch.is_autocast_enabled("cuda") or not torch.backends.cudnn.enabled:
             return function(*args, **kwargs or {})
         # cuDNN rounds to TF32 and draws its own dropout. But under autocast, it decides the results' dtype.
