@@ -167,6 +167,13 @@ def without_validation() -> AbstractContextManager[Any]:
     return mock.patch.object(torch.distributions.Distribution, "_validate_args", False)
 
 
+def drop_guards_on_validation() -> None:
+    """For a backend to call. That switch is off only during the trace, so a guard on it would never hold."""
+    guards = _output().guards.inner
+    for guard in [guard for guard in guards if "_validate_args" in guard.name]:
+        guards.discard(guard)
+
+
 def _read_function_attribute(self: Any, original: Any, tx: Any, name: str) -> Any:
     """By itself, Dynamo cannot read a number on an autograd.Function, such as `Spike.scale`."""
     from torch._dynamo import source, variables

@@ -56,7 +56,8 @@ class Fusion:
         if self._engines and plans is not None:
             self._release_with(captured)
         # A state may change its dtype in the first step, as under autocast.
-        states = [state.to(value.dtype) for state, value in zip(call.states, self._graph.states, strict=True)]
+        pairs = zip(call.states, self._graph.states, strict=True)
+        states = [state if state.dtype is value.dtype else state.to(value.dtype) for state, value in pairs]
         if call.lengths is None:  # with which an empty sequence hands its first state on
             for index in self._cut_off:
                 states[index] = states[index].detach()

@@ -91,4 +91,4 @@ def scan_sequence(
     outputs, states = run_scan(cell, nesting, call)
     if batch_first:
         outputs = trees.map_leaves(lambda y: y.transpose(0, 1), outputs)
-    return outputs, trees.with_leaves(state, states)
+    return outputs, trees.nest(nesting[2][1], iter(states))

@@ -38,9 +38,9 @@ def agent_case(layer, device, dtype):
 
 LAYERS = {
     "lstm": lambda: nn.LSTM(I, H),
+    "converted": lambda: fk.convert(nn.LSTM(I, H, 2)),
     "two layers": lambda: nn.LSTM(I, H, 2, batch_first=True),
     "gru": lambda: nn.GRU(I, H, 2, bias=False),
-    "converted": lambda: fk.convert(nn.LSTM(I, H, 2)),
     "projection": lambda: nn.LSTM(I, H, proj_size=3),
     "two directions": lambda: nn.RNN(I, H, 2, bidirectional=True),
     "relu": lambda: nn.RNN(I, H, nonlinearity="relu"),
@@ -48,7 +48,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * (n > 3)) for n, x in enumerate(LAYERS)])
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * (n > 1)) for n, x in enumerate(LAYERS)])
 def test_a_layer_that_is_called_on_one_step_reaches_the_kernels(name, fused):
     cell, xs, state = agent_case(LAYERS[name](), **fused)
     assert_is_the_loop(cell, xs, state)
@@ -141,6 +141,13 @@ def test_states_without_a_batch_and_of_integers_and_booleans(fused):
     state = h, torch.tensor(0, device=h.device), h > 9, None
     assert_close(*(train(cell, xs, state, engine) for engine in ("auto", "torch")), 1e-5)
     assert fk.scan(cell, xs, state)[1][1::2] == (T, None)
+
+
+def test_a_state_that_becomes_an_integer_is_not_truncated_before_the_first_step(fused):
+    h = torch.full((B, H), 0.7, **fused)
+    with pytest.warns(UserWarning, match=r"leaves it as .* of torch\.int64"):
+        _, last = fk.scan(lambda _, h: (10.5 * h).long(), None, h, steps=2)
+    assert (last == 73).all()
 
 
 def test_a_state_of_one_row_is_not_taken_for_the_batch(fused):

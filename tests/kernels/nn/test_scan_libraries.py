@@ -60,7 +60,7 @@ SPIKINGJELLY = {
 
 
 def cases(networks):
-    return [pytest.param(name, marks=[pytest.mark.slow] * (n > 1)) for n, name in enumerate(networks)]
+    return [pytest.param(name, marks=[pytest.mark.slow] * (n > 0)) for n, name in enumerate(networks)]
 
 
 def twins(build, device):
@@ -104,6 +104,21 @@ def test_snntorch_without_init_hidden(fused):
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
+def test_truncated_backpropagation_detaches_the_attributes_in_place(fused):
+    def build():
+        return nn.Sequential(nn.Linear(6, 4), snn.Leaky(0.9, **HIDDEN), nn.Linear(4, 4), neuron.IFNode(0.3))
+
+    nets, xs = twins(build, fused["device"]), torch.randn(3, T, B, 6, device=fused["device"])
+    for net, scan in zip(nets, (fk.scan, python_loop), strict=True):
+        for chunk in xs:
+            scan(net, chunk)[0].sum().backward()
+            snn.Leaky.detach_hidden()
+            functional.detach_net(net)
+    torch.testing.assert_close(*([x.grad for x in net.parameters()] for net in nets), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
 def test_the_ltc_of_ncps(fused):
     theirs = LTC(3, wirings.FullyConnected(8, 2), batch_first=False, ode_unfolds=2).to(**fused)
     ours, xs, h = copy.deepcopy(theirs), torch.randn(T, B, 3, **fused), torch.randn(B, 8, **fused)

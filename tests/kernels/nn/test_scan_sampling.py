@@ -6,6 +6,7 @@ import torch.distributions as D
 import torch.nn.functional as F
 
 import fastrnn_kernels as fk
+from fastrnn_kernels.compiler.frontend.capture.eager import MAX_VARIANTS
 
 pytestmark = pytest.mark.filterwarnings("error:fastrnn_kernels runs")
 PARAMETERS = [0.2, 0.7, 2.1]
@@ -38,7 +39,7 @@ SAMPLERS = {
 }
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * (n > 3)) for n, x in enumerate(SAMPLERS)])
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * (n > 1)) for n, x in enumerate(SAMPLERS)])
 def test_a_draw_from_the_state_has_its_distribution(name, fused):
     def cell(x, state):
         """Each draw feeds the next step, but leaves its parameters as they are."""
@@ -60,7 +61,8 @@ def test_a_draw_from_the_state_has_its_distribution(name, fused):
 
 def test_a_reparametrised_draw_has_its_gradient(fused):
     scale, h = torch.tensor(2.0, **fused, requires_grad=True), torch.zeros(3, 4, **fused)
-    _, last = fk.scan(lambda _, h: D.Normal(h, scale).rsample(), None, h, engine="triton", steps=5)
+    for _ in range(MAX_VARIANTS + 1):  # which would be refused if each call were captured anew
+        _, last = fk.scan(lambda _, h: D.Normal(h, scale).rsample(), None, h, engine="triton", steps=2)
     torch.testing.assert_close(torch.autograd.grad(last.sum(), scale)[0], last.sum() / 2, rtol=1e-4, atol=1e-5)
 
 

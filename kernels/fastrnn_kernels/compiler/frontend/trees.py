@@ -59,6 +59,8 @@ def _put_together(kind: Any, context: Any, branches: list[Any]) -> Any:
 
 def leaves(tree: Any) -> list[Any]:
     """A dict's leaves come in the dict's own order."""
+    if type(tree) is Tensor:  # the common case, without a call
+        return [tree]
     return [tree] if _is_leaf(tree) else [leaf for branch in _take_apart(tree)[0] for leaf in leaves(branch)]
 
 
@@ -75,7 +77,7 @@ def with_leaves(tree: Any, new_leaves: Iterable[Any]) -> Any:
 
 
 def nesting_of(tree: Any) -> Nesting:
-    if _is_leaf(tree):
+    if type(tree) is Tensor or _is_leaf(tree):
         return None
     branches, context = _take_apart(tree)
     return type(tree), context, [nesting_of(branch) for branch in branches]

@@ -90,6 +90,7 @@ def _call_cell(cell: Callable[..., Any], nesting: Any, inputs: Any, states: Any)
 
 
 def _backend(traced: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
+    _compat.dynamo.drop_guards_on_validation()
     reason, line, assigned = _compat.dynamo.side_effect(), "", _compat.dynamo.assignments()
     slots = slots_of(_traced_cell.get(), assigned) if assigned else []
     if slots is None:
