@@ -42,6 +42,16 @@ def test_time_stamps_in_float64_keep_their_precision(feature, draw):
     assert_is_the_loop(lambda x, h: h * feature(*x), (start, start + 0.5), state, [state])
 
 
+@pytest.mark.parametrize("steps", [1, T])
+def test_a_context_that_is_joined_to_the_state_is_read_at_every_step(steps, draw):
+    def cell(x, h):
+        gate, candidate = F.linear(torch.cat([x, h, context], 1), weight).chunk(2, 1)
+        return gate.sigmoid() * candidate.tanh()
+
+    context, weight, xs, state = draw(B, 3), draw(2 * H, 2 * H + 3), draw(steps, B, H), draw(B, H)
+    assert_is_the_loop(cell, xs, state, [context, weight, xs, state])
+
+
 def test_a_marker_in_a_16_bit_input_is_found(draw):
     state = draw(B, H)
     xs = torch.full((T, B, 1), -999.0, dtype=torch.bfloat16, device=state.device)

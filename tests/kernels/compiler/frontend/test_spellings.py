@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fastrnn_kernels as fk
+from fastrnn_kernels.compiler.frontend.aten import graph
+from fastrnn_kernels.compiler.frontend.aten.linear import linear
 from tests.kernels.cells import SigmoidSpike
 from tests.kernels.helpers import assert_close
 from tests.kernels.scan_helpers import assert_is_the_loop, nodes_of, ragged, run_scan
@@ -143,6 +145,26 @@ OTHER_CELLS = {
 }
 
 
+def of_cat(p, *pieces):
+    """One product of the pieces, side by side."""
+    operand = torch.cat(pieces, 1)
+    return F.linear(operand, torch.cat([p.R, p.W, p.R.flip(0)], 1)[:, : operand.shape[1]], p.b)
+
+
+# A product in the loop, a part of whose operand is the same at every step.
+WITH_CONTEXT = {
+    "input, state and context": lambda p, x, h: gated(*of_cat(p, x, h, p.rows).chunk(2, 1), h),
+    "context and state": lambda p, x, h: gated(*of_cat(p, p.rows, h).chunk(2, 1), h) + x,
+    "column of ones": lambda p, x, h: of_cat(p, x, h, h.new_ones(len(h), 1))[:, :H].tanh(),
+    "shared by the rows": lambda p, x, h: of_cat(p, h, p.v.expand_as(h), x)[:, H:].tanh(),
+    "state as the addend": lambda p, x, h: (torch.addmm(h, p.rows, p.R[:H]) * x).tanh(),
+    "a weight for each gate": lambda p, x, h: (
+        ((both := torch.cat([h, p.rows], 1)) @ p.W).sin(),
+        (both @ p.R + x).tanh() * (both @ p.W.flip(0)).sigmoid(),
+    ),
+}
+
+
 def assert_fuses(function, B):
     cell, xs, state = Written(function, B).double(), torch.randn(3, B, H).double(), torch.randn(B, H).double()
     assert_is_the_loop(cell, xs, state)
@@ -160,6 +182,17 @@ def test_the_product_and_its_gates_are_found(name, steps_run):
 @pytest.mark.parametrize("name", OTHER_CELLS)
 def test_a_step_is_its_loop(name, B):
     assert_fuses(OTHER_CELLS[name], B)
+
+
+@pytest.mark.parametrize("name", WITH_CONTEXT)
+def test_a_part_of_an_operand_may_be_the_same_at_every_step(name):
+    assert_fuses(WITH_CONTEXT[name], B=2)
+
+
+def test_a_projection_takes_only_a_sequence():
+    x, weight = (graph.argument(torch.empty(2, 2), graph.Kind.FIXED) for _ in range(2))
+    with pytest.raises(ValueError, match="multiplies a sequence"):
+        linear(x, (weight,), x.dtype)
 
 
 @pytest.mark.parametrize("joined", [False, True], ids=["alone", "among the gates"])

@@ -13,7 +13,13 @@ aten = torch.ops.aten
 
 
 def linear(x: Value, pieces: tuple[Value, ...], dtype: torch.dtype, bias: Value | None = None) -> Value:
-    """x @ weight.T + bias for a matrix x. The weight is the pieces, one below the other, cast to the dtype."""
+    """x @ weight.T + bias for a matrix x. The weight is the pieces, one below the other, cast to the dtype.
+
+    It becomes a projection, whose GEMM reads T * B rows of x without looking at its shape.
+    """
+    if x.kind == Kind.FIXED or any(piece.kind != Kind.FIXED for piece in pieces):
+        kinds = [value.kind.name for value in (x, *pieces)]
+        raise ValueError(f"a projection multiplies a sequence by fixed weights, but its factors are {kinds}")
     return graph.derive("linear", (x, pieces, bias), (x.shape[0], sum(piece.shape[0] for piece in pieces)), dtype)
 
 

@@ -13,7 +13,7 @@ from ... import ir
 from ...ir import Node
 from ..aten import graph
 from ..aten.graph import Kind, Value
-from ..aten.linear import linear
+from ..aten.linear import linear, transposed
 from ..aten.rewriting import on_device
 from . import draft
 from .gather import gather, position
@@ -61,9 +61,12 @@ def pack(lowered: Lowered, device: torch.device, dtype: torch.dtype) -> PackedSt
 
     for gates in _groups(nodes, "projection", _gemm_of, lambda node: node.attr.weight):
         operand, _, product_dtype = gates[0].attr
-        matrix = projected[len(inputs)] = _matrix(gates)
-        x = graph.cast(gather([operand], 1), product_dtype)
-        add_tensor(gates, linear(x, matrix.pieces, product_dtype), batched=True)
+        matrix, x = _matrix(gates), graph.cast(gather([operand], 1), product_dtype)
+        if x.kind == Kind.FIXED:
+            add_tensor(gates, _loadable(_fixed_product(x, matrix), device, dtype), batched=True)
+        else:
+            projected[len(inputs)] = matrix
+            add_tensor(gates, linear(x, matrix.pieces, product_dtype), batched=True)
     for blocks in _groups(nodes, "load", _tensor_of, lambda node: node.attr):
         value, index = blocks[0].attr
         batched = value.kind != Kind.FIXED or any(index.rows)
@@ -90,6 +93,13 @@ def _matrix(gates: Sequence[Node]) -> Matrix:
     return Matrix(tuple(gather(run, 0) for run in runs), tuple(map(len, runs)))
 
 
+def _fixed_product(x: Value, matrix: Matrix) -> Value:
+    """An operand that is the same at every step, such as a context in a `cat` with the state, is multiplied once."""
+    (weight,) = matrix.pieces
+    factors = x, transposed(graph.cast(weight, x.dtype))
+    return graph.derive(torch.ops.aten.mm.default, factors, (x.shape[0], weight.shape[0]))
+
+
 def _specs(pairs: Sequence[tuple[Spec, object]]) -> tuple[Spec, ...]:
     return tuple(spec for spec, _ in pairs)
 
@@ -112,8 +122,9 @@ def _placed(lowered: Lowered, places: dict[Node, tuple[str, int, int]]) -> tuple
 
 
 def _gemm_of(projection: Node) -> Hashable:
-    """Projections for which this is equal are the gates of one GEMM."""
-    return projection.attr.operand, projection.attr.dtype, projection.width
+    """Projections for which this is equal are the gates of one GEMM. Only that of a sequence can stack weights."""
+    operand, weight, dtype = projection.attr
+    return operand, dtype, projection.width, weight.value if operand.value.kind == Kind.FIXED else None
 
 
 def _matmul_of(product: Node) -> Hashable:
