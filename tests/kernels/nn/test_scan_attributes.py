@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import fastrnn_kernels as fk
@@ -111,6 +112,19 @@ def test_a_checkpoint_repeats_the_first_call_as_it_was(dropout, reentrant, fused
         ys.sum().backward()
         results.append((ys, xs.grad))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_weight_that_a_hook_assigns_follows_the_optimiser(fused):
+    cell = prune.l1_unstructured(nn.GRUCell(H, H).to(**fused), "weight_hh", 0.3)
+    xs, h = torch.randn(T, B, H, **fused), torch.randn(B, H, **fused)
+    for _ in range(2):
+        results = []
+        for engine in "auto", "torch":
+            ys, _ = fk.scan(cell, xs, h, engine=engine)
+            results.append((ys, cell.weight_hh, *torch.autograd.grad(ys.sum(), cell.weight_hh_orig)))
+        torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+        cell.weight_hh_orig.data -= 0.1 * results[0][2]
 
 
 class Counting(Leaky):
