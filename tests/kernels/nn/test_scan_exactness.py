@@ -58,6 +58,25 @@ def test_a_marker_in_a_16_bit_input_is_found(draw):
     assert_is_the_loop(lambda x, h: torch.where(x == -999, h, -h), xs, state, [state])
 
 
+@pytest.mark.parametrize(("dtype", "marker"), [(torch.bfloat16, -1e4), (torch.float16, 0.1), (torch.bfloat16, 0.1)])
+def test_a_number_is_rounded_to_the_16_bit_state_that_it_meets(dtype, marker, draw):
+    def cell(x, state):
+        given, filled, scaled = state
+        found = [compare(s, marker) for s in state for compare in (torch.eq, torch.le, torch.ge)]
+        found += [given != marker, given < marker, given > marker, given == tensor, given == filled]
+        found += [torch.full_like(given, marker) < scaled, given.clamp(marker, marker) == given]
+        found += [given.where(x < 0, marker) == given, given.maximum(tensor) == given.minimum(tensor)]
+        found += [F.threshold(given, marker, 7) == 7, F.softshrink(given, abs(marker)) == 0]
+        return [x.to(dtype) for x in found], (given * x, filled.masked_fill(x > 0, marker), (0 * scaled + x) * marker)
+
+    xs = torch.ones_like(draw(2, B, H), dtype=dtype)
+    tensor, centre = torch.tensor(marker, device=xs.device), marker * xs[0]
+    neighbours = centre.view(torch.int16) + torch.arange(-1, H - 1, device=xs.device, dtype=torch.int16)
+    state = (neighbours.view(dtype),) * 3
+    results = [fk.scan(cell, xs, state, engine=engine)[0] for engine in ("triton", "torch")]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 def test_large_integers_stay_exact_or_are_refused(draw):
     state = draw(B, H)
     ids = torch.randint(2**30, 2**31, (T, B, 1), device=state.device)

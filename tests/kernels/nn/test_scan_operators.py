@@ -143,6 +143,9 @@ SPELLINGS = [
     lambda a, b, p, column: [(a @ (p[0].t() + p[1].t()) + (p[3] + p[4])).tanh()],
     lambda a, b, p, column: [F.linear(a, p[0], p[3]).sigmoid() * F.linear(a, p[1], p[4]).tanh() + p[5]],
     lambda a, b, p, column: [F.linear(torch.cat([a, b], 1), torch.cat([p[0], p[1] - p[2]], 1), p[3] - p[4]).tanh()],
+    lambda a, b, p, column: [
+        F.linear(torch.cat([a, p[2][:1].expand_as(a), b], 1), torch.cat([p[0], p[1], p[2]], 1)).tanh()
+    ],
     lambda a, b, p, column: [torch.addmm(p[3], a, torch.stack([p[0], p[1]]).sum(0).T, alpha=0.5).tanh()],
     lambda a, b, p, column: [(torch.einsum("bi,oi->bo", a, p[0]) + (p[3] - 65) + p[4] + 65).tanh()],
 ]

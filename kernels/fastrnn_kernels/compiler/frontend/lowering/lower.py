@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -21,7 +21,7 @@ from ..aten import graph
 from ..aten.graph import Graph, Kind, Value
 from ..obstacles import no_rule
 from ..refusal import Refusal
-from . import draft, indexing, pointwise, reductions
+from . import draft, indexing, pointwise, reductions, rounding
 from .indexing import Index, Offsets, Partition, Selection, Split
 from .pointwise import FLOATS, Term
 from .products import PRODUCTS, factors
@@ -104,6 +104,15 @@ class _Lowering:
     def operand(self, value: Value, index: Index, operand: Value) -> Node:
         return self.node(operand, indexing.broadcast(index, value.shape, operand.shape))
 
+    def rounded_operand(self, value: Value, index: Index, dtype: torch.dtype, operand: Value) -> Node:
+        """A fixed tensor of another dtype, such as a threshold without axes, is cast before the loop."""
+        source, at = self.resolve(operand, indexing.broadcast(index, value.shape, operand.shape))
+        if source.kind != Kind.FIXED or source.dtype in (dtype, torch.bool):
+            return self.operand(value, index, operand)
+        if source.op == "full":
+            return ir.constant(rounding.rounded(source.args[0], dtype))
+        return self.load(graph.cast(source, dtype), at)
+
     def resolve(self, value: Value, index: Index, product_dtype: torch.dtype | None = None) -> Selection:
         """The same elements, in the value that they were viewed or copied from."""
         while True:
@@ -122,13 +131,17 @@ class _Lowering:
 
     def lower(self, value: Value, index: Index) -> Node:
         if value.op == "full" and not value.dtype.is_complex:
-            number = value.args[0] if value.dtype.is_floating_point else int(value.args[0])
+            number = (
+                rounding.rounded(value.args[0], value.dtype) if value.dtype.is_floating_point else int(value.args[0])
+            )
             return ir.constant(bool(value.args[0]) if value.dtype == torch.bool else float(number))
         if self.is_loaded(value, index):
             return self.load(value, index)
         if _is_float_cast(value):
             raise Refusal(f"the kernels do not round to {value.dtype} within a step")
         if pointwise.has_rule(value):
+            if dtype := rounding.narrow_dtype(value):
+                return rounding.lower_rounding(value, dtype, partial(self.rounded_operand, value, index, dtype))
             return pointwise.lower_pointwise(value, lambda operand: self.operand(value, index, operand))
         if value.op in ("argument", "custom") or value.name in PRODUCTS:
             return self.partitioned(value, index)
@@ -282,17 +295,9 @@ def _is_float_cast(value: Value) -> bool:
 
 
 def _compares_with_rounded(value: Value) -> bool:
-    """Torch rounds a number to the 16-bit dtype that it is compared with. A marker such as -999 relies on that."""
-    narrow = [x.dtype for x in value.operands if x.dtype in (torch.float16, torch.bfloat16)]
-    if value.dtype != torch.bool or not narrow:
-        return False
-
-    def may_be_rounded(given: object) -> bool:
-        if isinstance(given, Value):
-            return may_be_rounded(given.args[0]) if given.op == "full" else given.dtype != narrow[0]
-        return torch.tensor(given, dtype=narrow[0], device="cpu").item() != given
-
-    return any(map(may_be_rounded, value.args))
+    """Whether torch may round one of the tensors to the 16-bit dtype of another, before it compares them."""
+    dtypes = {x.dtype for x in value.operands}
+    return value.dtype == torch.bool and len(dtypes) > 1 and not dtypes.isdisjoint(rounding.NARROW)
 
 
 def _before_summing(gradient: Value, shape: Offsets) -> Value:
