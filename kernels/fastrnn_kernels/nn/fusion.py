@@ -9,15 +9,18 @@ import torch
 from torch import Tensor
 
 from .. import _compat, executor
+from ..compiler.frontend.aliasing import viewed
 from ..compiler.frontend.aten.graph import Graph, reached_by_gradients
-from ..compiler.frontend.cutting import CutStep, GeneralLoop, cut_step
+from ..compiler.frontend.cutting import CutStep, GeneralLoop, KernelLoop, cut_step
 from ..compiler.frontend.program import CallKind, scan_program
+from ..compiler.frontend.reach import Reach
 from ..compiler.frontend.refusal import Refusal
 from ..compiler.program import Program
 from ..engines.general import GeneralEngine
 from ..executor.function import is_differentiated
 from ..planning.chains import Plans
 from . import route
+from .gradient_edges import refuse_changes_before_backward, with_edges
 from .scan_call import ScanCall
 
 
@@ -30,6 +33,10 @@ class Fusion:
         # A state that no gradient reaches may come from a graph that has been freed.
         reached = reached_by_gradients([*graph.outputs, *graph.new_states])
         self._cut_off = [index for index, state in enumerate(graph.states) if state not in reached]
+        read_by_backward = set(map(viewed, graph.read_by_backward))
+        self._watched = [index for index, value in enumerate(graph.captured) if value in read_by_backward]
+        self._reach = Reach(graph)
+        self._edges: dict[tuple[str, int], list[list[int]] | None] = {}
         self._steps: dict[tuple[bool, str], CutStep | tuple[str, str]] = {}
         self._programs: dict[Any, Program] = {}
         self._engines: list[GeneralEngine] = []
@@ -61,18 +68,38 @@ class Fusion:
         if call.lengths is None:  # with which an empty sequence hands its first state on
             for index in self._cut_off:
                 states[index] = states[index].detach()
-        arguments = [
-            *call.sequences,
-            *states,
-            *(x for x in captured if isinstance(x, Tensor)),
-            call.lengths,
-            call.resets,
-        ]
-        program, device = self.program(call), call.sequences[0].device.type
-        # The graph already holds autocast's casts.
-        with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
-            results = executor.run(program, plans, arguments, call.sequences[0].shape[0])
+        tensors = [x for x in captured if isinstance(x, Tensor)]
+        program, T, device = self.program(call), call.sequences[0].shape[0], call.sequences[0].device.type
+
+        def run_program(arguments: list[Tensor]) -> list[Tensor]:
+            # The graph already holds autocast's casts.
+            with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
+                return executor.run(program, plans, [*arguments, call.lengths, call.resets], T)
+
+        # A tracer makes its own edges. With lengths, a row may skip any step.
+        arguments, is_recorded = [*call.sequences, *states, *tensors], plans is not None and torch.is_grad_enabled()
+        edges = self._edges_at(call.engine, T) if is_recorded and call.lengths is None else None
+        results = with_edges(run_program, arguments, edges) if edges else run_program(arguments)
+        if self._watched and is_recorded:
+            refuse_changes_before_backward([tensors[index] for index in self._watched], results)
         return results[: len(self._graph.outputs)], results[len(self._graph.outputs) :]
+
+    def _edges_at(self, engine: str, T: int) -> list[list[int]] | None:
+        key = engine, self._reach.shortest_like(T)
+        if key not in self._edges:
+            self._edges[key] = self._find_edges(*key)
+        return self._edges[key]
+
+    def _find_edges(self, engine: str, T: int) -> list[list[int]] | None:
+        """The positions of the arguments that each result reaches, unless the program's own edges are surely those."""
+        reach, graph = self._reach, self._graph
+        reached = [reach.arguments(result, T) for result in reach.results]
+        loops = [each for each in self._cut(False, engine).loops if isinstance(each, KernelLoop)]
+        splits_a_state = any(len(parts) > 1 for each in loops for parts in each.lowered.state_parts)
+        if not splits_a_state and reached == [reach.arguments(result, None) for result in reach.results]:
+            return None
+        arguments = [*graph.inputs, *graph.states, *graph.captured]
+        return [[position for position, value in enumerate(arguments) if value in own] for own in reached]
 
     def _is_trained(self, call: ScanCall) -> bool:
         return self._captures_trained or is_differentiated([*call.sequences, *call.states])

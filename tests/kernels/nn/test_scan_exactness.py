@@ -107,6 +107,36 @@ def test_what_no_gradient_reaches_gets_none(draw):
     assert [y.requires_grad for y in fk.scan(cell, xs, state, engine="triton")[0]] == [True, False]
 
 
+OVERWRITING = {
+    "delay line": lambda x, a, b, weight: (x, ((b @ weight).tanh(), x)),
+    "swap": lambda x, a, b, weight: (x, (b.tanh(), a @ weight)),
+    "shift register": lambda x, a, b, weight: (a * 1, (torch.cat([a[:, 2:], x[:, :2]], 1), b * weight[0])),
+}
+
+
+@pytest.mark.parametrize("name", OVERWRITING)
+def test_a_state_that_is_overwritten_gets_none_or_zeros_as_in_the_loop(name, draw):
+    def cell(x, state):
+        return OVERWRITING[name](x, *state, weight)
+
+    weight, state = draw(H, H), (draw(B, H), draw(B, H))
+    for steps in 1, 3, 10:
+        xs = draw(steps, B, H)
+        assert_is_the_loop(cell, xs, state, [weight, xs, *state], lambda ys, last: last[0].sum())
+        frozen = xs.detach(), (state[0], state[1].detach())
+        ours, loops = (fk.scan(cell, *frozen, engine=engine)[1] for engine in ("triton", "torch"))
+        assert [x.requires_grad for x in ours] == [x.requires_grad for x in loops]
+
+
+def test_an_overwritten_state_has_a_second_derivative_and_may_be_changed_in_place(draw):
+    weight, xs, state, found = draw(H, H), draw(T, B, H), (draw(B, H), draw(B, H)), []
+    for engine in "triton", "torch":
+        _, (last, _) = fk.scan(lambda x, s: (x, ((s[1] @ weight).sin(), x)), xs, state, engine=engine)
+        (slope,) = torch.autograd.grad(last.mul_(2).sum(), xs, create_graph=True)
+        found.append(torch.autograd.grad(slope.square().sum(), [weight, xs, *state], materialize_grads=True))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
 def test_unused_results_with_infinite_slopes_spoil_no_gradient(draw):
     def cell(x, state):
         h = (state[0] @ weight + x).tanh()

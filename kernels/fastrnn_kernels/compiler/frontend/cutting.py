@@ -17,6 +17,7 @@ from .lowering import draft, pointwise
 from .lowering.lower import Lowered, lower
 from .lowering.packing import PackedStep, pack
 from .obstacles import all_obstacles
+from .reach import refuse_sparse_gradients
 from .refusal import Refusal
 
 MAX_NODES = 300  # of the IR in one kernel. A world model's step has 120, and an unrolled [H, H] table thousands
@@ -47,6 +48,7 @@ def cut_step(step: Graph, ragged: bool, obstacle: Obstacle, engine: str) -> CutS
     """`engine` is the argument of `scan`. Raises a `Refusal` if the step is no recurrence that either could take."""
     if not step.states:
         return CutStep(step, ragged, [], step.outputs)
+    refuse_sparse_gradients(step)
     for state, new in zip(step.states, step.new_states, strict=True):
         if (new.shape, new.dtype, new.device) != (state.shape, state.dtype, state.device):
             before, after = (f"{list(x.shape)} of {x.dtype} on {x.device}" for x in (state, new))

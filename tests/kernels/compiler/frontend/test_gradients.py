@@ -2,11 +2,14 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.autograd.function import once_differentiable
 from torch.compiler import allow_in_graph
 
 import fastrnn_kernels as fk
+from tests.kernels.helpers import assert_close
+from tests.kernels.scan_helpers import assert_is_the_loop, train
 
 
 class Spike(torch.autograd.Function):
@@ -178,6 +181,85 @@ def test_a_gradient_that_cannot_be_recorded_is_refused(name):
 def test_a_second_derivative_leaves_out_what_is_under_no_grad(function, is_hidden):
     apply = allow_in_graph(lambda v: function.apply(v)) if is_hidden else function.apply
     torch.testing.assert_close(gradients(apply, "triton", order=2), gradients(apply, "torch", order=2))
+
+
+def with_backward(backward):
+    class Function(Spike):
+        @staticmethod
+        def backward(ctx, grad):
+            return backward(grad, ctx.saved_tensors[0])
+
+    return Function.apply
+
+
+LIMIT = torch.tensor(0.5, dtype=torch.float64)
+KEEPING_ZERO = {
+    "clamp": lambda grad, v: grad.clamp(-0.5, 0.5),
+    "clamp to a tensor": lambda grad, v: grad.clamp(-LIMIT, LIMIT),
+    "clip by a mask": lambda grad, v: torch.where(grad > 0.5, 0.5, grad).masked_fill(v > 1, 0),
+    "clip the norm": lambda grad, v: grad / grad.norm(dim=1, keepdim=True).clamp(min=1),
+    "sign": lambda grad, v: grad.sign() * v + F.hardtanh(grad),
+}
+ADDING = {
+    "penalty": lambda grad, v: grad + 0.1 * v,
+    "rare penalty": lambda grad, v: torch.where(v > 99, v, grad),
+    "floor": lambda grad, v: grad.clamp(min=0.1),
+    "ignores the gradient": lambda grad, v: v.cos(),
+}
+
+
+@pytest.mark.parametrize("name", KEEPING_ZERO)
+def test_a_backward_that_keeps_a_zero_gradient_zero_is_fused(name):
+    function = with_backward(KEEPING_ZERO[name])
+
+    def cell(x, v):
+        return 2 * v, function(v + x) + v.sin()
+
+    given = torch.randn(3, 2, 4).double(), torch.randn(2, 4).double()
+    engine = "graph" if name == "clip the norm" else "triton"
+    assert_close(train(cell, *given, engine=engine), train(cell, *given, engine="torch"), 1e-11)
+
+
+@pytest.mark.parametrize("name", ADDING)
+def test_a_backward_that_would_act_at_unused_steps_is_refused(name):
+    with pytest.raises(RuntimeError, match=r"cannot serve this call: [^/]*the one that arrives is zero"):
+        gradients(with_backward(ADDING[name]), "triton")
+
+
+@pytest.mark.parametrize("read", [lambda scale: scale, lambda scale: scale.exp()], ids=["as it is", "computed"])
+def test_a_tensor_that_a_backward_reads_may_change_only_before_the_forward_pass(read):
+    scale = torch.ones(4).double()
+    function = with_backward(lambda grad, v: grad * read(scale))
+    xs, state = torch.randn(3, 2, 4).double().requires_grad_(), torch.randn(2, 4).double()
+
+    def cell(x, v):
+        return function(v + x) + v.sin()
+
+    for _ in range(2):
+        assert_is_the_loop(cell, xs, state)
+        ys, _ = fk.scan(cell, xs, state, engine="triton")
+        scale.neg_()
+        with pytest.raises(
+            RuntimeError, match=r"autograd\.Function in the cell reads a tensor \[4\] that was modified"
+        ):
+            ys.sum().backward()
+
+
+def test_a_sparse_gradient_stays_sparse_and_has_the_loop_s_rows():
+    embedding = nn.Embedding(6, 4, sparse=True).double()
+    tokens, state = torch.arange(6).view(3, 2), torch.randn(2, 4).double()
+
+    def gradient(cell, engine):
+        ys, _ = fk.scan(cell, tokens, state, engine=engine)
+        return torch.autograd.grad(ys.sum(), embedding.weight)[0].coalesce()
+
+    def plain(token, h):
+        return (embedding(token) + h).tanh()
+
+    torch.testing.assert_close(gradient(plain, "triton"), gradient(plain, "torch"))
+    for cell in (lambda token, h: plain(h.argmax(1), h)), (lambda token, h: (2 * h, plain(token, h))):
+        with pytest.warns(UserWarning, match="as a Python loop: embedding .* sparse gradient"):
+            torch.testing.assert_close(gradient(cell, "auto"), gradient(cell, "torch"))
 
 
 def test_closures_of_one_code_behind_allow_in_graph_are_told_apart():

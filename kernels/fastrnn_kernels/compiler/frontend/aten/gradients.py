@@ -18,6 +18,7 @@ from ..refusal import Refusal
 from . import graph
 from .graph import Backward, Kind, Value
 from .recorder import Recorder
+from .zeros import keeps_zero
 
 
 class GradientRecorder(Recorder):
@@ -27,6 +28,7 @@ class GradientRecorder(Recorder):
         super().__init__()
         self._results: dict[Any, Tensor] = {}  # of each Function's node
         self._in_operator = self._in_backward = False
+        self.read_by_backward: set[Value] = set()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Autograd saves a result with `detach`, before its node is complete.
@@ -101,6 +103,10 @@ class GradientRecorder(Recorder):
         for step in dependent:
             step.kind = custom.kind
         custom.backward = Backward(cotangent, gradients)
+        if not keeps_zero(custom.backward):
+            raise Refusal("the backward of an autograd.Function may give a gradient where the one that arrives is zero")
+        made = [step for step in graph.ancestors(gradients) if step.serial > cotangent.serial]
+        self.read_by_backward.update(operand for step in made for operand in step.operands)
         return custom
 
     def _run_backward(self, result: Tensor, cotangent: Value, edges: list[GradientEdge]) -> list[Value | None]:

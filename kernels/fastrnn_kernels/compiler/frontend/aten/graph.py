@@ -95,6 +95,7 @@ class Graph(NamedTuple):
     captured: list[Value]
     outputs: list[Value]
     new_states: list[Value]
+    read_by_backward: frozenset[Value] = frozenset()  # the operands in the backward of each autograd.Function
 
 
 def has_gradient(dtype: torch.dtype) -> bool:

@@ -86,7 +86,8 @@ def record(module: fx.GraphModule, inputs: Sequence[Row], states: Sequence[Row],
         ]
         with recorder:
             results = _run(module, trees.leaves(arguments), recorder, needs_data)
-        step = Graph(*([recorder.value_of(x) for x in xs if isinstance(x, Tensor)] for xs in (*arguments, *results)))
+        values: Any = [[recorder.value_of(x) for x in xs if isinstance(x, Tensor)] for xs in (*arguments, *results)]
+        step = Graph._make([*values, frozenset(recorder.read_by_backward)])
         _rehearse(step)
     return step
 
