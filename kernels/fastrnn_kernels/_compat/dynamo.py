@@ -24,6 +24,7 @@ CAPTURE_NAMES = (
     "torch._dynamo.config.replay_side_effects",
     "torch._dynamo.convert_frame.compile_lock",
     "torch._dynamo.eval_frame.TorchPatcher.patch",
+    "torch._dynamo.eval_frame._stance.stance",
     "torch._dynamo.exc.TorchDynamoException",
     "torch._dynamo.graph_break",
     "torch._dynamo.guards.GuardBuilder.ID_MATCH",
@@ -51,6 +52,7 @@ CAPTURE_NAMES = (
     "torch._subclasses.fake_tensor.DynamicOutputShapeException",
     "torch._subclasses.fake_tensor.FakeTensorMode",
     "torch.distributions.Distribution._validate_args",
+    "torch.nn.attention._cur_sdpa_kernel_backends",
     "torch.nn.modules.module._global_backward_hooks",
     "torch.nn.modules.module._global_backward_pre_hooks",
     "torch.nn.modules.module._global_forward_hooks",
@@ -76,7 +78,19 @@ DYNAMO_SETTINGS = {
 }
 # The names of nodes in Dynamo's graphs.
 APPLY_FUNCTION, APPLY_NONSTRICT = "autograd_function_apply", "flat_apply"
-ENTER_AUTOCAST, EXIT_AUTOCAST = "_enter_autocast", "_exit_autocast"
+SET_GRAD_ENABLED = "_set_grad_enabled"
+ENTER_DIFFERENTIATION = (
+    "_saved_tensors_hooks_disable",
+    "_grad_increment_nesting",
+    "_jvp_increment_nesting",
+    "_enter_dual_level",
+)
+EXITS = "_exit_autocast", "_exit_inference_mode", "_vmap_decrement_nesting"
+ENTERS: dict[str, Callable[[Any], Any]] = {  # each with what leaves the context, given the node's result
+    "_enter_autocast": lambda context: context.__exit__(None, None, None),
+    "_enter_inference_mode": lambda context: context.__exit__(None, None, None),
+    "_vmap_increment_nesting": lambda level: torch._C._functorch._vmap_decrement_nesting(),
+}
 
 _HIDES_ATTRIBUTES = torch.__version__ < "2.12"
 PYTREE_NODES: dict[Any, Any] = find(torch, "utils._pytree.SUPPORTED_NODES", {})
@@ -158,8 +172,19 @@ def dynamo_settings() -> Iterator[None]:
         config.patch({name: value for name, value in DYNAMO_SETTINGS.items() if hasattr(config, name)}),
         mock.patch.object(logging.getLogger("torch._subclasses.fake_tensor"), "disabled", True),
         without_validation(),
+        # Any other stance would delay the capture, forbid it, or give it to another backend.
+        torch.compiler.set_stance(
+            "force_eager" if torch._dynamo.eval_frame._stance.stance == "force_eager" else "default"
+        ),
     ):
         yield
+
+
+def restoring_attention_backends() -> AbstractContextManager[Any]:
+    """A cell's `sdpa_kernel` sets them for the whole process."""
+    from torch.nn import attention
+
+    return attention.sdpa_kernel(attention._cur_sdpa_kernel_backends())
 
 
 def without_validation() -> AbstractContextManager[Any]:

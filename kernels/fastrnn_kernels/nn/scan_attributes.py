@@ -101,6 +101,8 @@ class AssigningCell:
         # The check cannot tell a step that reads its state from one that reads the tensor which the slot holds now.
         if not {id(leaves[source]) for source in layout.sources}.isdisjoint(map(id, fused.captured)):
             raise Refusal("the cell assigns to an attribute whose tensor it also reads from elsewhere")
+        if fused.unlike_steps:
+            raise Refusal("the cell keeps a state in attributes, and does something else in its second step than later")
         return fused._replace(assigning=cell)
 
 

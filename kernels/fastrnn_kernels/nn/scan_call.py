@@ -10,6 +10,8 @@ from torch.nn.utils.rnn import PackedSequence
 from ..compiler.frontend import padding, trees
 from .call import read_lengths, read_resets
 
+Results = tuple[Any, list[Tensor]]  # the outputs, nested as the cell nests them, and the leaves of the last state
+
 
 class ScanCall(NamedTuple):
     """The leaves of the input and of the state, with time first. With `lengths` or `resets`, the batch comes next."""
@@ -81,12 +83,11 @@ def _clock(steps: Any, states: list[Tensor], is_masked: bool, batch_first: bool)
     return torch.empty(shape, dtype=torch.bool, device=states[0].device if states else None)
 
 
-def run_loop(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> tuple[Any, list[Tensor]]:
-    """The outputs, nested as the cell nests them, and the leaves of the last state."""
+def run_loop(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Results:
     sequences, states, lengths, resets, reverse, _ = call
     T = sequences[0].shape[0]
     rows = [x.unbind() for x in sequences]
-    active, steps = None, []
+    active, returned, steps = None, None, []
     if lengths is not None and len(lengths):
         padded = padding.Padding(lengths, T, reverse)
         active, fillers = padded.active, [padded.first_state(state, resets) for state in states]
@@ -95,18 +96,31 @@ def run_loop(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> tuple[An
         if active is not None:
             entering = _select(active[t], entering, fillers)
         given = [*(row[t] for row in rows), *entering]
-        output, new_states = trees.call_cell(cell, nesting, given)
+        output, new_states, returned = trees.take_step(cell, nesting, given, returned)
         states = new_states if active is None else _select(active[t], new_states, states)
         steps.append(trees.leaves(output))
     ys = [torch.stack(leaves[::-1] if reverse else leaves) for leaves in zip(*steps, strict=True)]
     return trees.with_leaves(output, ys if active is None else [padding.zero(y, active) for y in ys]), states
 
 
-def split_first_step(call: ScanCall) -> tuple[ScanCall, ScanCall]:
-    """The step that a call without masks takes first, and all others."""
-    T = len(call.sequences[0])
-    parts = [x.split([T - 1, 1])[::-1] if call.reverse else x.split([1, T - 1]) for x in call.sequences]
-    return call._replace(sequences=[x for x, _ in parts]), call._replace(sequences=[x for _, x in parts])
+def start_in_python(
+    cell: Callable[..., Any], nesting: Any, call: ScanCall, steps: int, run_rest: Callable[[ScanCall], Results]
+) -> Results:
+    """Takes that many steps as the loop, and leaves the others, of which there is at least one, to `run_rest`."""
+    cut = len(call.sequences[0]) - steps if call.reverse else steps
+    sizes = [cut, len(call.sequences[0]) - cut]
+    sequences = zip(*[x.split(sizes) for x in call.sequences], strict=True)
+    resets = (None, None) if call.resets is None else call.resets.split(sizes)
+    lengths = (None, None) if call.lengths is None else (call.lengths.clamp(max=cut), (call.lengths - cut).clamp(min=0))
+    parts = [
+        ScanCall(list(x), call.states, own_lengths, own_resets, call.reverse, call.engine)
+        for x, own_lengths, own_resets in zip(sequences, lengths, resets, strict=True)
+    ]
+    first, rest = parts[::-1] if call.reverse else parts
+    output, states = run_loop(cell, nesting, first)
+    outputs, states = run_rest(ScanCall(rest.sequences, states, *rest[2:]))
+    pairs = zip(trees.leaves(output), trees.leaves(outputs), strict=True)
+    return trees.with_leaves(outputs, [torch.cat(pair[::-1] if call.reverse else pair) for pair in pairs]), states
 
 
 def _select(active: Tensor, new_states: Sequence[Tensor], states: Sequence[Tensor]) -> list[Tensor]:

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -23,12 +23,10 @@ from ..compiler.frontend.attributes import Assigns, WithSlots
 from ..compiler.frontend.refusal import Refusal
 from .fusion import Fusion
 from .layered_fusion import fusions_of
-from .scan_call import ScanCall
+from .scan_call import Results, ScanCall
 
 if TYPE_CHECKING:
     from ..compiler.frontend.capture import StepModule
-
-Results = tuple[Any, list[Tensor]]  # the outputs, nested as the cell nests them, and the leaves of the last state
 
 
 class Fused(NamedTuple):
@@ -37,6 +35,7 @@ class Fused(NamedTuple):
     output_nesting: Any
     states: list[Tensor]  # the call's, and then those in the cell's attributes
     draws: bool  # random numbers
+    unlike_steps: int  # the first ones, for which the capture does not hold
     assigning: WithSlots | None = None
 
     def run(self, call: ScanCall) -> Results:
@@ -55,6 +54,7 @@ class Recording:
     fusions: tuple[Fusion, Fusion]  # for calls without and with masks
     draws: bool
     is_checked: bool = False
+    unlike_steps: dict[Hashable, int | str] = field(default_factory=dict)  # or why all are, by the call's `_traits`
 
 
 # For each captured step, and each variant of a call that its guards do not tell apart: its fusion, or why it has none.
@@ -69,16 +69,25 @@ def fuse_cell(cell: Callable[..., Any], nesting: Any, call: ScanCall, retry: boo
     try:
         found, captured, output_nesting = capture.capture(cell, nesting, *_rows(call), retry, undo)
         recording = record_step(found.step, captured, None, call)
+        unlike = recording.unlike_steps.get(traits := _traits(call))
+        if unlike is None and call.sequences[0].is_cuda and torch.cuda.is_current_stream_capturing():
+            raise Refusal("a cell's first call checks its capture, which cannot be done in a CUDA graph")
         if not recording.is_checked:
-            if call.sequences[0].is_cuda and torch.cuda.is_current_stream_capturing():
-                raise Refusal("a cell's first call checks its capture, which cannot be done in a CUDA graph")
             try:
                 capture.check(cell, nesting, found, recording.graph, call.sequences, call.states, captured)
             except Refusal as refusal:
                 _fusions[found.step.module][None] = refusal.reason, refusal.line
                 raise
             recording.is_checked = True
-        return Fused(recording.fusions[call.is_masked], captured, output_nesting, call.states, recording.draws)
+        if unlike is None:
+            try:
+                unlike = capture.count_unlike_steps(cell, nesting, recording.graph, *call[:2], captured)
+            except Refusal as refusal:
+                unlike = refusal.reason
+            recording.unlike_steps[traits] = unlike
+        if isinstance(unlike, str):
+            raise Refusal(unlike)
+        return Fused(recording.fusions[call.is_masked], captured, output_nesting, call.states, recording.draws, unlike)
     except Refusal as refusal:
         for step in undo:
             step()
@@ -105,6 +114,15 @@ def rehearsed(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Iterato
 def _rows(call: ScanCall) -> tuple[tuple[Row, ...], tuple[Row, ...]]:
     inputs = tuple([(x.shape[1:], x.dtype, x.device) for x in call.sequences])
     return inputs, tuple([(x.shape, x.dtype, x.device) for x in call.states])
+
+
+def _traits(call: ScanCall) -> Hashable:
+    """What a cell can ask of its arguments, and the capture's guards do not cover."""
+    ids = list(map(id, call.states))
+    return (
+        *[(x.requires_grad, x.is_contiguous() or x[0].is_contiguous()) for x in call.sequences],
+        *[(type(x), x.requires_grad, x.is_leaf, x.is_contiguous(), ids.index(id(x))) for x in call.states],
+    )
 
 
 @functools.cache

@@ -19,8 +19,8 @@ from ..compiler.frontend.refusal import Refusal
 from . import route
 from .fusion import Fusion
 from .scan_attributes import AssigningCell, is_known_to_assign
-from .scan_call import ScanCall, run_loop, split_first_step
-from .scan_capture import Results, capture_package, fuse_cell, record_step, rehearsed
+from .scan_call import Results, ScanCall, run_loop, start_in_python
+from .scan_capture import Fused, capture_package, fuse_cell, record_step, rehearsed
 
 NO_STEPS = "there are no steps to run"
 
@@ -39,7 +39,7 @@ def run_scan(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Results:
         except Refusal as error:
             refusal = _final(error, call)
         else:
-            return fused.run(call)
+            return _run_fused(cell, nesting, fused, call)
         if refusal:
             _report(refusal, call.engine)
             return run_loop(cell, nesting, call)
@@ -74,6 +74,15 @@ def _final(refusal: Refusal, call: ScanCall) -> Refusal | None:
     return None
 
 
+def _run_fused(cell: Callable[..., Any], nesting: Any, fused: Fused, call: ScanCall) -> Results:
+    if not fused.unlike_steps:
+        return fused.run(call)
+    if fused.unlike_steps < len(call.sequences[0]):
+        return start_in_python(cell, nesting, call, fused.unlike_steps, fused.run)
+    route.record(route.Route(route.LOOP, "the call ends before the cell's steps become alike"))
+    return run_loop(cell, nesting, call)
+
+
 def _run_assigning(assigning: AssigningCell, call: ScanCall) -> Results:
     # Whether the first step runs in Python depends on earlier calls. Draws and a checkpoint's tensors must not.
     fused = None if _compat.autograd.may_hook_saved_tensors() else assigning.fuse_as_before(call)
@@ -82,20 +91,19 @@ def _run_assigning(assigning: AssigningCell, call: ScanCall) -> Results:
     cell, nesting = assigning.cell, assigning.nesting
     if call.engine != "auto" and not is_known_to_assign(cell):
         fusion_or_reason(cell, nesting, call)  # which raises before the first step has changed anything
-    first, rest = split_first_step(call)
-    output, states = run_loop(cell, nesting, first)
-    rest = rest._replace(states=states)
-    if len(rest.sequences[0]) == 0:
+    if len(call.sequences[0]) == 1:
         route.record(route.Route(route.LOOP, "the only step gives the cell's attributes their shapes"))
-        return output, states
-    try:
-        fused = assigning.fuse(rest, retry=call.engine != "auto")
-    except Refusal as refusal:
-        _report(refusal, call.engine)
-        fused = None
-    outputs, states = fused.run(rest) if fused else run_loop(cell, nesting, rest)
-    pairs = zip(trees.leaves(output), trees.leaves(outputs), strict=True)
-    return trees.with_leaves(outputs, [torch.cat(pair[::-1] if call.reverse else pair) for pair in pairs]), states
+        return run_loop(cell, nesting, call)
+
+    def run_rest(rest: ScanCall) -> Results:
+        try:
+            fused = assigning.fuse(rest, retry=call.engine != "auto")
+        except Refusal as refusal:
+            _report(refusal, call.engine)
+            return run_loop(cell, nesting, rest)
+        return _run_fused(cell, nesting, fused, rest)
+
+    return start_in_python(cell, nesting, call, 1, run_rest)
 
 
 def _run_no_steps(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Results:
@@ -165,7 +173,13 @@ def _run_in_graph(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Res
     )
     if results is None:
         return torch.compiler.disable(run_scan)(cell, nesting, call)
-    return trees.nest(output_nesting, iter(results)), results[len(results) - len(states) :]
+    last_states = results[len(results) - len(states) :]
+    if all(last.dtype == first.dtype for last, first in zip(last_states, states, strict=True)):
+        return trees.nest(output_nesting, iter(results)), last_states
+    # The step has been captured for the dtypes that the states have later.
+    if len(sequences[0]) == 1:
+        return run_loop(cell, nesting, call)
+    return start_in_python(cell, nesting, call, 1, lambda rest: _run_in_graph(cell, nesting, rest))
 
 
 def _static_row(tensor: Tensor, start: int) -> Row:

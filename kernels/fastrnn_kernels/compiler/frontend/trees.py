@@ -4,6 +4,7 @@ pytree's own functions take a subclass for a leaf, and cost several times as muc
 None counts as a container without branches.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from types import NoneType
 from typing import Any
@@ -108,22 +109,42 @@ def _in_order_of(model: Any, tree: Any) -> list[Any] | None:
     return [leaf for part in found for leaf in part or ()]
 
 
+def _with_keys_ordered(model: Any, tree: Any) -> Any:
+    """The tree, with each dict's keys in the order that they have in the model."""
+    if type(tree) is dict or type(tree) is OrderedDict:
+        return type(tree)({key: _with_keys_ordered(model[key], tree[key]) for key in model})
+    if _is_leaf(tree) or isinstance(tree, dict):
+        return tree
+    (branches, context), models = _take_apart(tree), _take_apart(model)[0]
+    return _put_together(
+        type(tree), context, [_with_keys_ordered(*pair) for pair in zip(models, branches, strict=True)]
+    )
+
+
 def call_cell(cell: Callable[..., Any], nesting: Nesting, tensors: list[Any]) -> tuple[Any, list[Any]]:
     """One step on the leaves of (input, state). Returns the output, and the leaves of the new state."""
+    return take_step(cell, nesting, tensors, None)[:2]
+
+
+def take_step(
+    cell: Callable[..., Any], nesting: Nesting, tensors: list[Any], returned: Any
+) -> tuple[Any, list[Any], Any]:
+    """Also gives the state as the cell has returned it. The next step takes that as `returned`, for its keys' order."""
     x, state = nest(nesting, iter(tensors))
     if state is None:
         output = cell(x)
         if all(isinstance(leaf, Tensor) for leaf in leaves(output)):
-            return output, []
+            return output, [], None
         raise TypeError(f"a cell without a state must return tensors or None, but it returned {outline(output)}")
-    result, state = cell(x, state), nest(nesting, iter(tensors))[1]  # the cell may change its own
+    result = cell(x, state if returned is None else _with_keys_ordered(returned, state))
+    state = nest(nesting, iter(tensors))[1]  # the cell may have changed its own
     new_state = _in_order_of(state, result)
     if new_state is not None:
-        return new_state[0], new_state
+        return new_state[0], new_state, result
     if isinstance(result, (tuple, list)) and len(result) == 2:
         new_state = _in_order_of(state, result[1])
         if new_state is not None and all(isinstance(leaf, Tensor) for leaf in leaves(result[0])):
-            return result[0], new_state
+            return result[0], new_state, result[1]
     raise TypeError(
         f"a cell must return tensors, as its new state or as (output, new state), and may change only a state's "
         f"tensors, but for the state {outline(state)} it returned {outline(result)}"

@@ -5,9 +5,10 @@ The fake tensors are on the real device, so autocast and dtype promotion do exac
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,7 @@ def isolated_autograd(grad_mode: bool) -> Iterator[None]:
         torch.inference_mode(False),
         torch.set_grad_enabled(grad_mode),
         torch.autograd.set_detect_anomaly(False),
-        unchanged,
+        unchanged if _compat.autograd.may_hook_saved_tensors() else nullcontext(),
     ):
         yield
 
@@ -78,7 +79,7 @@ def record(module: fx.GraphModule, inputs: Sequence[Row], states: Sequence[Row],
         # Autocast would keep its cast of a leaf.
         return argument(leaf.requires_grad_(given.requires_grad and torch.is_grad_enabled())[...], Kind.FIXED)
 
-    with isolated_autograd(torch.is_grad_enabled()), fake_mode:
+    with isolated_autograd(torch.is_grad_enabled()), _compat.dynamo.restoring_attention_backends(), fake_mode:
         arguments = [
             [row_stand_in(row, Kind.SEQUENCE) for row in inputs],
             [row_stand_in(row, Kind.RECURRENT) for row in states],
@@ -95,7 +96,8 @@ def record(module: fx.GraphModule, inputs: Sequence[Row], states: Sequence[Row],
 def _run(module: fx.GraphModule, tensors: list[Any], recorder: GradientRecorder, needs_data: Any) -> Any:
     interpreter = fx.Interpreter(module)
     interpreter.args_iter = iter(tensors)
-    autocasts = []  # that the cell has entered, and which a refusal must not leave open
+    exits = []  # of the contexts that the cell has entered, and which a refusal must not leave open
+    is_tracking = torch.is_grad_enabled()
     token = graph.current_line.set("")
     try:
         for node in module.graph.nodes:
@@ -107,14 +109,18 @@ def _run(module: fx.GraphModule, tensors: list[Any], recorder: GradientRecorder,
                     raise Refusal("the cell calls register_hook")
             elif getattr(node.target, "namespace", "") == "higher_order" and name != _compat.dynamo.APPLY_NONSTRICT:
                 raise Refusal(f"{name} cannot run inside the kernels")
+            elif name in _compat.dynamo.ENTER_DIFFERENTIATION:
+                raise Refusal("the cell differentiates a function itself, with torch.func or in forward mode")
+            elif name == _compat.dynamo.SET_GRAD_ENABLED and args[0] and not is_tracking:
+                raise Refusal("the cell enables gradients, which its caller has disabled")
             elif name in ("detach_", "requires_grad_"):  # Autograd handles these, so the recorder would miss them.
                 raise Refusal(f"{name} changes in place whether a tensor has a gradient")
             definition = _compat.dynamo.definition_for_autograd(node.target)
             result = interpreter.env[node] = definition(*args, **kwargs) if definition else interpreter.run_node(node)
-            if name == _compat.dynamo.ENTER_AUTOCAST:
-                autocasts.append(result)
-            elif name == _compat.dynamo.EXIT_AUTOCAST:
-                autocasts.pop()
+            if name in _compat.dynamo.ENTERS:
+                exits.append(functools.partial(_compat.dynamo.ENTERS[name], result))
+            elif name in _compat.dynamo.EXITS:
+                exits.pop()
         for tensor in trees.leaves(result):
             recorder.settled(tensor)
         recorder.refuse_what_is_unseen()
@@ -127,8 +133,8 @@ def _run(module: fx.GraphModule, tensors: list[Any], recorder: GradientRecorder,
         raise Refusal(f"{name} raises {summary(error)} while it is recorded", graph.current_line.get()) from error
     finally:
         graph.current_line.reset(token)
-        for autocast in reversed(autocasts):
-            autocast.__exit__(None, None, None)
+        for leave in reversed(exits):
+            leave()
     return result
 
 

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import functools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -51,7 +52,7 @@ def check(
 
     def run_cell(given: list[Tensor], as_recorded: bool = False) -> list[Tensor]:
         rows = len(given) - len(tensors)
-        with _StandIns(tensors, given[rows:], as_recorded):
+        with StandIns(tensors, given[rows:], as_recorded):
             output, new_states = trees.call_cell(cell, nesting, given[:rows])
         return [*trees.leaves(output), *new_states]
 
@@ -67,7 +68,7 @@ def check(
         given = [*(_telling(x.detach().to(value.dtype), generator) for x, value in rows), *tensors]
         given = [x.detach().requires_grad_(v.differentiable)[...] for x, v in zip(given, arguments, strict=True)]
         try:
-            with _SameDraws():
+            with SameDraws():
                 ys = run(given)
             names = _names("output", step.outputs) + _names("new state", step.new_states)
             leaves = {
@@ -82,13 +83,7 @@ def check(
             who = "the captured step" if run is run_recording else "the cell"
             raise Refusal(f"{who} raises {summary(error)} in the check of the capture") from error
 
-    with (
-        _compat.dynamo.compile_lock(),
-        isolated_autograd(torch.is_grad_enabled()),
-        torch.autograd.set_multithreading_enabled(False),
-        _compat.dynamo.without_validation(),
-        _compat.modules.capturing_a_step(),
-    ):
+    with isolated_from_the_call():
         watched = functools.partial(run_cell, as_recorded=True)
         evaluate(watched, 0)  # which may fill a library's caches
         with (frames := Frames()).recording():
@@ -106,10 +101,22 @@ def check(
     raise Refusal(f"the captured step differs from the cell in {differences[0]}")
 
 
-class _StandIns(TorchFunctionMode):
+@contextmanager
+def isolated_from_the_call() -> Iterator[None]:
+    with (
+        _compat.dynamo.compile_lock(),
+        isolated_autograd(torch.is_grad_enabled()),
+        torch.autograd.set_multithreading_enabled(False),
+        _compat.dynamo.without_validation(),
+        _compat.modules.capturing_a_step(),
+    ):
+        yield
+
+
+class StandIns(TorchFunctionMode):
     """With `as_recorded`, a library's operator runs the definition that was recorded, and not the GPU's kernel."""
 
-    def __init__(self, tensors: list[Tensor], stand_ins: list[Tensor], as_recorded: bool) -> None:
+    def __init__(self, tensors: list[Tensor], stand_ins: list[Tensor], as_recorded: bool = False) -> None:
         super().__init__()
         self._as_recorded = as_recorded
         self._stand_ins = dict(zip(map(id, tensors), stand_ins, strict=True))
@@ -131,7 +138,7 @@ class _StandIns(TorchFunctionMode):
             torch.backends.cudnn.enabled = True
 
 
-class _SameDraws(_compat.dynamo.DispatchMode):
+class SameDraws(_compat.dynamo.DispatchMode):
     """A draw's numbers depend only on its distribution and its size, and not on its place among the others."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
