@@ -83,7 +83,7 @@ class Gradients(NamedTuple):
 
 
 class Engine:
-    """One way to compute a step's products. device/exchange.py calls these jit functions, where P is the product:
+    """One way to compute a step's products. The code in device/ calls these jit functions, where P is the product:
 
     Forward:
         weights = load_weights(matrix, workspace, P)                          once for each launch
@@ -97,6 +97,7 @@ class Engine:
         arange(N, DIM, S)                                                     an index along one dimension of a tile
         feed(step, T, target, tile, workspace, S), report(steps_done, T, workspace, S)   only in a wavefront
         all_gather_stats(a, b, workspace, sync_step, GATHER, S)               two numbers per row from every program
+        add_folded(total, term, S), unfold(total, S)                          only with `folds_sums` (device/sums.py)
 
     `sync_step` counts the steps that the program has made in this launch.
     """

@@ -62,7 +62,7 @@ class Fusion:
         route.record(chosen)
         if self._engines and plans is not None:
             self._release_with(captured)
-        # A state may change its dtype in the first step, as under autocast.
+        # The first step may do nothing but cast a state, as under autocast.
         pairs = zip(call.states, self._graph.states, strict=True)
         states = [state if state.dtype is value.dtype else state.to(value.dtype) for state, value in pairs]
         if call.lengths is None:  # with which an empty sequence hands its first state on

@@ -1,4 +1,4 @@
-"""Chooses the backend of a module's call or a scan. That is decided by rule, so an exception never changes it."""
+"""The route of a call, and the rules for it that the modules and `scan` share. An exception never changes a route."""
 
 import functools
 import math

@@ -87,6 +87,8 @@ def scan_sequence(
     batch_first: bool,
     steps: int | None,
 ) -> tuple[Any, Any]:
+    if state is None and isinstance(cell, (nn.RNNCellBase, nn.RNNBase)):
+        raise TypeError(f"scan: this {type(cell).__name__} needs a first state, or every step would start from zeros")
     nesting, call = read_scan_call(xs, state, lengths, resets, reverse, engine, batch_first, steps)
     outputs, states = run_scan(cell, nesting, call)
     if batch_first:

@@ -185,3 +185,8 @@ def test_a_first_call_fuses_in_any_mode(mode, tensors):
     with mode():
         for _ in range(2):
             assert_is_the_loop(Cell(), xs, h0, [xs], in_kernels)
+
+
+def test_a_cell_of_torch_needs_a_first_state():
+    with pytest.raises(TypeError, match="LSTMCell needs a first state"):
+        fk.scan(nn.LSTMCell(H, H), torch.zeros(T, B, H))

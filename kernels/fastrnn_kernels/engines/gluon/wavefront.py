@@ -1,4 +1,4 @@
-"""Plans a stack of built-in layers as one launch, where a single layer would leave most of the GPU idle.
+"""Plans a stack of equal layers as one launch, where a single layer would leave most of the GPU idle.
 
 All layers are resident at once, and each runs a few steps behind the one that feeds it. feeding.py has the device's
 side. Times are microseconds on an H100.

@@ -69,18 +69,11 @@ def trace_step(
     _patch_dynamo(True)
     for _ in range(len(states) + 1):
         output, new_states = trees.call_cell(cell, nesting, _enter(inputs, states))
-        changes = [(row[1], new.dtype) for row, new in zip(states, new_states, strict=True) if row[1] != new.dtype]
-        if not changes or not all(_keeps_values(old, new) for old, new in changes):
+        if [new.dtype for new in new_states] == [dtype for _, dtype, _ in states]:
             break
         states = [(row[0], new.dtype, row[2]) for row, new in zip(states, new_states, strict=True)]
     _patch_dynamo(False)
     return _leave(trees.leaves(output), new_states, passed), trees.nesting_of(output)
-
-
-@torch.compiler.assume_constant_result
-def _keeps_values(old: torch.dtype, new: torch.dtype) -> bool:
-    """Whether the first state may be cast, which at most rounds it."""
-    return (old.is_floating_point and new.is_floating_point) or torch.promote_types(old, new) == new
 
 
 @torch.compiler.assume_constant_result
