@@ -255,7 +255,8 @@ def test_the_fused_operators_that_torch_s_cells_call_on_a_gpu(name, bias, monkey
     operator = getattr(torch.ops.aten, f"_thnn_fused_{name.removesuffix('Cell').lower()}_cell")
     if not torch._C._dispatch_has_kernel_for_dispatch_key(operator.default.name(), "Meta"):
         pytest.skip("this torch finds the operator's shapes by running it on a GPU")
-    monkeypatch.setattr("fastrnn_kernels.compiler.frontend.capture.check", lambda *_: None)  # which would run one
+    for check in "check", "count_unlike_steps":  # which would run one
+        monkeypatch.setattr(f"fastrnn_kernels.compiler.frontend.capture.{check}", lambda *_: 0)
 
     def cell(x, state):
         h, carried = state if name == "LSTMCell" else (state, state)
