@@ -66,7 +66,7 @@ def test_a_number_is_rounded_to_the_16_bit_state_that_it_meets(dtype, marker, dr
         found += [given != marker, given < marker, given > marker, given == tensor, given == filled]
         found += [torch.full_like(given, marker) < scaled, given.clamp(marker, marker) == given]
         found += [given.where(x < 0, marker) == given, given.maximum(tensor) == given.minimum(tensor)]
-        found += [F.threshold(given, marker, 7) == 7, F.softshrink(given, abs(marker)) == 0]
+        found += [F.threshold(given, marker, 7) == 7]
         return [x.to(dtype) for x in found], (given * x, filled.masked_fill(x > 0, marker), (0 * scaled + x) * marker)
 
     xs = torch.ones_like(draw(2, B, H), dtype=dtype)

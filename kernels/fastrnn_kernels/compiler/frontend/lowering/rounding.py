@@ -18,7 +18,7 @@ from .pointwise import RULES, Term, apply, as_bool, as_float
 
 NARROW = (torch.float16, torch.bfloat16)
 MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
-SELECTING = ("where", "masked_fill", "clamp", "clamp_min", "clamp_max", "maximum", "minimum", "threshold", "softshrink")
+SELECTING = ("where", "masked_fill", "clamp", "clamp_min", "clamp_max", "maximum", "minimum", "threshold")
 
 
 def rounded(number: float, dtype: torch.dtype) -> float:
