@@ -10,6 +10,7 @@ from .drop_in import DropIn, with_kernels
 from .modules import GRU, LSTM, RNN
 from .recurrent import Recurrent
 from .route import check_engine
+from .scan import Scan
 
 _OURS: dict[type[nn.Module], type] = {nn.LSTM: LSTM, nn.GRU: GRU, nn.RNN: RNN}
 _THEIRS: dict[type, type[nn.Module]] = {ours: theirs for theirs, ours in _OURS.items()}
@@ -36,9 +37,11 @@ def convert(model: nn.Module, engine: str = "auto") -> nn.Module:
     if _torch_class(model) and not isinstance(model, DropIn) and not why_not_convertible(model):
         model = _shallow_copy(model)
     left = {}
+    scanned = {id(cell) for layer in model.modules() if isinstance(layer, Scan) for cell in layer.modules()}
     for name, module in model.named_modules():
         if reason := why_not_convertible(module):
-            left[name or type(module).__name__] = reason
+            if not (id(module) in scanned and isinstance(module, nn.RNNCellBase)):
+                left[name or type(module).__name__] = reason
         elif theirs := _torch_class(module):
             if not isinstance(module, DropIn):
                 own, ours = type_before_parametrizations(module), _OURS[theirs]

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import _compat
+from .. import _compat, notice
 from ..device.spec import Spec
 from .prepared import Part, PassBuilder, Ref, items_at
 
@@ -106,7 +106,9 @@ class Launcher:
         args = self._split(groups), *numbers, *self._constants
         run = functools.partial(self._function.run, *args, grid=self._grid, **options)
         with _compat.triton.without_slp_vectorizer():
-            return run(warmup=False, **_register_limit(run(warmup=True), S))
+            with notice.compiling():
+                kernel = run(warmup=True)
+            return run(warmup=False, **_register_limit(kernel, S))
 
 
 def _register_limit(kernel: Any, S: Spec) -> dict[str, int]:

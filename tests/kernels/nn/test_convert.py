@@ -146,3 +146,9 @@ def test_revert_leaves_what_torch_cannot_compute(make, cause):
     module = make()
     with pytest.warns(UserWarning, match=cause):
         assert fk.revert(module) is module and "fastrnn_kernels" in type(module).__module__
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_cell_in_a_scan_needs_no_warning():
+    model = fk.convert(nn.ModuleList([fk.Scan(nn.GRUCell(2, 2)), nn.GRU(2, 2)]))
+    assert [type(module) for module in (model[0].cell, model[1])] == [nn.GRUCell, fk.GRU]

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import _compat
+from ... import _compat, notice
 from ...sizes import MB
 from .tracing import StepFunction, empty
 
@@ -41,7 +41,8 @@ class Walk:
         is_on_gpu = function.device.type == "cuda"
         self._step: Callable[..., Sequence[Tensor]] = function.module
         if compiles and is_on_gpu:
-            self._step = _compat.inductor.compile(function.module, function.examples)
+            with notice.compiling():
+                self._step = _compat.inductor.compile(function.module, function.examples)
         names = [str(node.target) for node in function.module.graph.nodes if node.op == "call_function"]
         self._replays = is_on_gpu and not any(part in name for name in names for part in WAITING)
 
