@@ -11,10 +11,15 @@ from .lookup import find
 
 graph_is_retained: Callable[[], bool] = find(torch, "_C._autograd._get_current_graph_task_keep_graph", lambda: True)
 
+_graph_task = find(torch, "_C._current_graph_task_id", lambda: -1)
 _saved_tensor_hooks = find(torch, "_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
 _forward_ad = torch.autograd.forward_ad
 if not hasattr(_forward_ad, "_current_level"):
     _forward_ad = SimpleNamespace(_current_level=0)  # type: ignore[assignment]
+
+
+def is_in_backward() -> bool:
+    return bool(_graph_task() >= 0)
 
 
 def may_hook_saved_tensors() -> bool:

@@ -20,7 +20,8 @@ from ..engines.general import GeneralEngine
 from ..executor.function import is_differentiated
 from ..planning.chains import Plans
 from . import route
-from .gradient_edges import refuse_changes_before_backward, with_edges
+from .backward_reads import refuse_changes_before_backward
+from .gradient_edges import with_edges
 from .scan_call import ScanCall
 
 

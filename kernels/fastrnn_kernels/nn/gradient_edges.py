@@ -10,8 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _compat
-
 Run = Callable[[list[Tensor]], list[Tensor]]
 
 
@@ -65,20 +63,3 @@ class _Leave(torch.autograd.Function):
             ctx.passes.reached.update(ctx.positions)
             ctx.passes.is_differentiated |= torch.is_grad_enabled()
         return None, None, gradient, *[None] * len(ctx.positions)
-
-
-def refuse_changes_before_backward(tensors: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-    """The loop's backward pass reads the tensors as they are then. Ours has read them in the forward pass."""
-    versions = [*map(_compat.autograd.version, tensors)]
-
-    def check(gradients: Any) -> None:
-        for tensor, version in zip(tensors, versions, strict=True):
-            if _compat.autograd.version(tensor) != version:
-                raise RuntimeError(
-                    f"scan: the backward of an autograd.Function in the cell reads a tensor {list(tensor.shape)} that "
-                    'was modified in place after the forward pass. Modify it before, or pass engine="torch".'
-                )
-
-    for node in {result.grad_fn for result in results}:
-        if node is not None:
-            node.register_prehook(check)

@@ -21,6 +21,7 @@ from ..compiler.frontend.aten.graph import Graph, Row, ancestors
 from ..compiler.frontend.aten.replay import record
 from ..compiler.frontend.attributes import Assigns, WithSlots
 from ..compiler.frontend.refusal import Refusal
+from .backward_reads import refuse_assignments_before_backward
 from .fusion import Fusion
 from .layered_fusion import fusions_of
 from .scan_call import Results, ScanCall
@@ -34,26 +35,27 @@ class Fused(NamedTuple):
     captured: list[Any]  # the tensors that the cell reads, as they are now
     output_nesting: Any
     states: list[Tensor]  # the call's, and then those in the cell's attributes
-    draws: bool  # random numbers
+    recording: Recording
     unlike_steps: int  # the first ones, for which the capture does not hold
     assigning: WithSlots | None = None
 
     def run(self, call: ScanCall) -> Results:
         if self.assigning is None:
-            outputs, states = self.fusion.run(self.captured, call)
+            outputs, leaves = self.fusion.run(self.captured, call)
         else:
             outputs, leaves = self.fusion.run(self.captured, call._replace(states=self.states))
             self.assigning.write(leaves)
-            states = leaves[: len(call.states)]
-        return trees.nest(self.output_nesting, iter(outputs)), states
+        if self.recording.backward_reads:
+            refuse_assignments_before_backward(self.recording.backward_reads, [*outputs, *leaves])
+        return trees.nest(self.output_nesting, iter(outputs)), leaves[: len(call.states)]
 
 
 @dataclass
 class Recording:
     graph: Graph
     fusions: tuple[Fusion, Fusion]  # for calls without and with masks
-    draws: bool
-    is_checked: bool = False
+    draws: bool  # random numbers
+    backward_reads: list[Any] | None = None  # which the check finds
     unlike_steps: dict[Hashable, int | str] = field(default_factory=dict)  # or why all are, by the call's `_traits`
 
 
@@ -72,13 +74,13 @@ def fuse_cell(cell: Callable[..., Any], nesting: Any, call: ScanCall, retry: boo
         unlike = recording.unlike_steps.get(traits := _traits(call))
         if unlike is None and call.sequences[0].is_cuda and torch.cuda.is_current_stream_capturing():
             raise Refusal("a cell's first call checks its capture, which cannot be done in a CUDA graph")
-        if not recording.is_checked:
+        if recording.backward_reads is None:
             try:
-                capture.check(cell, nesting, found, recording.graph, call.sequences, call.states, captured)
+                reads = capture.check(cell, nesting, found, recording.graph, call.sequences, call.states, captured)
             except Refusal as refusal:
                 _fusions[found.step.module][None] = refusal.reason, refusal.line
                 raise
-            recording.is_checked = True
+            recording.backward_reads = reads
         if unlike is None:
             try:
                 unlike = capture.count_unlike_steps(cell, nesting, recording.graph, *call[:2], captured)
@@ -87,7 +89,7 @@ def fuse_cell(cell: Callable[..., Any], nesting: Any, call: ScanCall, retry: boo
             recording.unlike_steps[traits] = unlike
         if isinstance(unlike, str):
             raise Refusal(unlike)
-        return Fused(recording.fusions[call.is_masked], captured, output_nesting, call.states, recording.draws, unlike)
+        return Fused(recording.fusions[call.is_masked], captured, output_nesting, call.states, recording, unlike)
     except Refusal as refusal:
         for step in undo:
             step()

@@ -86,7 +86,7 @@ def _run_fused(cell: Callable[..., Any], nesting: Any, fused: Fused, call: ScanC
 def _run_assigning(assigning: AssigningCell, call: ScanCall) -> Results:
     # Whether the first step runs in Python depends on earlier calls. Draws and a checkpoint's tensors must not.
     fused = None if _compat.autograd.may_hook_saved_tensors() else assigning.fuse_as_before(call)
-    if fused and not fused.draws:
+    if fused and not fused.recording.draws:
         return fused.run(call)
     cell, nesting = assigning.cell, assigning.nesting
     if call.engine != "auto" and not is_known_to_assign(cell):

@@ -271,8 +271,8 @@ def test_closures_of_one_code_behind_allow_in_graph_are_told_apart():
 def test_spikingjelly_s_neuron_is_fused(options):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     neuron = pytest.importorskip("spikingjelly.activation_based.neuron").LIFNode(**options)
-    linear, found = nn.Linear(4, 4, device=device), []
-    xs, v = 4 * torch.randn(5, 2, 4, device=device), torch.zeros(2, 4, device=device)
+    linear, found = nn.Linear(4, 4), []
+    xs, v = 4 * torch.randn(5, 2, 4), torch.zeros(2, 4, device=device)
     for engine in "triton", "torch":
         (spikes,), _ = fk.scan(lambda x, v: neuron.functional_forward((linear(x),), v), xs, (v,), engine=engine)
         found.append((spikes, torch.autograd.grad(spikes.sum(), linear.weight)[0]))
@@ -291,3 +291,39 @@ def test_the_loop_takes_no_gradient_from_padded_steps(reverse):
     alone = [fk.scan(cell, xs[: lengths[b], b, None], first[b, None], reverse=reverse, engine="torch") for b in (0, 1)]
     losses = ys.sum() + last.sum(), sum(y.sum() + v.sum() for y, v in alone)
     torch.testing.assert_close(*(torch.autograd.grad(loss, rate) for loss in losses))
+
+
+@pytest.mark.parametrize("kept_in", ["dict", "class", "closure"])
+def test_a_backward_s_setting_may_change_only_between_calls(kept_in):
+    config, scale = {"scale": 1.5, "step": 0}, 1.5
+
+    class Reverse(torch.autograd.Function):
+        factor = 1.5
+
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return -gradient * config["scale"] * Reverse.factor * scale
+
+    def assign(value):
+        nonlocal scale
+        config["step"] += 1
+        config["scale"], Reverse.factor, scale = (
+            float(value) if kept_in == x else 1.0 for x in ("dict", "class", "closure")
+        )
+
+    def loss():
+        return fk.scan(lambda x, h: x + Reverse.apply(h), torch.ones(1, 1, 4), h0, engine="triton")[1].sum()
+
+    h0 = torch.ones(1, 4, requires_grad=True)
+    assign(2)
+    first, second = loss(), loss()
+    assign(2)
+    assert (torch.autograd.grad(first, h0)[0] == -2).all()
+    assign(3)
+    with pytest.raises(RuntimeError, match="a variable that was assigned after the forward pass"):
+        second.backward()
+    assert (torch.autograd.grad(loss(), h0)[0] == -3).all()

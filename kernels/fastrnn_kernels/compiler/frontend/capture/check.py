@@ -42,8 +42,11 @@ def check(
     sequences: Sequence[Tensor],
     states: Sequence[Tensor],
     captured: Sequence[Any],
-) -> None:
-    """Raises a `Refusal` that says what differs. If nothing does, sets the capture's watch."""
+) -> list[Any]:
+    """Raises a `Refusal` that says what differs. If nothing does, sets the capture's watch.
+
+    Returns the reads of the user's backward functions.
+    """
     tensors = [x for x in captured if isinstance(x, Tensor)]
     arguments, results = [*step.inputs, *step.states, *step.captured], [*step.outputs, *step.new_states]
     values, schedule = graph.ancestors(results), Schedule(results, arguments)
@@ -97,7 +100,7 @@ def check(
             differences = [difference for pair in pairs if (difference := _difference(*pair, _tolerance(values)))]
             if not differences:
                 found.watch.set(unguarded)
-                return
+                return frames.backward_reads()
     raise Refusal(f"the captured step differs from the cell in {differences[0]}")
 
 

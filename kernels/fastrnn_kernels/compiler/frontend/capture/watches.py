@@ -21,6 +21,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .... import _compat
 from .. import trees
 from ..refusal import Refusal
 
@@ -51,6 +52,7 @@ class Frames:
     def __init__(self) -> None:
         self.roots: dict[CodeType, list[Any]] = {}
         self.variables: set[str] = set()  # of the environment
+        self._in_backward: set[CodeType] = set()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -67,10 +69,20 @@ class Frames:
             self.variables.add(frame.f_locals["key"])
         elif _is_users(frame.f_globals.get("__name__")):
             self.roots.setdefault(code, []).extend([*frame.f_locals.values(), *map(frame.f_globals.get, code.co_names)])
+            if _compat.autograd.is_in_backward():
+                self._in_backward.add(code)
 
     def all_reads(self) -> list[Any]:
         """To find out whether a step changes anything."""
         return [read for _, reads in self._reached(self.roots) for read in reads]
+
+    def backward_reads(self) -> list[Any]:
+        """Those of the functions that have run in the backward pass, such as an autograd.Function's `backward`."""
+        codes, reads = self._in_backward, list[Any]()
+        keys = [constant for code in codes for constant in code.co_consts if isinstance(constant, str)]
+        for thing, own_reads in self._reached(dict.fromkeys(codes, _functions_of(codes))):
+            reads += [partial(map, thing.get, keys)] if isinstance(thing, dict) else own_reads
+        return reads
 
     def unguarded_reads(self, traced: Collection[CodeType]) -> list[Any]:
         """`traced` is the code that Dynamo has entered."""
@@ -93,8 +105,7 @@ class Frames:
 
     def _reads_of_unentered(self, codes: list[CodeType], objects: set[int]) -> list[Any]:
         """The cell's own `objects` cannot be watched, since other cells share its capture."""
-        functions = [x for x in gc.get_referrers(*codes) if isinstance(x, FunctionType)] if codes else []
-        reached = self._reached(dict.fromkeys(codes, functions))
+        reached = self._reached(dict.fromkeys(codes, _functions_of(codes)))
         objects = objects - {id(thing) for thing, _ in reached}
         given = [x for code in codes for x in self.roots[code] if id(x) in objects]
         if unwatchable := given + [thing for thing, _ in reached if _is_unsteady(thing)]:
@@ -121,6 +132,10 @@ class Frames:
                 stack += thing.__bases__ if isinstance(thing, type) else [type(thing)]
                 stack += [x for read in reads for x in islice(read(), MAX_ITEMS)]
         return list(found.values())
+
+
+def _functions_of(codes: Collection[CodeType]) -> list[FunctionType]:
+    return [x for x in gc.get_referrers(*codes) if isinstance(x, FunctionType)] if codes else []
 
 
 def _reads(thing: Any, names: set[str], quoted: set[str], ran: Collection[CodeType]) -> list[Callable[[], Any]]:
