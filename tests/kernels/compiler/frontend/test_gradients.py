@@ -239,9 +239,7 @@ def test_a_tensor_that_a_backward_reads_may_change_only_before_the_forward_pass(
         assert_is_the_loop(cell, xs, state)
         ys, _ = fk.scan(cell, xs, state, engine="triton")
         scale.neg_()
-        with pytest.raises(
-            RuntimeError, match=r"autograd\.Function in the cell reads a tensor \[4\] that was modified"
-        ):
+        with pytest.raises(RuntimeError, match=r"autograd\.Function in the cell reads a tensor that was modified"):
             ys.sum().backward()
 
 
@@ -271,8 +269,8 @@ def test_closures_of_one_code_behind_allow_in_graph_are_told_apart():
 def test_spikingjelly_s_neuron_is_fused(options):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     neuron = pytest.importorskip("spikingjelly.activation_based.neuron").LIFNode(**options)
-    linear, found = nn.Linear(4, 4), []
-    xs, v = 4 * torch.randn(5, 2, 4), torch.zeros(2, 4, device=device)
+    linear, found = nn.Linear(4, 4, device=device), []
+    xs, v = 4 * torch.randn(5, 2, 4, device=device), torch.zeros(2, 4, device=device)
     for engine in "triton", "torch":
         (spikes,), _ = fk.scan(lambda x, v: neuron.functional_forward((linear(x),), v), xs, (v,), engine=engine)
         found.append((spikes, torch.autograd.grad(spikes.sum(), linear.weight)[0]))
