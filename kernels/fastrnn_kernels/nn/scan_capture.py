@@ -23,8 +23,8 @@ from ..compiler.frontend.attributes import Assigns, WithSlots
 from ..compiler.frontend.refusal import Refusal
 from .backward_reads import refuse_assignments_before_backward
 from .fusion import Fusion
-from .layered_fusion import fusions_of
 from .scan_call import Results, ScanCall
+from .split_fusion import fusions_of
 
 if TYPE_CHECKING:
     from ..compiler.frontend.capture import StepModule

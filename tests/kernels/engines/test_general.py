@@ -65,8 +65,8 @@ def sampler(p, x, state):
     return logits, (h, logits.argmax(1))
 
 
-def complex_lru(p, x, h):
-    h = torch.polar(p.pole.sigmoid(), p.pole) * h + torch.complex(x, x @ p.W)
+def complex_sine(p, x, h):
+    h = torch.polar(p.pole.sigmoid(), p.pole) * (h / 4).sin() + torch.complex(x, x @ p.W)
     return h.real, h
 
 
@@ -111,7 +111,7 @@ def test_a_step_outside_the_kernels_is_its_loop(name, masked, device):
 
 
 def test_a_complex_state(device):
-    arguments = Written(complex_lru).to(device), torch.randn(5, B, H, device=device)
+    arguments = Written(complex_sine).to(device), torch.randn(5, B, H, device=device)
     arguments += (torch.randn(B, H, dtype=torch.complex64, device=device),)
     for _ in range(2):
         assert_close(train(*arguments, engine="auto"), train(*arguments, engine="torch"), 3e-5)

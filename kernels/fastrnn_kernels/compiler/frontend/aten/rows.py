@@ -8,7 +8,7 @@ from . import graph
 from .graph import Kind, Value
 
 # These treat the first axis of their first argument as a batch.
-BATCHED = ("convolution", "max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d")
+BATCHED = ("convolution", "max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d", "view_as_real")
 
 
 def with_batch_in_front(value: Value, B: int) -> Value:
@@ -35,6 +35,8 @@ def may_mix_rows(value: Value, B: int) -> bool:
     recurrent = [operand for operand in value.operands if operand.kind == Kind.RECURRENT]
     if value.name in ("mm", "addmm"):
         return value.args[-1] in recurrent
+    if value.name == "complex":  # which ATen does not count as pointwise
+        return any(len(operand.shape) != len(value.shape) for operand in recurrent)
     if value.name in BATCHED:
         return recurrent != [value.args[0]]
     if value.name == "native_layer_norm":
