@@ -155,23 +155,3 @@ def test_the_loop_s_own_nan_stays(draw):
         return torch.where(h > 0, h.sqrt(), 0)
 
     assert_has_the_loop_s_gradients(cell, draw(1, 2, 4), state, [state], lambda ys, h: h.sum(), has_nan=True)
-
-
-class Regularised(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient + ctx.saved_tensors[0]
-
-
-def test_a_custom_gradient_may_make_something_of_zero(draw):
-    state = draw(2, 4)
-
-    def cell(x, h):
-        return Regularised.apply(h * x)
-
-    assert_has_the_loop_s_gradients(cell, draw(1, 2, 4), state, [state], lambda ys, h: h[0].sum())

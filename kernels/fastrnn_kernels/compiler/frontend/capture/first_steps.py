@@ -77,7 +77,9 @@ class _Expressions(torch.overrides.TorchFunctionMode):
     def of(self, x: Any, cast_to: torch.dtype | None = None) -> Hashable:
         if not isinstance(x, Tensor):
             return repr(x) if isinstance(x, (int, float, complex, str, slice, torch.dtype)) else None
-        is_cast = cast_to and cast_to.is_floating_point and cast_to.itemsize < x.dtype.itemsize
+        is_cast = (
+            cast_to and cast_to.is_floating_point and x.is_floating_point() and cast_to.itemsize < x.dtype.itemsize
+        )
         written = None if _compat.autograd.is_batched(x) else self._written.get(x.untyped_storage())
         return self._made.get(id(x), (x, None))[1], written, cast_to if is_cast else x.dtype
 
