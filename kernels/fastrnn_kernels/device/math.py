@@ -6,7 +6,7 @@ does. A generated cell takes the remaining functions from libdevice, as torch's 
 
 from __future__ import annotations
 
-from .._compat.triton import INTERPRETED, jit, libdevice, tl  # noqa: F401 (generated cells call it)
+from .._compat.triton import INTERPRETED, jit, libdevice, tl
 
 _INTERPRETED = tl and tl.constexpr(INTERPRETED)
 
@@ -69,6 +69,12 @@ def _reciprocal(x):
         return 1 / x
     else:
         return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+
+
+@jit
+def pow(base, exponent):
+    """In fp32, libdevice's is off by 30 roundings where the result is large, and torch's by one."""
+    return libdevice.pow(base.to(tl.float64), exponent.to(tl.float64)).to(tl.float32)
 
 
 @jit

@@ -87,6 +87,19 @@ def test_nothing_in_the_machine_code_is_approximate_or_flushed(uninterpreted, mo
     assert instructions == {"div.rn.f32", "sqrt.rn.f32", "cvt.rmi.f32.f32"}
 
 
+@pytest.mark.parametrize("has_product", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_power_is_taken_in_fp64(has_product, uninterpreted, monkeypatch):
+    def cell(x, h):
+        return (F.linear(h, weight) if has_product else h) ** x + h**1.7 + 3**h
+
+    pretend(GPUS["H100"], "fp16", monkeypatch)
+    weight = torch.zeros(16, 16)
+    ys, _ = fk.scan(cell, torch.ones(1, 1, 16, requires_grad=True), torch.ones(1, 16), engine="triton")
+    ys.sum().backward()
+    loops = [kernel for kernel in launch._kernels.values() if kernel.name.endswith("_loop")]
+    assert ["cvt.rn.f32.f64" in kernel.asm["ptx"] for kernel in loops] == [True, True]
+
+
 def test_a_long_chain_of_counts_fuses(device):
     """Each level reads the one before twice, so a walk that forgets where it has been would never end."""
 

@@ -109,8 +109,9 @@ def test_no_state(lengths, fused):
 
 
 @pytest.mark.parametrize("engine", ["torch", "auto"])
-def test_no_steps(engine, fused):
+def test_no_steps(engine, fused, monkeypatch):
     cell, (xs, dones), state = agent_case(nn.LSTM(I, H), **fused)
+    monkeypatch.setattr(nn.RNNBase, "flatten_parameters", lambda self: self.weight_hh_l0.data_ptr())  # as on a GPU
     ys, last = fk.scan(cell, (xs[:0], dones[:0]), state, engine=engine)
     assert (ys.shape, ys.dtype, ys.device) == ((0, 1, B, H), xs.dtype, xs.device)
     assert last[0] is state[0] and last[1] is state[1]

@@ -16,7 +16,7 @@ from fastrnn_kernels.runtime import gemm, prepared
 from tests.kernels.engines.awkward_cells import AWKWARD
 from tests.kernels.engines.test_accuracy import PAIRWISE, first_quick, prepare
 from tests.kernels.helpers import as_state, assert_right, build, flat, inputs_for, run
-from tests.kernels.scan_helpers import assert_is_the_loop, build_case
+from tests.kernels.scan_helpers import build_case, run_scan
 
 
 def preparations():
@@ -60,7 +60,8 @@ def test_one_pass_serves_lengths_on_both_sides_of_the_padding_threshold(engine, 
 
 def test_a_scan_is_not_prepared_again_for_a_new_length(device):
     for T in 2, 3:
-        assert_is_the_loop(*build_case(AWKWARD["reset_first_gru"], T, 2, 3, 8, device, torch.float32))
+        arguments = build_case(AWKWARD["reset_first_gru"], T, 2, 3, 8, device, torch.float32)
+        torch.testing.assert_close(run_scan(*arguments), run_scan(*arguments, engine="torch"), rtol=3e-5, atol=3e-5)
         assert preparations() == 2
 
 

@@ -31,7 +31,7 @@ FUNCTIONS = ("first_operands", "step", "recompute", "gradient", "finish")
 _INFIX = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _INFIX |= {"logical_and": "&", "logical_or": "|", "logical_xor": "^"}
 _TAKE_NUMBERS = {*_INFIX, "add", "sub", "mul", "div", "where"}
-_LIBDEVICE = "floor ceil exp exp2 expm1 log log2 log10 log1p pow sin cos tan sinh cosh atan erf"
+_LIBDEVICE = "floor ceil exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh atan erf"
 
 # Torch's arithmetic. An operator that is not here is the function of its name in device/math.py.
 _TEMPLATES = {op: f"{{0}} {symbol} {{1}}" for op, symbol in _INFIX.items()}

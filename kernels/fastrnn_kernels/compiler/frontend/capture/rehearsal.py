@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -35,6 +36,7 @@ def rehearsed(cell: Callable[..., Any], nesting: Any, tensors: list[Tensor]) -> 
                 isolated_autograd(False),
                 _compat.dynamo.without_validation(),
                 _compat.modules.capturing_a_step(),
+                mock.patch.object(torch.nn.RNNBase, "flatten_parameters", lambda self: None),  # which reads addresses
                 _WithoutData(fake_mode),
                 fake_mode,
             ):
