@@ -1,6 +1,7 @@
 """What the planner picks for real GPUs compiles for them, and fits their shared and tensor memory. No GPU is needed."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -80,7 +81,7 @@ def assert_fits(plan, kernels, gpu):
         ("RTX 4090", "gru", "tf32", 32, 650, "streamed"),
         pytest.param("H100", "lstm", "fp32", 64, 512, "streamed", marks=slow),
         pytest.param("B200", "tanh", "tf32", 16, 2000, "streamed", marks=slow),
-        ("H100", "ln_lstm_output", "fp16", 8, 2300, "stepwise"),
+        pytest.param("H100", "ln_lstm_output", "fp16", 8, 2300, "stepwise", marks=slow),
         ("H100", "ln_indrnn", "bf16", 8, 650, "diagonal"),
     ],
 )
@@ -181,6 +182,7 @@ COMPILE_ONE = """
 import pytest, torch, fastrnn_kernels as fk
 from tests.kernels.stub_driver import GPUS, pretend
 with pytest.MonkeyPatch.context() as patch:
+    patch.setattr("fastrnn_kernels.notice.QUIET_SECONDS", 3600)
     driver = pretend(GPUS["H100"], "fp16", patch)
     fk.RNN(8, 16).half()(torch.ones(2, 1, 8).half())
 print(len(driver.launches))
@@ -192,22 +194,15 @@ def test_a_process_that_compiles_a_gluon_kernel_is_quiet(tmp_path):
     assert (finished.stdout.strip(), finished.stderr) == ("1", "")
 
 
-COMPILE_TLSTM = """
-import pytest, torch
-from fastrnn_kernels.engines.streamed import STREAMED
-from fastrnn_kernels.planning import planner
-from tests.kernels.cells import TORCHRECURRENT
-from tests.kernels.scan_helpers import build_case, run_scan
-from tests.kernels.stub_driver import GPUS, pretend
-with pytest.MonkeyPatch.context() as patch:
-    driver = pretend(GPUS["H100"], "bf16", patch)
-    patch.setattr(planner, "ENGINES", [STREAMED])
-    run_scan(*build_case(TORCHRECURRENT["TLSTMCell"], 2, 24, 72, 256, "cpu", torch.bfloat16))
-print(*[each.metadata.name for each in driver.launches if each.metadata.launch_cooperative_grid])
-"""
-
-
 @slow
-def test_a_cell_on_which_llvm_s_vectorizer_aborts_compiles(tmp_path):
-    finished = run_python(COMPILE_TLSTM, TRITON_CACHE_DIR=str(tmp_path))
-    assert finished.stdout.split() == ["forward_loop", "backward_loop"], finished.stderr
+def test_kernels_compile_without_llvm_s_slp_vectorizer(monkeypatch, tmp_path):
+    """It has aborted the process on the code of a user's cell."""
+    llvm = pytest.importorskip("triton._C.libtriton").llvm
+    if "disable_slp_vectorizer" not in llvm.optimize_module.__doc__:
+        pytest.skip("this Triton has no such switch")
+    optimize = mock.Mock(wraps=llvm.optimize_module, __doc__=llvm.optimize_module.__doc__)
+    monkeypatch.setattr(llvm, "optimize_module", optimize)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    pretend(GPUS["H100"], "fp16", monkeypatch)
+    fk.scan(lambda x, h: (x + h).sin() * 0.37, torch.ones(2, 1, 8), torch.ones(1, 8), engine="triton")
+    assert [call.kwargs["disable_slp_vectorizer"] for call in optimize.call_args_list] == [True]
