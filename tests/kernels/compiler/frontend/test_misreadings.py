@@ -155,7 +155,7 @@ def test_the_check_touches_no_generator_hook_or_gradient(monkeypatch):
         tensor.register_hook(hooked.append)
     layer = fk.Scan(lambda x, h: F.dropout(linear(h), 0.5) * gain + torch.randn_like(x) * x.sigmoid().bernoulli())
     given, checks, check = arguments(), [], capture.check
-    monkeypatch.setattr(capture, "check", lambda *call: checks.append(check(*call)))
+    monkeypatch.setattr(capture, "check", lambda *call: checks.append(call) or check(*call))
     before = torch.get_rng_state()
     for _ in range(2):
         assert fk.explain(layer, *given).backend != "torch-loop"
