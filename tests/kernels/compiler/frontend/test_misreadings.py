@@ -1,6 +1,7 @@
 """Python that Dynamo misreads or does not guard gives the loop's result, and a capture leaves no trace."""
 
 import functools
+import gc
 import logging
 import os
 import random
@@ -97,6 +98,17 @@ def test_a_change_that_dynamo_does_not_guard_is_seen(name, monkeypatch):
     assert_is_the_loop(cell)
     change(cell, monkeypatch)
     assert_is_the_loop(cell)
+
+
+def test_a_change_is_seen_after_the_collector_has_frozen_the_cell():
+    gain = 0.5
+    scale = allow_in_graph(lambda h: h * gain)
+    gc.freeze()
+    try:
+        for gain in 0.5, 0.1:  # noqa: B007
+            assert_is_the_loop(lambda x, h: x + scale(h))
+    finally:
+        gc.unfreeze()
 
 
 @functools.cache

@@ -18,6 +18,7 @@ from itertools import chain, islice
 from operator import attrgetter, call, is_
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor, nn
 
@@ -52,6 +53,8 @@ class Frames:
     def __init__(self) -> None:
         self.roots: dict[CodeType, list[Any]] = {}
         self.variables: set[str] = set()  # of the environment
+        self._frames: list[FrameType] = []
+        self._functions: WeakSet[FunctionType] = WeakSet()  # without those that only a step has made
         self._in_backward: set[CodeType] = set()
 
     @contextmanager
@@ -62,6 +65,9 @@ class Frames:
             yield
         finally:
             sys.settrace(before)
+            # A finished frame refers to its function. `gc.get_referrers` would miss one that `gc.freeze` has hidden.
+            self._functions.update(x for x in gc.get_referents(*self._frames) if isinstance(x, FunctionType))
+            self._frames.clear()
 
     def _enter(self, frame: FrameType, event: str, argument: Any) -> None:
         code = frame.f_code
@@ -69,6 +75,7 @@ class Frames:
             self.variables.add(frame.f_locals["key"])
         elif _is_users(frame.f_globals.get("__name__")):
             self.roots.setdefault(code, []).extend([*frame.f_locals.values(), *map(frame.f_globals.get, code.co_names)])
+            self._frames.append(frame)
             if _compat.autograd.is_in_backward():
                 self._in_backward.add(code)
 
@@ -80,7 +87,7 @@ class Frames:
         """Those of the functions that have run in the backward pass, such as an autograd.Function's `backward`."""
         codes, reads = self._in_backward, list[Any]()
         keys = [constant for code in codes for constant in code.co_consts if isinstance(constant, str)]
-        for thing, own_reads in self._reached(dict.fromkeys(codes, _functions_of(codes))):
+        for thing, own_reads in self._reached(dict.fromkeys(codes, self._functions_of(codes))):
             reads += [partial(map, thing.get, keys)] if isinstance(thing, dict) else own_reads
         return reads
 
@@ -103,9 +110,12 @@ class Frames:
         }
         return reads + self._reads_of_unentered([code for code in self.roots if code not in traced], objects)
 
+    def _functions_of(self, codes: Collection[CodeType]) -> list[FunctionType]:
+        return [x for x in self._functions if x.__code__ in codes]
+
     def _reads_of_unentered(self, codes: list[CodeType], objects: set[int]) -> list[Any]:
         """The cell's own `objects` cannot be watched, since other cells share its capture."""
-        reached = self._reached(dict.fromkeys(codes, _functions_of(codes)))
+        reached = self._reached(dict.fromkeys(codes, self._functions_of(codes)))
         objects = objects - {id(thing) for thing, _ in reached}
         given = [x for code in codes for x in self.roots[code] if id(x) in objects]
         if unwatchable := given + [thing for thing, _ in reached if _is_unsteady(thing)]:
@@ -132,10 +142,6 @@ class Frames:
                 stack += thing.__bases__ if isinstance(thing, type) else [type(thing)]
                 stack += [x for read in reads for x in islice(read(), MAX_ITEMS)]
         return list(found.values())
-
-
-def _functions_of(codes: Collection[CodeType]) -> list[FunctionType]:
-    return [x for x in gc.get_referrers(*codes) if isinstance(x, FunctionType)] if codes else []
 
 
 def _reads(thing: Any, names: set[str], quoted: set[str], ran: Collection[CodeType]) -> list[Callable[[], Any]]:
