@@ -26,6 +26,23 @@ The other operators are those in `POINTWISE`. Each means what torch's function o
 for NaN, infinity and ties. `to_float` turns a boolean into 0 or 1, and arithmetic takes no booleans. At a tie,
 `clamp_min` and `clamp_max` give the gradient to the value and none to the bound, which not every torch does. A
 `constant` divisor is a Python number, by whose reciprocal torch multiplies on a GPU.
+
+In a step *with axes*, a value is a tensor of any rank, which may also be of int64. Its width is 0, and its axes follow
+from those of the states, inputs and parameters. The arguments of a pointwise operator have the same axes, or are
+numbers. A product has one gate. In place of `moments`, `row_sum` and `broadcast` there are these:
+
+| `op`    | `args` | `attr`    | Value                                                                  |
+|---------|--------|-----------|------------------------------------------------------------------------|
+| expand  | value  | `Along`   | The value, repeated along further axes                                 |
+| sum     | value  | `Along`   | The sum over some axes                                                 |
+| max     | value  | `Along`   | The maximum over some axes, which has no gradient                      |
+| permute | value  | `Permute` | The value, with its axes in another order                              |
+| window  | value  | `Window`  | Evenly spaced elements along some axes, and zeros beyond their ends    |
+| arange  |        | `Axis`    | The positions along an axis, as integers                               |
+| integer |        | int       | A whole number                                                         |
+| index   | value  | int       | The integers, which must be at least 0 and less than that              |
+
+Integers go through `where`, the comparisons, `to_float` and the operators in `INTEGER`.
 """
 
 from __future__ import annotations
@@ -42,6 +59,8 @@ ARITHMETIC = {
 }
 PREDICATES = {1: "logical_not", 2: "eq ne lt le gt ge logical_and logical_or logical_xor"}
 POINTWISE = {op: arity for table in (ARITHMETIC, PREDICATES) for arity, ops in table.items() for op in ops.split()}
+INTEGER = ("to_int", "int_add", "int_sub", "int_mul")
+ACROSS_AXES = ("expand", "sum", "max", "permute", "window")
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +72,57 @@ class Node:
     attr: Any = None
     width: int = 0
     is_bool: bool = False
+
+
+class Axis(NamedTuple):
+    """Axes of one `group` run side by side in some operator, and so have the same size."""
+
+    size: int
+    group: int
+
+
+Axes = tuple[Axis, ...]
+
+
+class Along(NamedTuple):
+    """The axes of a tensor, and the positions of those that its sum lacks."""
+
+    axes: Axes
+    dims: tuple[int, ...]
+
+    @property
+    def rest(self) -> Axes:
+        return tuple(axis for dim, axis in enumerate(self.axes) if dim not in self.dims)
+
+
+class Permute(NamedTuple):
+    axes: Axes  # of the argument
+    dims: tuple[int, ...]  # the position among those of each of the result's
+
+    @property
+    def inverse(self) -> Permute:
+        axes = tuple(self.axes[dim] for dim in self.dims)
+        return Permute(axes, tuple(map(self.dims.index, range(len(axes)))))
+
+
+class Window(NamedTuple):
+    """The argument has the axes (*outer, *source, *inner), and the result has `target` in the place of `source`.
+
+    Counting along each as along one axis, element j of the result is element start + step * j of the argument. If the
+    window `scatters`, element j of the argument becomes element start + step * j of the result.
+    """
+
+    outer: Axes
+    source: Axes
+    target: Axes
+    inner: Axes
+    start: int
+    step: int
+    scatters: bool = False
+
+    @property
+    def transposed(self) -> Window:
+        return self._replace(source=self.target, target=self.source, scatters=not self.scatters)
 
 
 class CustomGradient(NamedTuple):

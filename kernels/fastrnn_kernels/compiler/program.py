@@ -24,14 +24,18 @@ Tensors = dict[Name, Any]
 
 
 class TensorSpec(NamedTuple):
-    """A tensor's shape, in which "T" and "B" stand for those sizes. Its last `padding` columns hold no value."""
+    """A tensor's shape, in which "T" and "B" stand for those sizes, and a function for the size that it makes of T.
 
-    shape: tuple[int | str, ...]
+    Its last `padding` columns hold no value.
+    """
+
+    shape: tuple[int | str | Callable[[Any], Any], ...]
     dtype: torch.dtype
     padding: int = 0
 
     def at(self, T: Any, B: Any) -> tuple[Any, ...]:
-        return tuple(T if size == "T" else B if size == "B" else size for size in self.shape)
+        named: dict[Any, Any] = {"T": T, "B": B}
+        return tuple(size(T) if callable(size) else named.get(size, size) for size in self.shape)
 
 
 class Map(NamedTuple):
@@ -129,7 +133,11 @@ class Recurrence:
 
 @dataclass(frozen=True, eq=False)
 class GeneralRecurrence:
-    """A step that our kernels cannot take, for the `reason` given. Its tensors have any rank."""
+    """A step on tensors of any rank, with the engine that is made for it: `triton-rows` or `cuda-graph`.
+
+    Beside `forward` and `backward`, such an engine has the arguments that its backward pass `reads`, the spec of each
+    tensor that it `saves`, its `backend`, and the `microseconds` that it estimates for a step.
+    """
 
     step: GeneralStep = field(repr=False)
     engine: Any = field(repr=False)
@@ -140,14 +148,15 @@ class GeneralRecurrence:
 
     @property
     def saved(self) -> list[Name]:
-        return [(self, n) for n in range(len(self.engine.passes.saved))]
+        return [(self, n) for n in range(len(self.engine.saves))]
 
     def specs(self) -> Iterator[tuple[Name, TensorSpec]]:
         step = self.step
         for name, value in zip([*self.operands, *self.last_states], [*step.arguments, *step.states], strict=True):
             yield name, TensorSpec(("T", *value.shape) if value in step.inputs else value.shape, value.dtype)
-        for name, value in zip([*self.outputs, *self.saved], [*step.outputs, *self.engine.passes.saved], strict=True):
+        for name, value in zip(self.outputs, step.outputs, strict=True):
             yield name, TensorSpec(("T", *value.shape), value.dtype)
+        yield from zip(self.saved, self.engine.saves.values(), strict=True)
 
 
 Stage = Projection | Recurrence | GeneralRecurrence

@@ -39,7 +39,7 @@ def _forward(stage: GeneralRecurrence, save: bool, T: int, *operands: Tensor) ->
 def _backward(
     stage: GeneralRecurrence, live: list[frozenset[int]], positions: list[int], precision: str, T: int, *tensors: Any
 ) -> list[Tensor]:
-    arguments, names = stage.step.arguments, [*stage.step.arguments, *stage.engine.passes.saved]
+    arguments, names = stage.step.arguments, [*stage.step.arguments, *stage.engine.saves]
     with torch.no_grad(), torch.autocast(stage.step.device.type, enabled=False):
         found = stage.engine.backward(
             T, dict(zip(names, tensors, strict=False)), tensors[len(names) :], live, precision

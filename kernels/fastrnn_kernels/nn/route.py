@@ -1,7 +1,6 @@
 """The route of a call, and the rules for it that the modules and `scan` share. An exception never changes a route."""
 
 import functools
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,7 +15,7 @@ from ..executor.operators import is_traced
 from ..planning.chains import Conditions, Plans, conditions, plan_chain
 from ..runtime import cublas
 
-LOOP, BUILTIN, CUDNN, GENERAL = "torch-loop", "torch", "cudnn", "cuda-graph"
+LOOP, BUILTIN, CUDNN = "torch-loop", "torch", "cudnn"
 MODULE_ENGINES = "auto", "torch", "triton"
 SCAN_ENGINES = *MODULE_ENGINES, "graph"
 
@@ -105,7 +104,7 @@ def plan_route(program: Program, T: int, B: int, like: Tensor, is_trained: bool)
 def _planned(program: Program, now: Conditions) -> tuple[Route, Plans]:
     plans, timed = {chain: plan_chain(chain, now) for chain in program.chains}, []
     for chain, own in plans.items():
-        timed += [(math.inf, Route(GENERAL, stage.reason)) for stage in chain.general]
+        timed += [(each.engine.microseconds, Route(each.engine.backend, each.reason)) for each in chain.general]
         for stage in chain.recurrences:
             plan = own.plans[chain.cells.index(stage.cell)]
             timed.append((plan.microseconds, Route(plan.backend, plan.reason)))

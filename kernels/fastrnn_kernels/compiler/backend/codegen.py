@@ -16,7 +16,7 @@ from __future__ import annotations
 import math
 import struct
 from collections import ChainMap, Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from ..._compat.triton import INTERPRETED
@@ -228,16 +228,8 @@ class _Function:
         if node.op == "item":
             return f"{self.names[node.args[0]]}[{node.attr}]"
         if node.op == "constant":
-            return f"math.column({_literal(node.attr)}, tile)" + " != 0" * node.is_bool
-        op, operands = node.op, node.args
-        if op == "div" and operands[1].op == "constant" and operands[1].attr and not INTERPRETED:
-            # On a GPU, torch divides by a Python number, and takes a mean, by multiplying with the reciprocal.
-            op, operands = "mul", (operands[0], ir.constant(1 / operands[1].attr))
-        # In Gluon a tensor needs a layout, so a number is written as such only beside a tensor.
-        takes_numbers = op in _TAKE_NUMBERS and any(x.op != "constant" for x in operands)
-        args = [_literal(x.attr) if takes_numbers and _is_plain_number(x) else self.value(x) for x in operands]
-        templates = _TEMPLATES if self._is_users else _BUILT_IN_TEMPLATES
-        return templates.get(op, f"math.{op}({{all}})").format(*args, all=", ".join(args))
+            return f"math.column({literal(node.attr)}, tile)" + " != 0" * node.is_bool
+        return pointwise_expression(node, self.value, self._is_users)
 
     def _gather(self, nodes: Sequence[Node]) -> None:
         where = f"{self.gathers}, tile, at, S"
@@ -258,6 +250,18 @@ class _Function:
             self._assign(node, f"{name}[{n}]")
 
 
+def pointwise_expression(node: Node, name_of: Callable[[Node], str], is_users: bool = True) -> str:
+    op, operands = node.op, node.args
+    if op == "div" and operands[1].op == "constant" and operands[1].attr and not INTERPRETED:
+        # On a GPU, torch divides by a Python number, and takes a mean, by multiplying with the reciprocal.
+        op, operands = "mul", (operands[0], ir.constant(1 / operands[1].attr))
+    # In Gluon a tensor needs a layout, so a number is written as such only beside a tensor.
+    takes_numbers = op in _TAKE_NUMBERS and any(x.op != "constant" for x in operands)
+    args = [literal(x.attr) if takes_numbers and _is_plain_number(x) else name_of(x) for x in operands]
+    templates = _TEMPLATES if is_users else _BUILT_IN_TEMPLATES
+    return templates.get(op, f"math.{op}({{all}})").format(*args, all=", ".join(args))
+
+
 def _is_plain_number(node: Node) -> bool:
     """Triton would take a number outside fp32's normal range for an fp64."""
     if node.op != "constant" or node.is_bool:
@@ -265,5 +269,5 @@ def _is_plain_number(node: Node) -> bool:
     return bool(node.attr == 0 or _SMALLEST_NORMAL <= abs(node.attr) <= _LARGEST)
 
 
-def _literal(number: float) -> str:
+def literal(number: float) -> str:
     return repr(float(number)) if math.isfinite(number) else f'float("{number}")'

@@ -47,15 +47,20 @@ class Graph(NamedTuple):
 
 
 def differentiate(
-    step: ir.Step, input_needs_grad: Sequence[bool], param_needs_grad: Sequence[bool], is_users: bool = True
+    step: ir.Step,
+    input_needs_grad: Sequence[bool],
+    param_needs_grad: Sequence[bool],
+    is_users: bool = True,
+    keeps_zeros: bool = True,
 ) -> Graph:
+    """With `keeps_zeros`, a user's step gets the guards of zero_gradients.py."""
     needs_grad = {"input": input_needs_grad, "param": param_needs_grad}
     tape = _Tape(step, needs_grad, Builder(is_users))
     build, plain, zeros = tape.build, dict[Node, Any](), ZeroGradients(tape.build)
 
     def finished(nodes: Sequence[Node]) -> Blocks:
         values = build.copy(nodes, plain, values_only=True)
-        return tuple(zeros.keep_zero(values) if is_users else values)
+        return tuple(zeros.keep_zero(values) if is_users and keeps_zeros else values)
 
     def of_tensors(op: str, tensors: Sequence[ir.Input | ir.Param]) -> tuple[Blocks, ...]:
         return tuple(
@@ -129,6 +134,11 @@ class _Tape:
             yield from ((block, build.broadcast(gradient, block.width)) for block in node.args)
         elif node.op == "broadcast":
             yield node.args[0], gradient
+        elif node.op in ("sum", "expand"):
+            yield node.args[0], build.node("expand" if node.op == "sum" else "sum", (gradient,), node.attr)
+        elif node.op in ("permute", "window"):
+            back = node.attr.inverse if node.op == "permute" else node.attr.transposed
+            yield node.args[0], build.node(node.op, (gradient,), back)
         elif node.op == "custom":
             cotangent, gradients = node.attr
             copies = self._copies | {cotangent: gradient}

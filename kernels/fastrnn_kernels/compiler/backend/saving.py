@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import reduce
 
 import torch
@@ -55,12 +55,23 @@ def storage_dtypes(
 
 
 def choose_saved(needed: Sequence[Node], dtypes: dict[Node, torch.dtype], in_memory: Collection[Node]) -> list[Node]:
-    """The values from which the needed ones can be recomputed. Those `in_memory` cost a load, and the rest a store too.
+    """The values from which the needed ones follow. Those `in_memory` cost a load, and the rest a store too."""
+
+    def cost(node: Node) -> float:
+        if node in in_memory:
+            return node.width * dtypes[node].itemsize or 1
+        return math.inf if node.is_bool else 2 * node.width * dtypes[node].itemsize or 1
+
+    return cheapest_cut(needed, _cannot_be_recomputed, cost)
+
+
+def cheapest_cut(needed: Sequence[Node], is_root: Callable[[Node], bool], cost: Callable[[Node], float]) -> list[Node]:
+    """The values of least cost from which the needed ones follow, without computing a root.
 
     Among cuts of equal cost it takes the earliest, because rounding a pre-activation loses less than rounding a gate.
     """
     fixed = schedule.fixed_nodes(needed)
-    roots = [node for node in ir.topological_order(needed, fixed) if _cannot_be_recomputed(node)]
+    roots = [node for node in ir.topological_order(needed, fixed) if is_root(node)]
     computed = ir.topological_order(needed, {*fixed, *roots})
     read = {*needed, *(arg for node in computed for arg in node.args)}
     roots = [node for node in roots if node in read]
@@ -72,11 +83,7 @@ def choose_saved(needed: Sequence[Node], dtypes: dict[Node, torch.dtype], in_mem
     network = networkx.DiGraph()
     network.add_nodes_from(["needed", "roots"])
     for node in (*roots, *computed):
-        if node in in_memory:
-            cost: float = node.width * dtypes[node].itemsize or 1
-        else:
-            cost = math.inf if node.is_bool else 2 * node.width * dtypes[node].itemsize or 1
-        network.add_edge((node, "out"), (node, "in"), capacity=cost)
+        network.add_edge((node, "out"), (node, "in"), capacity=cost(node))
     network.add_edges_from(("needed", (node, "out")) for node in needed)
     network.add_edges_from(((node, "in"), (arg, "out")) for node in computed for arg in node.args)
     network.add_edges_from(((node, "in"), "roots") for node in roots)

@@ -43,7 +43,7 @@ class ZeroGradients:
         roots = tuple(dict.fromkeys(root for arg in args for root in arg.roots))
         if not roots and all(arg.value is old for arg, old in zip(args, node.args, strict=True)):
             return _Term(node, (), _is_finite(node))
-        is_exchange = node.op in EXCHANGES
+        is_exchange = node.op in (*EXCHANGES, *ir.ACROSS_AXES)
         args = [self._safe(arg) if is_exchange or len(arg.roots) < len(roots) else arg for arg in args]
         value = self._build.node(node.op, [arg.value for arg in args], node.attr, node.width, node.is_bool)
         if is_exchange:

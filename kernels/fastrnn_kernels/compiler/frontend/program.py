@@ -136,9 +136,9 @@ class _Builder:
         trained = {argument for argument, source in sources.items() if source in trained_sources}
         engine = self.make_engine(step, trained, self.call.reverse)
 
-        read, names = {*engine.passes.inputs, *engine.passes.fixed}, dict[Value, Name]()
+        names = dict[Value, Name]()
         for argument, source in sources.items():
-            names[argument] = stages.operand(source, argument in read) if isinstance(source, Value) else source
+            names[argument] = stages.operand(source, argument in engine.reads) if isinstance(source, Value) else source
         if self.step.ragged:
             stages.add_map("active", lambda tensors, T: tensors["padding"].active, [])
             for filler, state in zip(step.fillers, first_states, strict=True):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from ...compiler.frontend.aten.graph import Value
 from ...compiler.frontend.general import GeneralStep
+from ...compiler.program import TensorSpec
 from ...runtime import gemm
 from ...sizes import MB, cdiv
 from .tracing import StepPasses, empty
@@ -26,8 +28,12 @@ Tensors = Mapping[Value, Any]
 class GeneralEngine:
     """Runs one step over time. The `trained` arguments of the step need gradients."""
 
+    backend, microseconds = "cuda-graph", math.inf
+
     def __init__(self, step: GeneralStep, trained: Collection[Value], reverse: bool) -> None:
         self.step, self.passes, self.reverse = step, StepPasses(step, trained), reverse
+        self.reads = {*self.passes.inputs, *self.passes.fixed}
+        self.saves = {value: TensorSpec(("T", *value.shape), value.dtype) for value in self.passes.saved}
         self._walks: dict[Any, Walk] = {}
         self._fed = functools.cache(self._fed_states)
 
