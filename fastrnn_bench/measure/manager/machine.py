@@ -1,6 +1,7 @@
 """Describes the machine and the commit for run.json. Run folders get shared, so it names no host, user or path."""
 
 import hashlib
+import os
 import platform
 import re
 from importlib import metadata
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from fastrnn_bench import __version__
+from fastrnn_bench.errors import InputError
 from fastrnn_bench.measure import nvml
 from fastrnn_bench.repository import try_git
 
@@ -46,8 +48,13 @@ def packages_digest() -> str:
 
 
 def current_commit() -> str:
-    """The commit of the working directory's repository, or "" outside one."""
-    return try_git("rev-parse", "--verify", "HEAD") or ""
+    """The commit of the working directory's repository. In a copy without one it is FASTRNN_COMMIT, if that is set."""
+    if commit := try_git("rev-parse", "--verify", "HEAD"):
+        return commit
+    commit = os.environ.get("FASTRNN_COMMIT", "").strip().lower()
+    if commit and not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", commit):
+        raise InputError(f"FASTRNN_COMMIT must be a commit's full hash, not {commit!r}")
+    return commit
 
 
 def has_uncommitted_changes() -> bool | None:

@@ -52,3 +52,14 @@ def test_a_run_from_before_that_record_still_resumes(describe_run):
     del description["uncommitted_changes"]
     Path("run/run.json").write_text(json.dumps(description | {"complete": False}))
     assert describe_run("run", resume=True) == description
+
+
+def test_a_copy_without_a_repository_takes_its_commit_from_the_environment(describe_run, monkeypatch):
+    monkeypatch.setenv("FASTRNN_COMMIT", "main")
+    with pytest.raises(ValueError, match="FASTRNN_COMMIT must be a commit's full hash"):
+        describe_run("refused")
+    monkeypatch.setenv("FASTRNN_COMMIT", "a" * 40)
+    assert describe_run("copy")["commit"] == "a" * 40 == fb.load_results("copy")["commit"][0]
+    for command in "init -q", "-c user.name=test -c user.email=test commit --allow-empty -qm First":
+        subprocess.run(["git", *command.split()], check=True)
+    assert describe_run("repository")["commit"] != "a" * 40
