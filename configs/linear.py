@@ -1,19 +1,20 @@
 """The recurrences of the preset `linear`, which loads this file as a plugin, and the rivals that can run them.
 
-Each is h = a * h + b, unit by unit. A rival gets its inputs and output gradient in its own layout, outside the timed
-call, and returns views in ours.
+Each is h = a * h + b, unit by unit, except the delta rule, whose state is a matrix. A rival gets its inputs and output
+gradient in its own layout, outside the timed call, and returns views in ours.
 """
 
 import importlib
 import importlib.util
 import math
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, logsigmoid
+from torch.nn.functional import linear, logsigmoid, normalize
 
 import fastrnn_bench as fb
 
@@ -95,30 +96,49 @@ def lru_complex(T: int, B: int, I: int, H: int) -> Any:
     return LRU(I, H), torch.randn(T, B, I), torch.zeros(B, H, dtype=torch.complex64)
 
 
+def delta_step(x: tuple[Tensor, ...], memory: Tensor) -> tuple[Tensor, Tensor]:
+    """The bare delta rule. flash-linear-attention's recurrent kernel has no backward pass for the gated one."""
+    q, k, v, rate = x
+    miss = v - torch.einsum("bnk,bnkv->bnv", k, memory)
+    memory = memory + k[..., None] * (rate[..., None] * miss)[..., None, :]
+    return torch.einsum("bnk,bnkv->bnv", q, memory), memory
+
+
+@fb.register_scan("delta_scan")
+def delta_scan(T: int, B: int, I: int, H: int, heads: int = 4) -> Any:
+    size, rest = divmod(H, heads)
+    if rest:
+        raise NotImplementedError(f"needs a hidden size that its {heads} heads divide")
+    q, k, v = (torch.randn(T, B, heads, size) for _ in range(3))
+    return delta_step, (q, normalize(k, dim=-1), v, torch.rand(T, B, heads)), torch.zeros(B, heads, size, size)
+
+
 def rival_kernel(problem: fb.Problem, module: str, name: str) -> Callable[..., Any]:
     package = module.partition(".")[0]
     if importlib.util.find_spec(package) is None:
         raise NotImplementedError(f"needs {package}: install this package with its extra, [rivals]")
     if problem.device.type != "cuda":
         raise NotImplementedError("needs a GPU")
+    # flash-linear-attention would store its tuning by the width alone, and use it at every length and batch.
+    os.environ.setdefault("FLA_CACHE_RESULTS", "0")
     return getattr(importlib.import_module(module), name)
 
 
 def rival_model(problem: fb.Problem, forward: Callable[..., Any], xs: list[Tensor], axes: tuple[int, ...]) -> Any:
-    """`forward` takes the tensors `xs`, and returns the outputs, all with the axes of [T, B, D] in the order `axes`."""
-    inputs = [problem.own_layout(x.permute(axes).contiguous()) for x in xs]
-    grad_output = problem.grad_output.permute(axes).contiguous()
-    back = [axes.index(axis) for axis in range(3)]
+    """`forward` takes the tensors `xs`, and returns the outputs, all with the first three axes in the order `axes`."""
+    first = 0, 1, 2
+    inputs = [problem.own_layout(x.movedim(axes, first).contiguous()) for x in xs]
+    grad_output = problem.grad_output.movedim(axes, first).contiguous().movedim(first, axes)
 
     def in_our_layout(*inputs: Tensor) -> tuple[Tensor, Tensor]:
         ys, h = forward(*inputs)
-        return ys.permute(back), h
+        return ys.movedim(first, axes), h
 
     return fb.ModelDef(
         inputs=inputs,
         params=problem.weights.values(),
         forward=in_our_layout,
-        backward_setup=lambda result: (result[0], grad_output.permute(back)),
+        backward_setup=lambda result: (result[0], grad_output),
         backward=torch.autograd.backward,
     )
 
@@ -191,8 +211,19 @@ def min_gru_fla(problem: fb.Problem, kernel: str) -> fb.ModelDef:
     return rival_model(problem, forward, [problem.inputs[0]], BATCH_FIRST)
 
 
-for group, create in ("linear_scan", linear_scan_fla), ("min_gru", min_gru_fla):
-    for suffix, kernel in ("recurrent", "fused_recurrent_hgrn"), ("chunk", "chunk_hgrn"):
+def delta_scan_fla(problem: fb.Problem, kernel: str) -> fb.ModelDef:
+    rule = rival_kernel(problem, "fla.ops.delta_rule", kernel)
+    if kernel.startswith("chunk") and problem.dtype == torch.float32:
+        raise NotImplementedError("its chunked kernels are for fp16 and bf16")
+    return rival_model(problem, partial(rule, scale=1.0, output_final_state=True), problem.inputs[0], BATCH_FIRST)
+
+
+for group, create, rule in (
+    ("linear_scan", linear_scan_fla, "hgrn"),
+    ("min_gru", min_gru_fla, "hgrn"),
+    ("delta_scan", delta_scan_fla, "delta_rule"),
+):
+    for suffix, kernel in ("recurrent", f"fused_recurrent_{rule}"), ("chunk", f"chunk_{rule}"):
         creator = partial(create, kernel=kernel)
         creator.__doc__ = f"flash-linear-attention's {kernel}."
         fb.register(f"{group}_fla_{suffix}", group=group)(creator)

@@ -4,13 +4,12 @@ No step draws random numbers: noise comes in with the input. What is constant ov
 memory, is a parameter, so that it gets a gradient. steps.toml has each model's usual T, B, I and H.
 """
 
-import importlib.util
 import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, logsigmoid, normalize, softplus
+from torch.nn.functional import normalize, softplus
 
 import fastrnn_bench as fb
 
@@ -343,41 +342,6 @@ def delta_rule(T: int, B: int, I: int, H: int) -> Any:
     if rest:
         raise NotImplementedError(f"needs a hidden size that its {GatedDeltaRule.heads} heads divide")
     return GatedDeltaRule(I, head_size), torch.randn(T, B, I), torch.zeros(B, GatedDeltaRule.heads, *[head_size] * 2)
-
-
-def fla_delta_rule(problem: fb.Problem, name: str) -> fb.ModelDef:
-    """flash-linear-attention takes [B, T, heads, size], and the logarithm of the decay. It starts from zero."""
-    if importlib.util.find_spec("fla") is None:
-        raise NotImplementedError("needs fla: install this package with its extra, [rivals]")
-    if problem.device.type != "cuda":
-        raise NotImplementedError("needs a GPU")
-    kernel = getattr(importlib.import_module("fla.ops.gated_delta_rule"), name)
-    w, heads = problem.weights, GatedDeltaRule.heads
-    grad_output = problem.grad_output.transpose(0, 1).contiguous().transpose(0, 1)
-
-    def forward(x: Tensor) -> tuple[Tensor, Tensor]:
-        q, k, v = linear(x, w["qkv.weight"], w["qkv.bias"]).unflatten(-1, (3, heads, -1)).unbind(2)
-        rate, decay = linear(x, w["gates.weight"], w["gates.bias"]).chunk(2, -1)
-        k = normalize(k, dim=-1).to(q.dtype)
-        ys, memory = kernel(q, k, v, g=logsigmoid(decay), beta=rate.sigmoid(), scale=1.0, output_final_state=True)
-        return ys.flatten(2).transpose(0, 1), memory
-
-    x = problem.own_layout(problem.inputs[0].transpose(0, 1).contiguous())
-    return fb.ModelDef([x], w.values(), forward, lambda result: (result[0], grad_output), torch.autograd.backward)
-
-
-@fb.register("delta_rule_fla_recurrent", group="delta_rule")
-def delta_rule_fla_recurrent(problem: fb.Problem) -> fb.ModelDef:
-    """flash-linear-attention's recurrent kernel, which has no backward pass."""
-    return fla_delta_rule(problem, "fused_recurrent_gated_delta_rule")._replace(backward=None)
-
-
-@fb.register("delta_rule_fla_chunk", group="delta_rule")
-def delta_rule_fla_chunk(problem: fb.Problem) -> fb.ModelDef:
-    """flash-linear-attention's chunked kernels."""
-    if problem.dtype == torch.float32:
-        raise NotImplementedError("its chunked kernels are for fp16 and bf16")
-    return fla_delta_rule(problem, "chunk_gated_delta_rule")
 
 
 class LiquidTimeConstant(nn.Module):

@@ -17,7 +17,7 @@ from fastrnn_bench.models.plugins import load_plugins
 from tests.bench.helpers import CPU, measure, task
 from tests.bench.models.test_register_cell import register_variant
 
-STEPS = [name for name in load_config("steps").cases if "-" not in name]
+STEPS = list(load_config("steps").cases)
 
 
 @pytest.fixture
@@ -77,7 +77,7 @@ def test_a_bad_function_is_named(built, cause):
         measure("mine_py")
 
 
-@pytest.mark.parametrize("group", [*STEPS, "linear_scan", "min_gru"])
+@pytest.mark.parametrize("group", [*STEPS, "linear_scan", "min_gru", "delta_scan"])
 def test_every_step_of_the_presets_passes_its_check(group, presets):
     outcome = measure(f"{group}_py", hidden_size=8, seq_len=6)
     assert (outcome.status, outcome.message) == ("ok", "") and outcome.rel_error < 3e-5
