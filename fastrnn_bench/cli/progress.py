@@ -1,13 +1,18 @@
-"""Shows a run's progress on stderr: a bar on a terminal, and otherwise a line for each round."""
+"""Shows a run's progress on stderr: a bar on a terminal, and otherwise lines that say what it waits for."""
 
 from __future__ import annotations
 
+import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
 from fastrnn_bench.text import printable
 
 if TYPE_CHECKING:
     from fastrnn_bench.measure.planning.task import Task
+
+LINE_EVERY_S = 15
+MAX_NAMES = 4
 
 
 class ProgressBar:
@@ -27,7 +32,7 @@ class ProgressBar:
             disable=not self._console.is_terminal,
         )
         self._bar = self._progress.add_task("", total=steps)
-        self._round_number = 0
+        self._round_number, self._next_line_at = 0, 0.0
         self._reported: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -37,18 +42,29 @@ class ProgressBar:
     def __exit__(self, *error: object) -> None:
         self._progress.stop()
 
-    def precompiling(self) -> None:
-        self._progress.update(self._bar, description="compiling")
-        if not self._console.is_terminal:
-            self._console.print("Compiling")
+    def precompiling(self, queued: int, running: Sequence[tuple[Task, float]]) -> None:
+        longest = sorted(running, key=lambda build: -build[1])[:MAX_NAMES]
+        names = [f"{task.model}{_at_case(task)} ({seconds:.0f} s)" for task, seconds in longest]
+        text = f"Compiling, with {queued + len(running)} left" + f": {', '.join(names)}" * bool(names)
+        self._show(text)
 
     def row_started(self, task: Task, round_number: int) -> None:
-        self._progress.update(self._bar, advance=1, description=f"round {round_number}: {task.model}, {task.phase}")
-        if round_number != self._round_number and not self._console.is_terminal:
-            self._console.print(f"Round {round_number}")
-        self._round_number = round_number
+        if round_number != self._round_number:
+            self._round_number, self._next_line_at = round_number, 0.0
+        self._progress.advance(self._bar)
+        self._show(f"Round {round_number}: {task.model}{_at_case(task)}, {task.phase}")
 
     def model_raised(self, task: Task, traceback: str) -> None:
         if task.model not in self._reported:
             self._reported.add(task.model)
             self._console.print(printable(f"{task.model} failed:\n{traceback}"))
+
+    def _show(self, text: str) -> None:
+        self._progress.update(self._bar, description=printable(text))
+        if not self._console.is_terminal and time.monotonic() >= self._next_line_at:
+            self._console.print(printable(text))
+            self._next_line_at = time.monotonic() + LINE_EVERY_S
+
+
+def _at_case(task: Task) -> str:
+    return "" if task.model.startswith(task.case_name) else f" at {task.case_name}"

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
@@ -34,7 +35,7 @@ def run(*, config: str | os.PathLike[str] | None = None, resume: bool = False, *
 class _Quiet:
     """An observer that shows no progress, but turns a failed model's traceback into a warning."""
 
-    def precompiling(self) -> None:
+    def precompiling(self, queued: int, running: Sequence[tuple[Task, float]]) -> None:
         pass
 
     def row_started(self, task: Task, round_number: int) -> None:

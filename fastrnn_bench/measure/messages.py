@@ -7,6 +7,7 @@ from fastrnn_bench.measure.planning.task import Task
 from fastrnn_bench.results.stats import Outcome
 
 Job = Literal["measure", "precompile", "preload", "verify", "profile"]  # each is a method of the worker's JobRunner
+NO_ROOM = "no room"  # the message of a `preload` once the worker holds all the memory that it may
 
 
 class Request(NamedTuple):

@@ -46,7 +46,7 @@ def nights(history="nightly/history"):
 def test_a_slower_night_is_confirmed_kept_and_reported_until_it_is_accepted(night):
     first = night()
     assert first.status == 0 and "no history yet" in summary()
-    assert [line.split()[0] for line in first.stderr.splitlines()] == ["Measuring", "Round", "Judging"]
+    assert [*dict.fromkeys(line.split()[0] for line in first.stderr.splitlines())] == ["Measuring", "Round", "Judging"]
     assert night(ms=2.0).status == 1 and "| slower | cudnn |" in summary()
     assert "2 runs on" in Path("nightly/report.html").read_text()
     kept = {file.name for file in Path("nightly/history").glob("*/*")}

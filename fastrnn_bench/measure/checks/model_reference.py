@@ -31,6 +31,9 @@ class ModelReference(Reference):
         super().__init__(workload, case, device)
         self._truths: dict[bool, ModelTruth] = {}  # for training and for inference
 
+    def precompute(self) -> None:
+        """The truth of a whole model depends on the phase, so it waits for the first check."""
+
     def check_finite(self, result: Any, gradients: Gradients | None) -> list[Finding]:
         """A whole model may leave a parameter unused, and may mask its logits with infinity."""
         parts = {"the result": result, "a gradient": gradients}

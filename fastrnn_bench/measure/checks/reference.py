@@ -101,6 +101,11 @@ class Reference:
             torch.manual_seed(self._seed)
         return harness.iterate(backward)
 
+    def precompute(self) -> None:
+        """Computes the ground truth ahead of the first check, unless it depends on the model's spikes."""
+        if self.workload.reference and not is_spiking(self._problem):
+            self._ground_truth(())
+
     def check_finite(self, result: Any, gradients: Gradients | None) -> list[Finding]:
         """The check without a reference: the result and every parameter's gradient must be finite."""
 

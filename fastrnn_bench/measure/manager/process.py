@@ -41,6 +41,11 @@ class Worker:
         self._closed = True
         self.stop()
 
+    def start(self) -> None:
+        """Starts the process ahead of its first job."""
+        with self._lock:
+            self._start()
+
     def stop(self) -> None:
         """Ends the process. The next job starts another."""
         self._kill()

@@ -14,9 +14,9 @@ from fastrnn_bench.measure.planning.plan import Plan, shuffled
 from fastrnn_bench.measure.planning.task import BuildKey, Task
 from fastrnn_bench.models.case import Case
 from fastrnn_bench.results.folder import RunFolder
+from fastrnn_bench.results.stats import Outcome
 from fastrnn_bench.text import writing
 
-MAX_PRELOADING_WORKERS = 4
 TRACEBACKS = "tracebacks.txt"  # in the run folder, with an entry for each row that raised
 
 
@@ -32,7 +32,8 @@ class _Shard:
 class Observer(Protocol):
     """Is told of a run's progress."""
 
-    def precompiling(self) -> None: ...
+    def precompiling(self, queued: int, running: Sequence[tuple[Task, float]]) -> None:
+        """Called again and again, with the number of builds not yet begun, and the seconds of each current one."""
 
     def row_started(self, task: Task, round_number: int) -> None:
         """Called for each round of each row, even if the row turns out to need no work."""
@@ -47,13 +48,13 @@ def execute(plan: Plan, folder: RunFolder, observer: Observer) -> None:
             _Shard(round_number, cases, stack.enter_context(Worker(plan.device, plan.plugins)))
             for round_number, cases in _divide(plan)
         ]
-        compile_s = _precompile_pending(plan, folder, shards, observer)
+        compiled = _precompile_pending(plan, folder, shards, observer)
 
         for index, shard in enumerate(shards):
             round_number, worker = shard.round_number, shard.worker
             # A model's phases run from the least work to the most, so once one capture fails, the later ones would too.
             uncapturable: dict[tuple[str, Case], Reply] = {}
-            idle_workers = sum(later.worker.is_running for later in shards[index + 1 :])
+            waiting = [later.worker for later in shards[index + 1 :]]
             with worker:
                 for task in shuffled(plan.tasks, round_number):
                     if task.case not in shard.cases:
@@ -61,12 +62,13 @@ def execute(plan: Plan, folder: RunFolder, observer: Observer) -> None:
                     observer.row_started(task, round_number)
                     if not folder.wants(task.key, round_number):
                         continue
+                    first_build = compiled.get(task.build_key, Outcome(status="ok"))
                     reply = (
                         (uncapturable.get((task.model, task.case)) if task.launch == "graph" else None)
                         or skip_reply(task, plan.device)
-                        or worker.measure(replace(task, idle_workers=idle_workers))
+                        or _measure(worker, task, first_build, waiting)
                     )
-                    setup_s = max(reply.outcome.setup_s or 0, compile_s.get(task.build_key, 0))
+                    setup_s = max(reply.outcome.setup_s or 0, first_build.setup_s or 0)
                     folder.record(task.key, replace(reply.outcome, setup_s=setup_s))
                     if reply.uncapturable:
                         uncapturable[task.model, task.case] = reply
@@ -76,36 +78,47 @@ def execute(plan: Plan, folder: RunFolder, observer: Observer) -> None:
     folder.finish()
 
 
+def _measure(worker: Worker, task: Task, first_build: Outcome, waiting: Sequence[Worker]) -> Reply:
+    """Whatever failed in the parallel build is tried again, because sharing the GPU may have been the cause.
+
+    Only a backward pass that timed out there is not, since it would hold the run up once more for each of its rows.
+    """
+    if first_build.status == "timeout" and task.backward:
+        return Reply(first_build)
+    idle = [other for other in waiting if other.is_running]
+    reply = worker.measure(replace(task, idle_workers=len(idle)))
+    if reply.outcome.status == "oom" and idle:  # what they have preloaded may be the cause
+        for other in idle:
+            other.stop()
+        return worker.measure(task)
+    return reply
+
+
 def _keep_traceback(folder: RunFolder, task: Task, traceback: str) -> None:
     path, row = folder.path / TRACEBACKS, " ".join(f"{name}={value}" for name, value in task.columns.items())
     with writing(path), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
         file.write(f"{row}\n{traceback}\n")
 
 
-def _preloading_limit(plan: Plan) -> int:
-    return min(worker_count(plan.device) // 2, MAX_PRELOADING_WORKERS)
-
-
 def _divide(plan: Plan) -> list[tuple[int, frozenset[Case]]]:
     """The round and the cases of each worker. With few rounds, several workers share each, and preload in parallel."""
     rounds = max(task.rounds for task in plan.tasks)
     cases = list(dict.fromkeys(task.case for task in plan.tasks))
-    count = max(1, min(_preloading_limit(plan) // rounds, len(cases)))
+    count = max(1, min(worker_count(plan.device) // rounds, len(cases)))
     return [(number, frozenset(cases[first::count])) for number in range(1, rounds + 1) for first in range(count)]
 
 
 def _precompile_pending(
     plan: Plan, folder: RunFolder, shards: Sequence[_Shard], observer: Observer
-) -> dict[BuildKey, float]:
+) -> dict[BuildKey, Outcome]:
     """Compiles the models of the unfinished rows in parallel, if the machine has room."""
     pending = [task for task in plan.tasks if folder.wants(task.key, task.rounds) and not skip_reply(task, plan.device)]
     if not pending or (count := worker_count(plan.device)) <= 1:
         return {}
-    observer.precompiling()
     with_work = [
         shard
         for shard in shards
         if any(task.case in shard.cases and folder.wants(task.key, shard.round_number) for task in pending)
     ]
-    preloading = {shard.worker: shard.cases for shard in with_work[: _preloading_limit(plan)]}
-    return precompile(pending, partial(Worker, plan.device, plan.plugins), count, preloading)
+    preloading = {shard.worker: shard.cases for shard in with_work[:count]}
+    return precompile(pending, partial(Worker, plan.device, plan.plugins), count, preloading, observer.precompiling)

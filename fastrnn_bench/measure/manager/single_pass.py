@@ -1,11 +1,13 @@
 """The manager's part of `bench verify` and `bench profile`, which run each task once and keep no run folder."""
 
 from collections.abc import Generator, Sequence
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from queue import LifoQueue
 
-from fastrnn_bench.measure.manager.precompile import precompile, run_in_parallel, worker_count
+from fastrnn_bench.measure.manager.precompile import precompile, worker_count
 from fastrnn_bench.measure.manager.process import Worker
 from fastrnn_bench.measure.manager.skips import skip_reply
 from fastrnn_bench.measure.messages import Job, Reply
@@ -32,9 +34,21 @@ def profile_plan(plan: Plan) -> Replies:
 
 
 def _run_once(job: Job, tasks: Sequence[Task], plan: Plan, count: int, interpret: bool = False) -> Replies:
-    skips = [skip_reply(task, plan.device, interpret) for task in tasks]
-    runnable = [task for task, skip in zip(tasks, skips, strict=True) if not skip]
-    new_worker = partial(Worker, plan.device, plan.plugins, interpret)
-    with closing(run_in_parallel(job, runnable, new_worker, count)) as replies:
-        for task, skip in zip(tasks, skips, strict=True):
-            yield (task, skip) if skip else next(replies)
+    """Runs the job for each task in up to `count` workers, and yields the replies in the order of the tasks."""
+    idle: LifoQueue[Worker] = LifoQueue()  # so a worker's process starts only if all that have started are busy
+
+    def run(task: Task) -> tuple[Task, Reply]:
+        if skip := skip_reply(task, plan.device, interpret):
+            return task, skip
+        worker = idle.get()
+        try:
+            return task, worker.run(job, task)
+        finally:
+            idle.put(worker)
+
+    pool = ThreadPoolExecutor(count)
+    with ExitStack() as stack:
+        stack.callback(pool.shutdown, cancel_futures=True)  # runs last, once no thread is waiting for a worker's reply
+        for _ in range(count):
+            idle.put(stack.enter_context(Worker(plan.device, plan.plugins, interpret)))
+        yield from pool.map(run, tasks)

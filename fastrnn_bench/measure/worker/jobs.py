@@ -9,6 +9,7 @@ import torch
 from fastrnn_bench.measure.checks.model_reference import make_reference
 from fastrnn_bench.measure.checks.reference import Reference, to_outcome
 from fastrnn_bench.measure.checks.verify import verify
+from fastrnn_bench.measure.messages import NO_ROOM
 from fastrnn_bench.measure.nvml import interference_notes
 from fastrnn_bench.measure.planning.task import BuildKey, Task
 from fastrnn_bench.measure.worker import alternatives
@@ -91,31 +92,29 @@ class JobRunner:
             outcome, message=message, times_ms=times_ms, peak_mem_mb=steady.peak_mem_mb, setup_s=model.setup_s
         )
 
-    def precompile(self, task: Task) -> Outcome:
+    def precompile(self, task: Task, keep: bool = False) -> Outcome:
         """Compiles whatever the task needs, in order to fill the compilers' disk caches."""
-        model = self._apply_settings(task)
-        if model.alternatives:
-            alternatives.prepare(model, self._reference(model.workload, task.case), task)
-            return Outcome(status="ok")
-        build = self._build(task)
-        if task.backward and not build.timed.harness.has_backward:
-            task = replace(task, phase="forward")
-        self._finish_compiling(build, task)
-        return Outcome(status="ok", setup_s=build.timed.setup_s)
+        try:
+            model = self._apply_settings(task)
+            if model.alternatives:
+                alternatives.prepare(model, self._reference(model.workload, task.case), task)
+                return Outcome(status="ok")
+            build = self._build(task)
+            if task.backward and not build.timed.harness.has_backward:
+                task = replace(task, phase="forward")
+            self._finish_compiling(build, task)
+            if keep and self._has_room_to_preload:
+                self._keep_if_possible(build)
+            return Outcome(status="ok", setup_s=build.timed.setup_s)
+        finally:
+            self._drop_unused_references()
+            self.drop_model()
+            torch.cuda.empty_cache()
 
     def preload(self, task: Task) -> Outcome:
-        """Compiles the model and keeps it for its rows, as long as the kept models take little of the GPU's memory."""
-        if self._has_room_to_preload:
-            try:
-                self.precompile(task)
-                if not registry.models()[task.model].alternatives:
-                    self._keep_if_possible(self._build(task))
-            finally:
-                if not self._has_room_to_preload:
-                    self._references = {}
-                self.drop_model()
-                torch.cuda.empty_cache()
-        return Outcome(status="ok")
+        """Also keeps the model and its reference for their rows, while all that are kept take little GPU memory."""
+        outcome = self.precompile(task, keep=True)
+        return outcome if self._has_room_to_preload else replace(outcome, message=NO_ROOM)
 
     def verify(self, task: Task) -> Outcome:
         self.drop_model()
@@ -134,13 +133,18 @@ class JobRunner:
         gc.freeze()  # so that the next collection does not scan all of torch's objects again
 
     def _keep_if_possible(self, build: _Build) -> None:
-        _ = build.timed.backend  # observing it takes two forward passes, which need not wait for the round
         build.timed.harness.clear_gradients()
         if self._device.type == "cuda":
             limit = MAX_PRELOADED_SHARE * torch.cuda.mem_get_info()[1]
             self._has_room_to_preload = torch.cuda.memory_allocated() <= limit
         if self._has_room_to_preload:
             self._preloaded[build.key] = build
+            _ = build.timed.backend  # observing it takes two forward passes, which need not wait for the round
+            build.reference.precompute()
+
+    def _drop_unused_references(self, current: Case | None = None) -> None:
+        used = {current, *(case for _, case, _ in self._preloaded)}
+        self._references = {key: reference for key, reference in self._references.items() if key[1] in used}
 
     def _apply_settings(self, task: Task) -> registry.Model:
         """Sets the process-wide switches for the task's case, and returns the task's model."""
@@ -184,7 +188,7 @@ class JobRunner:
         return self._current
 
     def _reference(self, workload: Workload, case: Case) -> Reference:
-        self._references = {key: reference for key, reference in self._references.items() if key[1] == case}
+        self._drop_unused_references(case)
         if (workload, case) not in self._references:
             self._references[workload, case] = make_reference(workload, case, self._device)
         return self._references[workload, case]

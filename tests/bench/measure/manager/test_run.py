@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -16,9 +17,10 @@ import fastrnn_bench as fb
 from fastrnn_bench.measure.manager.process import Worker
 from fastrnn_bench.measure.manager.skips import skip_reply
 from fastrnn_bench.measure.messages import Reply
+from fastrnn_bench.measure.worker.jobs import JobRunner
 from fastrnn_bench.results.folder import locked
 from fastrnn_bench.results.stats import Outcome
-from tests.bench.helpers import FAULTY, TINY, UNINSTALLED, needs_torchscript, task, timed
+from tests.bench.helpers import CPU, FAULTY, TINY, UNINSTALLED, needs_torchscript, task, timed
 
 QUICK = (*TINY, "--device", "cpu", "--nloops", "3", "--warmup", "0", "--out", "run")
 
@@ -190,23 +192,75 @@ def test_precompiling_counts_as_setup_and_leaves_failures_to_the_rows(bench, mon
     assert finished.status == 1 and "Compiling" in finished.stderr
     assert rows["status"].to_dict() == {"compiles_once": "ok", "raises": "failed"}
     assert rows.loc["compiles_once", "setup_s"] >= 1
-    assert (tmp_path / "builds").read_text() == ".."  # once for the caches, and once by the round's own worker
+    assert (tmp_path / "builds").read_text() in (".", "..")  # by the round's own worker, and perhaps by one before it
 
 
-def test_workers_that_share_a_round_each_measure_the_cases_that_they_preloaded(monkeypatch):
-    jobs = []
+@pytest.fixture
+def parallel_run(monkeypatch, bench):
+    """Runs `py` and `cudnn` with workers whose replies come from a function. It returns what each worker was asked."""
 
-    def run(worker, job, task):
-        jobs.append((job, worker, task.model, task.case.batch))
-        return Reply(timed(1.0))
+    def run(answer, workers, *flags):
+        jobs = []
 
-    monkeypatch.setattr(Worker, "run", run)
-    monkeypatch.setattr("fastrnn_bench.measure.manager.runner.worker_count", lambda device: 12)
-    rows = fb.run(models=["py", "cudnn"], batch=[1, 2, 3, 4, 5, 6], device="cpu", phase="train", rounds=1)
-    preloaded, measured = ([rest for job, *rest in jobs if job == kind] for kind in ("preload", "measure"))
-    assert len(measured) == len(preloaded) == 12 and set(map(tuple, measured)) == set(map(tuple, preloaded))
-    assert len({worker for worker, *_ in measured}) == 4 and set(rows["status"]) == {"ok"}
+        def reply(worker, job, task):
+            jobs.append((job, worker, task.model, task.case.batch))
+            return Reply(answer(worker, job, task) or timed(1.0))
+
+        monkeypatch.setattr(Worker, "run", reply)
+        monkeypatch.setattr(Worker, "start", lambda worker: setattr(worker, "_ready", True))
+        monkeypatch.setattr(Worker, "stop", lambda worker: setattr(worker, "_ready", False))
+        monkeypatch.setattr("fastrnn_bench.measure.manager.runner.worker_count", lambda device: workers)
+        monkeypatch.setattr("fastrnn_bench.report.plots.save_plots", lambda *args: [])
+        return jobs, bench(*QUICK, "--models", "py,cudnn", "--phase", "train", "--rounds", 1, *flags)
+
+    return run
+
+
+def test_workers_that_share_a_round_each_measure_the_cases_that_they_preloaded(parallel_run):
+    jobs, finished = parallel_run(lambda *job: None, 4, "--batch", "1,2,3,4,5,6")
+    preloaded, measured = ([tuple(rest) for job, *rest in jobs if job == kind] for kind in ("preload", "measure"))
+    assert len(measured) == len(preloaded) == 12 and set(measured) == set(preloaded)
+    assert len({worker for worker, *_ in measured}) == 4 and finished.status == 0
     assert len({(worker, batch) for worker, _, batch in measured}) == 6  # the models of a case share a process
+
+
+def test_a_slow_compilation_is_named_and_other_workers_take_over_what_is_behind_it(parallel_run, monkeypatch):
+    built, others_built = set(), threading.Event()
+
+    def answer(worker, job, task):
+        if (task.model, task.case.batch) != ("py", 1):
+            built.add((task.model, task.case.batch))
+            len(built) == 7 and others_built.set()
+        elif job != "measure":
+            assert others_built.wait(30)
+            time.sleep(0.6)
+
+    monkeypatch.setattr("fastrnn_bench.cli.progress.LINE_EVERY_S", 0)
+    _, finished = parallel_run(answer, 2, "--batch", "1,2,3,4")
+    assert finished.status == 0 and "Compiling, with 1 left: py (" in finished.stderr
+
+
+def test_a_compilation_that_times_out_is_not_repeated(parallel_run):
+    jobs, _ = parallel_run(lambda worker, job, task: Outcome(status="timeout") if task.model == "py" else None, 3)
+    assert fb.load_results("run").set_index("model")["status"].to_dict() == {"py": "timeout", "cudnn": "ok"}
+    assert [model for _, _, model, _ in jobs].count("py") == 1
+
+
+def test_memory_that_waiting_workers_hold_never_makes_a_row_oom(parallel_run):
+    def answer(worker, job, task):
+        return Outcome(status="oom") if job == "measure" and task.idle_workers else None
+
+    jobs, _ = parallel_run(answer, 2, "--batch", "1,2")
+    assert set(fb.load_results("run")["status"]) == {"ok"}
+    assert [job for job, *_ in jobs].count("measure") == 5
+
+
+def test_preloading_leaves_the_rows_no_reference_to_compute(monkeypatch):
+    runner, tasks = JobRunner(CPU), [task("py", batch=batch) for batch in (2, 3)]
+    for each in tasks:
+        runner.preload(each)
+    monkeypatch.setattr("fastrnn_bench.measure.checks.reference.GroundTruth", None)
+    assert all(runner.measure(each).rel_error < 1e-5 for each in tasks)
 
 
 @pytest.mark.slow
@@ -215,14 +269,14 @@ def test_a_run_goes_on_where_only_one_worker_can_start(bench, monkeypatch):
 
     def exclusive(worker):
         started.append(worker)
-        if any(other._process for other in started if other is not worker) or len(started) == 2:
+        if any(other._process for other in started if other is not worker) or len(started) == 1:
             raise ChildProcessError("the device is busy")
         start(worker)
 
     monkeypatch.setattr("fastrnn_bench.measure.manager.runner.worker_count", lambda device: 2)
     monkeypatch.setattr(Worker, "_start", exclusive)
     finished = bench(*TINY, "--device", "cpu", "--models", "py", "--phase", "train", "--rounds", 1, "--out", "run")
-    assert finished.status == 0 and len(started) == 3
+    assert finished.status == 0 and len(started) >= 2
 
 
 def test_a_backward_that_cannot_be_captured_leaves_the_forward_rows_their_times(bench, monkeypatch):
