@@ -70,6 +70,13 @@ def complex_sine(p, x, h):
     return h.real, h
 
 
+def down_and_up(p, x, h):
+    """One weight serves a strided convolution, a transposed one in groups, and a plain product."""
+    weight = p.W.view(2, 2, 3, 3) / 3
+    small = F.conv2d(h + x.view(B, 2, 3, 1), weight, stride=2, padding=1).tanh()
+    return F.conv_transpose2d(small, weight, stride=2, padding=1, groups=2)[:, 1:3] * weight[0] + h / 2
+
+
 def rows(*shape):
     return lambda: torch.randn(B, *shape) / 2
 
@@ -81,6 +88,7 @@ STEPS = {
     "viterbi": (viterbi, rows(H)),
     "sampler": (sampler, lambda: (rows(H)(), torch.zeros(B, dtype=torch.int64))),
     "convolution": (lambda p, x, h: p.conv(torch.cat([x.view(B, 2, 3), h], 1)).tanh(), rows(2, 3)),
+    "down and up": (down_and_up, rows(2, 3, 3)),
     "batch norm": (lambda p, x, h: F.batch_norm(h @ p.W + x, None, None, training=True, eps=0.1), rows(H)),
     "surrogate": (lambda p, x, h: SigmoidSpike.apply(h.roll(1, 1) - p.pole, 2.0) * x + h / 2, rows(H)),
     "one weight twice": (lambda p, x, h: ((h @ p.W).softmax(1) @ p.W + x).tanh(), rows(H)),
@@ -138,6 +146,17 @@ def test_what_the_loss_leaves_out_adds_nothing_in_any_block_of_steps(T, reverse,
         return torch.autograd.grad(ys.square().sum(), [cell.W, cell.pole], allow_unused=True)
 
     torch.testing.assert_close(gradients("auto"), gradients("torch"))
+
+
+def test_a_convolution_saves_one_sum_and_takes_its_weight_s_gradient_after_the_loop(device, monkeypatch):
+    functions, initialise = [], walk.Walk.__init__
+    monkeypatch.setattr(walk.Walk, "__init__", lambda *a, **k: functions.append(a[1]) or initialise(*a, **k))
+    cell = Written(lambda p, x, h: p.conv(torch.cat([x.view(B, 2, 3), h], 1)).sin()).to(device)
+    run_scan(cell, *case("convolution", device)[1:], engine="auto")
+    forward, backward = functions
+    assert [value.name for value in forward.groups[1]] == ["sin", "argument", "add"]
+    (node,) = backward.module.graph.find_nodes(op="call_function", target=torch.ops.aten.convolution_backward.default)
+    assert node.args[-1][:2] == [True, False]
 
 
 def test_autocast(device):

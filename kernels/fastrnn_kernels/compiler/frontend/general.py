@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -29,6 +30,14 @@ class Product(NamedTuple):
     matrix: Value
 
 
+class Convolution(NamedTuple):
+    """The weight is a parameter that only convolutions read. Its gradient is one convolution after the loop."""
+
+    result: Value
+    operand: Value
+    weight: Value
+
+
 class GeneralStep:
     """Its values stand for one step's tensors. `inputs`, `params` and `matrices` map its arguments to the values that
     are computed before the loop. An input that maps to a name is a mask: "resets", or "active" within the lengths.
@@ -41,6 +50,7 @@ class GeneralStep:
         self.params: dict[Value, Value] = {}
         self.matrices: dict[Value, Value] = {}
         self.products: list[Product] = []
+        self.convolutions: list[Convolution] = []
         self.device = loop.states[0].device
         self.states = [graph.argument(state, Kind.FIXED, state.differentiable) for state in loop.states]
         self.fillers = [graph.argument(state, Kind.FIXED) for state in loop.states if ragged]
@@ -69,11 +79,22 @@ class GeneralStep:
 
     @property
     def costly(self) -> list[Value]:
-        """The values that the backward pass should load, and not compute again."""
+        """The values that the backward pass should load, and not compute again.
+
+        Where one of them is only added to something, the sum is among them too. It then takes the place of both terms.
+        """
         wholes = {value.args[0] for value in self.schedule.calls if value.op == "getitem"}
         origins = {value: value.args[0] if value.op == "getitem" else value for value in self.schedule.calls}
         cheap = {value for value in origins.values() if value.name in RECOMPUTED or graph.is_pointwise(value)}
-        return [value for value, origin in origins.items() if value not in wholes and origin not in cheap]
+        costly = dict.fromkeys(
+            value for value, origin in origins.items() if value not in wholes and origin not in cheap
+        )
+        readers = Counter([*self.results, *(operand for value in origins for operand in value.operands)])
+        for value in origins:
+            terms = value.operands if value.name in ("add", "sub") else []
+            if any(x in costly and readers[x] == 1 and (x.shape, x.dtype) == (value.shape, value.dtype) for x in terms):
+                costly[value] = None
+        return list(costly)
 
     def evaluate(self, arguments: Mapping[Value, Tensor], saved: Mapping[Value, Tensor]) -> dict[Value, Any]:
         """Every value's tensor. One that is `saved` is taken from there, but has the gradient of its operator."""
@@ -90,6 +111,8 @@ class GeneralStep:
     def _compute(self, value: Value) -> Value:
         if value.device != self.device:
             raise Refusal(f"{value.name} moves a value that depends on the state to {value.device}", value.line)
+        if value.name == "convolution" and value.args[1].kind == Kind.FIXED and value.dtype.is_floating_point:
+            return self._convolution(value)
         if value.name not in ("mm", "addmm") or value.kwargs or value.args[-1].kind != Kind.FIXED:
             return with_operands(value, self._copy)
         *addend, operand, weight = value.args
@@ -101,6 +124,14 @@ class GeneralStep:
         args = *map(self._copy, addend), self._copy(operand), transposed(matrix)
         self.products.append(Product(graph.derive(value.op, args, value.shape), args[-2], matrix))
         return self.products[-1].result
+
+    def _convolution(self, value: Value) -> Value:
+        operand, source, bias, *settings = value.args
+        known = (each.weight for each in self.convolutions if self.params[each.weight] is source)
+        weight = next(known, None) or self._argument(source, self.params)
+        args = self._copy(operand), weight, bias and self._copy(bias), *settings
+        self.convolutions.append(Convolution(graph.derive(value.op, args, value.shape), args[0], weight))
+        return self.convolutions[-1].result
 
     def _copy(self, value: Value) -> Value:
         """A view is taken inside the step, where it is free. So is what would broadcast a sequence to a larger one."""

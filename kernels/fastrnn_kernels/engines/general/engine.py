@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...compiler.frontend.aten.graph import Value
-from ...compiler.frontend.general import GeneralStep
+from ...compiler.frontend.general import Convolution, GeneralStep, Product
 from ...compiler.program import TensorSpec
 from ...runtime import gemm
 from ...sizes import MB, cdiv
@@ -79,9 +79,9 @@ class GeneralEngine:
                 walk = self._backward_walk(used, states, is_steady=states == fed[-1])
                 carried = walk.run(steps, own[: len(read)], own[len(read) :], fixed, carried)
             for n, product in enumerate(passes.products):
-                d, operand = buffers[2 * n][:count], buffers[2 * n + 1][:count]
-                term = gemm.weight_gradient(d, operand, _wide(product.matrix), precision)
-                sums[product.matrix] = sums[product.matrix].add_(term) if product.matrix in sums else term
+                _, _, weight = product
+                term = _weight_gradient(product, buffers[2 * n][:count], buffers[2 * n + 1][:count], precision)
+                sums[weight] = sums[weight].add_(term) if weight in sums else term
         found |= zip([*passes.d_states, *passes.d_params], carried, strict=True)
         return {value: gradient.to(value.dtype) for value, gradient in (found | sums).items()}
 
@@ -105,6 +105,15 @@ class GeneralEngine:
         if key not in self._walks:
             self._walks[key] = Walk(self.passes.backward(used, states), not self.reverse, compiles=is_steady)
         return self._walks[key]
+
+
+def _weight_gradient(product: Product | Convolution, d: Tensor, operand: Tensor, precision: str) -> Tensor:
+    """The sum over a block of steps, given the sequences of the result's gradient and of the operand."""
+    if isinstance(product, Product):
+        return gemm.weight_gradient(d, operand, _wide(product.matrix), precision)
+    tensors, settings = (d.flatten(0, 1), operand.flatten(0, 1), empty(product.weight)), product.result.args[3:]
+    gradient: Tensor = torch.ops.aten.convolution_backward(*tensors, None, *settings, (False, True, False))[1]
+    return gradient.to(_wide(product.weight)).contiguous()
 
 
 def _runs(fed: Sequence[Any], done: int, count: int) -> list[tuple[int, int, Any]]:

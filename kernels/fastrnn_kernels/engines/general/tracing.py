@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from ... import _compat
 from ...compiler.frontend.aten import graph
 from ...compiler.frontend.aten.graph import Kind, Value
-from ...compiler.frontend.general import GeneralStep, Product
+from ...compiler.frontend.general import Convolution, GeneralStep, Product
 
 
 class StepFunction(NamedTuple):
@@ -43,9 +43,11 @@ class StepPasses:
     def __init__(self, step: GeneralStep, trained: Collection[Value]) -> None:
         self.step = step
         self.d_inputs = [value for value in step.inputs if value in trained]
-        self.d_params = [value for value in step.params if value in trained]
+        self.d_params = [x for x in step.params if x in trained and all(x is not y.weight for y in step.convolutions)]
         self.d_states = [value for value in step.states if value in trained]
-        self.products: list[Product] = [each for each in step.products if each.matrix in trained]
+        # The weights of these get their gradients after the loop.
+        self.products: list[Product | Convolution] = [each for each in step.products if each.matrix in trained]
+        self.products += [each for each in step.convolutions if each.weight in trained]
         # The backward pass is first offered everything, to see what it reads.
         self.inputs, self.saved, self.fixed = list(step.inputs), [*step.states, *step.costly], step.fixed
         read: set[Value] = set()
