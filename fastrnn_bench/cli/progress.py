@@ -1,25 +1,22 @@
 """Shows a run's progress on stderr: a bar on a terminal, and otherwise lines that say what it waits for."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Self
 
+from fastrnn_bench.measure.planning.task import Task
+from fastrnn_bench.measure.progress import Observer
 from fastrnn_bench.text import printable
-
-if TYPE_CHECKING:
-    from fastrnn_bench.measure.planning.task import Task
 
 LINE_EVERY_S = 15
 MAX_NAMES = 4
 
 
-class ProgressBar:
+class ProgressBar(Observer):
     def __init__(self, steps: int) -> None:
         from rich.console import Console
         from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+        super().__init__(steps)
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._progress = Progress(
             BarColumn(),
@@ -31,16 +28,10 @@ class ProgressBar:
             refresh_per_second=2,  # drawing competes with the model for the CPU
             disable=not self._console.is_terminal,
         )
+        self.enter_context(self._progress)
         self._bar = self._progress.add_task("", total=steps)
         self._round_number, self._next_line_at = 0, 0.0
         self._reported: set[str] = set()
-
-    def __enter__(self) -> Self:
-        self._progress.start()
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._progress.stop()
 
     def precompiling(self, queued: int, running: Sequence[tuple[Task, float]]) -> None:
         longest = sorted(running, key=lambda build: -build[1])[:MAX_NAMES]

@@ -52,11 +52,8 @@ def measure(flags: Options, loaded: Config | None, partition: str | None, resume
     with resumed_run(flags, loaded) if resume else new_run(flags, loaded, command_line()) as (plan, folder):
         if plan.uses_small_preset:
             click.echo(SMALL_PRESET_NOTICE, err=True)
-        with (
-            _resume_hint_on_interruption(folder.path),
-            ProgressBar(steps=sum(task.rounds for task in plan.tasks)) as bar,
-        ):
-            execute(plan, folder, bar)
+        with _resume_hint_on_interruption(folder.path):
+            execute(plan, folder, ProgressBar)
         return _report(folder.path)
 
 

@@ -1,8 +1,8 @@
 """`bench fastrnns`: fastrnns's flags, translated into a run of one round."""
 
 import argparse
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import NoReturn
 
 import click
 
@@ -16,6 +16,7 @@ from fastrnn_bench.measure.planning.options import (
     Options,
     parse_options,
 )
+from fastrnn_bench.measure.progress import Observer
 from fastrnn_bench.results.schema import FAULTS
 
 _SIZE_FLAGS = {
@@ -33,8 +34,8 @@ _FIXED_OPTIONS = Options.of(
 )
 
 
-def main(words: Sequence[str], command: str, progress: Callable[[int], Any]) -> int:
-    """Returns the exit status. `command` is recorded in the run folder, and `progress` makes the run's observer."""
+def main(words: Sequence[str], command: str, progress: type[Observer]) -> int:
+    """Returns the exit status. `command` is recorded in the run folder."""
     args = _parser().parse_args(words)
     groups = _groups(args)
     names = (*_SIZE_FLAGS, *POINTWISE_OPTIONS, "warmup", "nloops", "device", "plugin", "fuser", "executor")
@@ -50,8 +51,7 @@ def main(words: Sequence[str], command: str, progress: Callable[[int], Any]) -> 
     with new_run(flags, cases, command) as (plan, folder):
         if not args.print_json:
             click.echo(_as_parsed(args), err=True)
-        with progress(len(plan.tasks)) as bar:
-            execute(plan, folder, bar)
+        execute(plan, folder, progress)
     results = load_results(folder.path)
 
     if args.print_json == "oss":

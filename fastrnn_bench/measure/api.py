@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
@@ -12,9 +11,7 @@ from fastrnn_bench.measure.manager.session import new_run, resumed_run
 from fastrnn_bench.measure.planning.config import load_config
 from fastrnn_bench.measure.planning.options import parse_options
 from fastrnn_bench.measure.planning.plan import SMALL_PRESET_NOTICE
-from fastrnn_bench.measure.planning.task import Task
 from fastrnn_bench.results.load import load_results
-from fastrnn_bench.text import printable
 
 
 def run(*, config: str | os.PathLike[str] | None = None, resume: bool = False, **options: Any) -> pd.DataFrame:
@@ -28,18 +25,5 @@ def run(*, config: str | os.PathLike[str] | None = None, resume: bool = False, *
     with resumed_run(flags, loaded) if resume else new_run(flags, loaded, "fastrnn_bench.run") as (plan, folder):
         if plan.uses_small_preset:
             warnings.warn(SMALL_PRESET_NOTICE, stacklevel=2)
-        execute(plan, folder, _Quiet())
+        execute(plan, folder)
     return load_results(folder.path)
-
-
-class _Quiet:
-    """An observer that shows no progress, but turns a failed model's traceback into a warning."""
-
-    def precompiling(self, queued: int, running: Sequence[tuple[Task, float]]) -> None:
-        pass
-
-    def row_started(self, task: Task, round_number: int) -> None:
-        pass
-
-    def model_raised(self, task: Task, traceback: str) -> None:
-        warnings.warn(printable(f"{task.model} failed:\n{traceback}"), stacklevel=4)

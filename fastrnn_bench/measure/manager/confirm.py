@@ -7,14 +7,15 @@ from pathlib import Path
 import pandas as pd
 
 from fastrnn_bench.errors import InputError
+from fastrnn_bench.measure.manager.runner import execute
 from fastrnn_bench.measure.manager.session import repeated_run
-from fastrnn_bench.measure.manager.subset import Progress, execute_subset
+from fastrnn_bench.measure.progress import Observer
 from fastrnn_bench.results.folder import MACHINE_COLUMNS
 from fastrnn_bench.results.load import load_results
 from fastrnn_bench.results.schema import KEY
 
 
-def measure_again(run: Path, rows: pd.DataFrame, plugins: Sequence[str], progress: Progress) -> pd.DataFrame:
+def measure_again(run: Path, rows: pd.DataFrame, plugins: Sequence[str], progress: type[Observer]) -> pd.DataFrame:
     """The new rows, under the `run_id` of that run. `plugins` stand in for the recorded ones, which may have moved."""
     with tempfile.TemporaryDirectory() as scratch:
         with repeated_run(run, scratch, plugins) as (plan, folder):
@@ -23,5 +24,5 @@ def measure_again(run: Path, rows: pd.DataFrame, plugins: Sequence[str], progres
             for name in (*MACHINE_COLUMNS, *["commit"] * commits_known):
                 if others := set(rows[name]) - {here[name]}:
                     raise InputError(f"cannot confirm {run} here: its {name} is {others.pop()}, not {here[name]}")
-            execute_subset(plan, set(rows[list(KEY)].itertuples(index=False, name=None)), folder, progress)
+            execute(plan.only(set(rows[list(KEY)].itertuples(index=False, name=None))), folder, progress)
         return load_results(scratch).assign(run_id=rows["run_id"].iloc[0])

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Protocol
 
 from fastrnn_bench.measure.manager.precompile import precompile, worker_count
 from fastrnn_bench.measure.manager.process import Worker
@@ -12,6 +11,7 @@ from fastrnn_bench.measure.manager.skips import skip_reply
 from fastrnn_bench.measure.messages import Reply
 from fastrnn_bench.measure.planning.plan import Plan, shuffled
 from fastrnn_bench.measure.planning.task import BuildKey, Task
+from fastrnn_bench.measure.progress import Observer
 from fastrnn_bench.models.case import Case
 from fastrnn_bench.results.folder import RunFolder
 from fastrnn_bench.results.stats import Outcome
@@ -29,21 +29,9 @@ class _Shard:
     worker: Worker
 
 
-class Observer(Protocol):
-    """Is told of a run's progress."""
-
-    def precompiling(self, queued: int, running: Sequence[tuple[Task, float]]) -> None:
-        """Called again and again, with the number of builds not yet begun, and the seconds of each current one."""
-
-    def row_started(self, task: Task, round_number: int) -> None:
-        """Called for each round of each row, even if the row turns out to need no work."""
-
-    def model_raised(self, task: Task, traceback: str) -> None: ...
-
-
-def execute(plan: Plan, folder: RunFolder, observer: Observer) -> None:
+def execute(plan: Plan, folder: RunFolder, progress: type[Observer] = Observer) -> None:
     """Measures every round of every row that the folder still lacks."""
-    with ExitStack() as stack:
+    with progress(sum(task.rounds for task in plan.tasks)) as observer, ExitStack() as stack:
         shards = [
             _Shard(round_number, cases, stack.enter_context(Worker(plan.device, plan.plugins)))
             for round_number, cases in _divide(plan)

@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,6 +34,13 @@ class Plan:
     cases: dict[str, Options]  # the resolved options of each [[case]] by name, or of the only case under ""
     tasks: list[Task]
     uses_small_preset: bool  # there is no GPU, and the user chose no size, device or config
+
+    def only(self, keys: Collection[Key]) -> "Plan":
+        """Some of its rows: those that the gate wants to confirm, or those of one Slurm job."""
+        tasks = [task for task in self.tasks if task.key in keys]
+        if len(tasks) < len(keys):
+            raise InputError("the run has rows that the options in its run.json do not plan")
+        return replace(self, tasks=tasks)
 
 
 def make_plan(flags: Options, config: Config | None, defaults: Options | None = None) -> Plan:

@@ -12,11 +12,12 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from fastrnn_bench.measure.manager.runner import execute
 from fastrnn_bench.measure.manager.session import new_run, resumed_run
-from fastrnn_bench.measure.manager.subset import Progress, execute_subset
 from fastrnn_bench.measure.planning.config import parse_config
 from fastrnn_bench.measure.planning.options import Options
 from fastrnn_bench.measure.planning.task import Task
+from fastrnn_bench.measure.progress import Observer
 from fastrnn_bench.measure.slurm.queue import Queue
 from fastrnn_bench.results.folder import MACHINE_COLUMNS, RUN, RunFolder, read_description
 from fastrnn_bench.results.schema import Key, case_of
@@ -35,7 +36,7 @@ class SlurmRun:
     queue: Queue
     overrides: Options  # the new values of the options that a resumed run may change
 
-    def execute(self, progress: Progress, notify: Callable[[str], None]) -> None:
+    def execute(self, progress: type[Observer], notify: Callable[[str], None]) -> None:
         """Measures the rows that the folder still lacks, including those that an earlier job lost."""
         self.folder.describe(complete=False)
         self.folder.forget(lambda row: row.message.startswith(_LOST_JOB_MESSAGE))
@@ -72,7 +73,7 @@ class SlurmRun:
     def _missing_rows(self, part: Path) -> list[Key]:
         return [task.key for task in self._parts[part] if self.folder.wants(task.key, task.rounds)]
 
-    def _submit(self, part: Path, progress: Progress) -> str:
+    def _submit(self, part: Path, progress: type[Observer]) -> str:
         options, keys = self.folder.description["options"], {task.key for task in self._parts[part]}
         work = partial(_measure_part, options, self.overrides | Options.of(out=str(part.absolute())), keys, progress)
         name = f"bench-{self.folder.description['run_id']}-{part.name}"
@@ -100,8 +101,8 @@ class SlurmRun:
         self.folder.save()
 
 
-def _measure_part(options: dict[str, Any], flags: Options, keys: Collection[Key], progress: Progress) -> None:
+def _measure_part(options: dict[str, Any], flags: Options, keys: Collection[Key], progress: type[Observer]) -> None:
     """The body of a job: measures those rows into the folder `flags.out`."""
     started = flags.out is not None and Path(flags.out, RUN).exists()
     with resumed_run(flags, None) if started else new_run(flags, parse_config(options), command="") as (plan, folder):
-        execute_subset(plan, keys, folder, progress)
+        execute(plan.only(keys), folder, progress)
