@@ -4,6 +4,7 @@ import hashlib
 import os
 import platform
 import re
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from fastrnn_bench.measure import nvml
 from fastrnn_bench.repository import try_git
 
 
-def describe_machine(device: torch.device) -> dict[str, Any]:
+def describe_machine(device: torch.device, plugins: Sequence[str] = ()) -> dict[str, Any]:
     description: dict[str, Any] = {
         "device_name": _cpu_name(),
         "cpu": _cpu_name(),
@@ -38,10 +39,10 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
             "cuda_version": torch.version.cuda,
             "cudnn_version": torch.backends.cudnn.version(),
         }
-    return description
+    return description | ({"packages": _packages_digest()} if plugins else {})
 
 
-def packages_digest() -> str:
+def _packages_digest() -> str:
     """It changes with any installed package. A plugin may import any, and then its commit does not tell its code."""
     versions = sorted({f"{package.name} {package.version}" for package in metadata.distributions()})
     return hashlib.sha256("\n".join(versions).encode()).hexdigest()[:10]

@@ -2,19 +2,14 @@
 
 import os
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from fastrnn_bench.errors import InputError
-from fastrnn_bench.measure.manager.machine import (
-    current_commit,
-    describe_machine,
-    has_uncommitted_changes,
-    packages_digest,
-)
+from fastrnn_bench.measure.manager.machine import current_commit, describe_machine, has_uncommitted_changes
 from fastrnn_bench.measure.planning.config import Config, combined_options, parse_config
 from fastrnn_bench.measure.planning.options import CHANGEABLE_ON_RESUME, Options
 from fastrnn_bench.measure.planning.plan import Plan, make_plan
@@ -29,8 +24,9 @@ def new_run_id(now: datetime | None = None) -> str:
 
 
 @contextmanager
-def new_run(flags: Options, config: Config | None, command: str) -> Iterator[tuple[Plan, RunFolder]]:
-    plan = make_plan(flags, config)
+def new_run(flags: Options, config: Config | None, command: str, slurm: str = "") -> Iterator[tuple[Plan, RunFolder]]:
+    """With `slurm`, the name of a partition, the machine is not known until a job has described its own."""
+    plan = make_plan(flags, config, remote=bool(slurm))
     now = datetime.now(UTC).replace(microsecond=0)
     description = {
         "run_id": new_run_id(now),
@@ -39,7 +35,7 @@ def new_run(flags: Options, config: Config | None, command: str) -> Iterator[tup
         "uncommitted_changes": has_uncommitted_changes(),
         "command": command,
         "options": _as_config(plan),
-        "machine": describe_machine(plan.device) | ({"packages": packages_digest()} if plan.plugins else {}),
+        **({"machine": {}, "slurm": slurm} if slurm else {"machine": describe_machine(plan.device, plan.plugins)}),
     }
     path = Path(plan.out or f"results/{description['run_id']}")
     with locked(path):
@@ -49,7 +45,7 @@ def new_run(flags: Options, config: Config | None, command: str) -> Iterator[tup
 
 
 @contextmanager
-def resumed_run(flags: Options, config: Config | None) -> Iterator[tuple[Plan, RunFolder]]:
+def resumed_run(flags: Options, config: Config | None, slurm: str = "") -> Iterator[tuple[Plan, RunFolder]]:
     """The run's options may be left out or repeated. Only the timeout and the plugins' paths may change."""
     given = combined_options(config, flags)
     if given.out is None:
@@ -61,25 +57,22 @@ def resumed_run(flags: Options, config: Config | None) -> Iterator[tuple[Plan, R
     with locked(path):
         description = read_description(path)
         recorded = parse_config(description["options"])
-        plan = make_plan(given.only(CHANGEABLE_ON_RESUME), recorded)
+        plan = make_plan(given.only(CHANGEABLE_ON_RESUME), recorded, remote=bool(slurm))
         if config or given.explicit - {"out", *CHANGEABLE_ON_RESUME}:
-            require_same_options(_as_config(plan), _as_config(make_plan(flags, config)), path)
-        _require_same(description["machine"], describe_machine(plan.device), MACHINE_COLUMNS, path)
-        if description["commit"] and (commit := current_commit()):
-            _require_same(description, {"commit": commit}, ["commit"], path)
-            if (
-                not description["complete"] and has_uncommitted_changes()
-            ):  # the remaining rows will not be the commit's own
-                description["uncommitted_changes"] = True
+            device = Options.of(device=given.device or str(plan.device)) if slurm else Options()
+            old, new = map(_fixed_options, (plan, make_plan(flags | device, config, remote=bool(slurm))))
+            _require_same(old, new, old | new, path)
+        if slurm:
+            description["slurm"] = slurm
+        else:
+            _require_same(description["machine"], describe_machine(plan.device), MACHINE_COLUMNS, path)
+            if description["commit"] and (commit := current_commit()):
+                _require_same(description, {"commit": commit}, ["commit"], path)
+                if not description["complete"] and has_uncommitted_changes():
+                    description["uncommitted_changes"] = True  # the remaining rows will not be the commit's own
         folder = RunFolder(path, description, _blank_rows(plan, description))
         folder.reopen()
         yield plan, folder
-
-
-def repeated_run(run: Path, out: str, plugins: Sequence[str]) -> AbstractContextManager[tuple[Plan, RunFolder]]:
-    """A new run in `out` with the options of a finished one. `plugins`, if given, replace the recorded paths."""
-    flags = Options.of(out=out, plugin=tuple(plugins)) if plugins else Options.of(out=out)
-    return new_run(flags, parse_config(read_description(run)["options"]), command="")
 
 
 def _as_config(plan: Plan) -> dict[str, Any]:
@@ -89,21 +82,15 @@ def _as_config(plan: Plan) -> dict[str, Any]:
     return {"device": str(plan.device), **plugins, "case": cases}
 
 
-def require_same_options(recorded: dict[str, Any], asked: dict[str, Any], path: Path) -> None:
-    """Both are in the form that run.json has."""
-    old, new = _fixed_options(recorded), _fixed_options(asked)
-    _require_same(old, new, old | new, path)
-
-
-def _fixed_options(config: dict[str, Any]) -> dict[str, Any]:
+def _fixed_options(plan: Plan) -> dict[str, Any]:
     """The options that a resumed run must keep, under the names that an error shows."""
     options = {
-        f"{key} of {case['name']}" if case["name"] else key: value
-        for case in config["case"]
-        for key, value in case.items()
-        if key not in ("name", "timeout")
+        f"{key} of {name}" if name else key: value
+        for name, case in plan.cases.items()
+        for key, value in case.as_table().items()
+        if key != "timeout"
     }
-    return {"device": config["device"], **options}
+    return {"device": str(plan.device), **options}
 
 
 def _require_same(old: dict[str, Any], new: dict[str, Any], names: Iterable[str], path: Path) -> None:
@@ -114,7 +101,7 @@ def _require_same(old: dict[str, Any], new: dict[str, Any], names: Iterable[str]
 
 def _blank_rows(plan: Plan, description: dict[str, Any]) -> Iterator[Row]:
     shared = {name: description[name] for name in ("run_id", "timestamp", "commit")}
-    shared |= {name: description["machine"][name] for name in MACHINE_COLUMNS}
+    shared |= {name: description["machine"].get(name, "unknown") for name in MACHINE_COLUMNS}
     for task in plan.tasks:
         model = registry.models()[task.model]
         yield Row(

@@ -43,17 +43,20 @@ class Plan:
         return replace(self, tasks=tasks)
 
 
-def make_plan(flags: Options, config: Config | None, defaults: Options | None = None) -> Plan:
-    """`defaults` are a command's own defaults, where they differ from those of `bench run`."""
+def make_plan(flags: Options, config: Config | None, defaults: Options | None = None, remote: bool = False) -> Plan:
+    """`defaults` are a command's own defaults, where they differ from those of `bench run`.
+
+    A `remote` plan is for Slurm's jobs. Its device must be given, and may be absent here.
+    """
     uses_small_preset = (
         config is None and not flags.explicit & {*_SWEPT_SIZES, "device"} and not torch.cuda.is_available()
     )
     config = config or (load_config(SMALL_PRESET) if uses_small_preset else Config())
     whole_run = config.options | flags
-    device = find_device(whole_run.device)
+    device = torch.device(str(whole_run.device).partition(":")[0]) if remote else find_device(whole_run.device)
     load_plugins(whole_run.plugin)
 
-    base = _device_defaults(device) | (defaults or Options()) | config.options
+    base = _device_defaults(device, remote) | (defaults or Options()) | config.options
     cases = {name: _resolve(base | case | flags) for name, case in (config.cases or {"": Options()}).items()}
     if (rows := sum(map(_row_count, cases.values()))) > MAX_ROWS:
         raise InputError(f"these options make {rows:,} rows, and the limit for one run is {MAX_ROWS:,}")
@@ -101,11 +104,11 @@ def shuffled(tasks: Sequence[Task], round_number: int) -> list[Task]:
     ]
 
 
-def _device_defaults(device: torch.device) -> Options:
-    return Options.of(
-        precision=("fp32" if PRECISIONS["tf32"].unavailable(device) else "tf32",),
-        launch=LAUNCHES if device.type == "cuda" else ("eager",),
-    )
+def _device_defaults(device: torch.device, remote: bool) -> Options:
+    if device.type != "cuda":
+        return Options.of(precision=("fp32",), launch=("eager",))
+    has_tf32 = remote or not PRECISIONS["tf32"].unavailable(device)
+    return Options.of(precision=("tf32" if has_tf32 else "fp32",), launch=LAUNCHES)
 
 
 def _resolve(options: Options) -> Options:
