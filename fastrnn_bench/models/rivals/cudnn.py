@@ -5,26 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrnn_bench import _compat
 from fastrnn_bench.models.definition import ModelDef, Unsupported
 from fastrnn_bench.models.problem import Problem, sequence_model, weights_by_layer
-from fastrnn_bench.models.rivals.cudnn_api import Rnn, Settings
+from fastrnn_bench.models.rivals.cudnn_api import Rnn
 
 
 def cudnn_model(problem: Problem, cell: str, algorithm: str) -> ModelDef:
-    settings = Settings(
-        algorithm=algorithm,
-        cell=cell,
-        dtype=problem.dtype,
-        tf32=_compat.allows_tf32(),
-        batch=problem.batch,
-        input_size=problem.input_size,
-        hidden_size=problem.hidden_size,
-        output_size=problem.proj_size or problem.hidden_size,
-        layers=problem.layers,
-        directions=1 + problem.bidirectional,
-    )
-    rnn = Rnn(settings, problem.seq_len, problem.device)
+    rnn = Rnn(problem, cell, algorithm)
     weights = problem.own_layout(_flat_weights(rnn, problem))
 
     def forward(x: Tensor, state: Any) -> tuple[Tensor, Any]:

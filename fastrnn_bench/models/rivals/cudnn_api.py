@@ -2,14 +2,15 @@
 
 import ctypes
 from ctypes import byref, c_float, c_int, c_size_t, c_ulonglong, c_void_p
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastrnn_bench import _compat
 from fastrnn_bench.models.definition import Unsupported
+from fastrnn_bench.models.problem import Problem
 
 # The values of cuDNN's enums.
 ALGORITHMS = {"standard": 0, "persist_static": 1, "persist_dynamic": 2, "persist_static_small_h": 3}
@@ -20,44 +21,24 @@ _DOUBLE_BIAS, _LINEAR_INPUT, _SEQ_MAJOR_PACKED, _ADD_GRADIENTS, _NO_FLAGS = 2, 0
 _NOT_SUPPORTED = range(3000, 4000)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """What an RNN descriptor depends on."""
-
-    algorithm: str
-    cell: str
-    dtype: torch.dtype
-    tf32: bool
-    batch: int
-    input_size: int
-    hidden_size: int
-    output_size: int  # of h: the projection's size, or else the hidden size
-    layers: int
-    directions: int
-
-
 class Rnn:
     """An RNN at one sequence length. Its weights are one flat tensor."""
 
-    def __init__(self, settings: Settings, seq_len: int, device: torch.device) -> None:
-        self._settings, self._rnn = settings, _rnn_descriptor(settings)
-        T, B, D, kind = seq_len, settings.batch, settings.directions, _DATA_TYPES[settings.dtype]
-        self._y_shape = T, B, D * settings.output_size
-        self._lengths = torch.full((B,), T, dtype=torch.int32, device=device)
-        self._x, self._y = (
-            _sequence_descriptor(kind, T, B, width) for width in (settings.input_size, self._y_shape[2])
-        )
-        self._h, self._c = (
-            _state_descriptor(kind, settings.layers * D, B, width)
-            for width in (settings.output_size, settings.hidden_size)
-        )
+    def __init__(self, problem: Problem, cell: str, algorithm: str) -> None:
+        T, B, I, H, L = problem.seq_len, problem.batch, problem.input_size, problem.hidden_size, problem.layers
+        D, P, kind = 1 + problem.bidirectional, problem.proj_size or H, _DATA_TYPES[problem.dtype]
+        math = _TENSOR_OP_MATH if problem.dtype.itemsize < 4 else _DEFAULT_MATH if _compat.allows_tf32() else _FMA_MATH
+        self._rnn = _rnn_descriptor(algorithm, cell, kind, math, B, D, sizes=(I, H, P, L))
+        self._algorithm, self._dtype, self._y_shape = algorithm, problem.dtype, (T, B, D * P)
+        self._lengths = torch.full((B,), T, dtype=torch.int32, device=problem.device)
+        self._x, self._y = (_sequence_descriptor(kind, T, B, width) for width in (I, D * P))
+        self._h, self._c = (_state_descriptor(kind, L * D, B, width) for width in (P, H))
         self._weight_bytes = c_size_t()
         self._call("GetRNNWeightSpaceSize", byref(self._weight_bytes))
         self._space_bytes = {training: self._space_sizes(training) for training in (False, True)}
 
     def new_weights(self) -> Tensor:
-        dtype = self._settings.dtype
-        return self._lengths.new_zeros(self._weight_bytes.value // dtype.itemsize, dtype=dtype)
+        return self._lengths.new_zeros(self._weight_bytes.value // self._dtype.itemsize, dtype=self._dtype)
 
     def offsets(self, weights: Tensor, layer: int, matrix: int) -> list[int]:
         """Where a matrix starts in `weights`, and then its bias if it has one. `layer` counts each direction."""
@@ -96,7 +77,7 @@ class Rnn:
         return self._lengths.new_empty(size, dtype=torch.uint8)
 
     def _call(self, name: str, *args: Any) -> None:
-        _call(name, _handle(), self._rnn, *args, algorithm=self._settings.algorithm)
+        _call(name, _handle(), self._rnn, *args, algorithm=self._algorithm)
 
 
 @cache
@@ -131,16 +112,17 @@ def _scratch_descriptor() -> c_void_p:
 
 
 @cache
-def _rnn_descriptor(settings: Settings) -> c_void_p:
+def _rnn_descriptor(
+    algorithm: str, cell: str, kind: int, math: int, B: int, D: int, sizes: tuple[int, ...]
+) -> c_void_p:
+    """`sizes` are the widths of x, c and h, and the number of layers."""
     dropout, rnn = _create("DropoutDescriptor"), _create("RNNDescriptor")
     _call("SetDropoutDescriptor", dropout, _handle(), c_float(0), None, c_size_t(0), c_ulonglong(0))
-    math = _TENSOR_OP_MATH if settings.dtype != torch.float32 else _DEFAULT_MATH if settings.tf32 else _FMA_MATH
-    kind = ALGORITHMS[settings.algorithm], _CELLS[settings.cell], _DOUBLE_BIAS, settings.directions - 1, _LINEAR_INPUT
-    types = _DATA_TYPES[settings.dtype], _DATA_TYPES[torch.float32], math
-    sizes = settings.input_size, settings.hidden_size, settings.output_size, settings.layers
-    _call("SetRNNDescriptor_v8", rnn, *kind, *types, *sizes, dropout, _NO_FLAGS, algorithm=settings.algorithm)
-    if settings.algorithm == "persist_dynamic":
-        _call("BuildRNNDynamic", _handle(), rnn, settings.batch, algorithm=settings.algorithm)  # compiles its kernels
+    modes = ALGORITHMS[algorithm], _CELLS[cell], _DOUBLE_BIAS, D - 1, _LINEAR_INPUT
+    types = kind, _DATA_TYPES[torch.float32], math
+    _call("SetRNNDescriptor_v8", rnn, *modes, *types, *sizes, dropout, _NO_FLAGS, algorithm=algorithm)
+    if algorithm == "persist_dynamic":
+        _call("BuildRNNDynamic", _handle(), rnn, B, algorithm=algorithm)  # compiles its kernels
     return rnn
 
 
