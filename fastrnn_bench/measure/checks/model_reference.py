@@ -11,6 +11,7 @@ from fastrnn_bench.measure.checks.reference import Reference
 from fastrnn_bench.measure.own_model.iteration import ModelCall
 from fastrnn_bench.measure.worker.harness import Gradients
 from fastrnn_bench.models.case import Case
+from fastrnn_bench.models.problem import ModelProblem
 from fastrnn_bench.models.tensors import as_fp64, tensors_in
 from fastrnn_bench.models.workloads.user_model import build_model
 from fastrnn_bench.models.workloads.workload import Workload
@@ -56,12 +57,11 @@ class ModelReference(Reference):
         return findings
 
     def _truth(self, training: bool) -> "ModelTruth":
-        from fastrnn_bench.measure.checks.whole_model import (
-            ModelTruth,  # imports triton, which others need not wait for
-        )
+        from fastrnn_bench.measure.checks.whole_model import ModelTruth  # only this imports triton
 
         if training not in self._truths:
             problem, cast = self.problem(), self.precision.autocast
+            assert isinstance(problem, ModelProblem)
             args, kwargs = problem.inputs
             call = ModelCall(build_model(problem), args, kwargs, training, problem.device)
             with warnings.catch_warnings(), torch.autocast(problem.device.type, cast, enabled=cast is not None):

@@ -164,8 +164,9 @@ class _InFp64(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         x, cast = args[0], autocast(args[0].device.type)
         tolerance = self._tolerance(x)
+        states_and_weights = map_tensors(lambda each: each.double() if each.is_floating_point() else each, args[1:])
         with torch.autocast(x.device.type, enabled=False):
-            results = func(self._with_noise(x.double(), tolerance), *map(_doubled, args[1:]), **(kwargs or {}))
+            results = func(self._with_noise(x.double(), tolerance), *states_and_weights, **(kwargs or {}))
         dtype = cast if cast and x.dtype != torch.float64 else x.dtype
         return tuple(self._with_noise(result, tolerance).to(dtype) for result in results)
 
@@ -203,9 +204,3 @@ class _AllInFp64(TorchFunctionMode):
             with torch.enable_grad():  # its first use may be one that needs no gradient
                 self._converted[tensor] = tensor.to(wide)
         return self._converted[tensor]
-
-
-def _doubled(argument: Any) -> Any:
-    if isinstance(argument, tuple | list):
-        return [_doubled(item) for item in argument]
-    return argument.double() if isinstance(argument, Tensor) and argument.is_floating_point() else argument

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import torch
 
-from fastrnn_bench.measure.messages import Job, Reply, Request
+from fastrnn_bench.measure.messages import Job, Reply
 from fastrnn_bench.measure.planning.task import Task
 from fastrnn_bench.models import registry, serialization
 from fastrnn_bench.results.stats import Outcome
@@ -69,7 +69,7 @@ class Worker:
             self._start()
         model = None if task.model in self._sent_models else serialization.serialize(registry.models()[task.model])
         try:
-            reply: Reply = self._send_and_wait(Request(job, task, model), task.timeout)
+            reply: Reply = self._send_and_wait((job, task, model), task.timeout)
         except TimeoutError:
             self._stop()
             return Reply(Outcome(status="timeout", message=f"no result within {task.timeout:g} s (--timeout)"))

@@ -15,15 +15,12 @@ gru.scripted("gru_jit", GRU, "A TorchScript loop.", loops.gru.layer(), named=Tru
 gru.fused("gru_triton", GRU, "fastrnn_kernels.GRU.", "GRU", layout="haste")
 
 rnn = Group("rnn")
-rnn.torch_module("rnn_tanh_cudnn", RNN_TANH, "nn.RNN with tanh: cuDNN on a GPU.", partial(nn.RNN, nonlinearity="tanh"))
-rnn.best_of_cudnn("rnn_tanh_cudnn_best", RNN_TANH)
-rnn.scripted("rnn_tanh_jit", RNN_TANH, "A TorchScript loop with tanh.", loops.rnn_tanh.layer(), named=True)
-rnn.fused("rnn_tanh_triton", RNN_TANH, "fastrnn_kernels.RNN with tanh.", "RNN", nonlinearity="tanh")
-
-rnn.torch_module("rnn_relu_cudnn", RNN_RELU, "nn.RNN with relu: cuDNN on a GPU.", partial(nn.RNN, nonlinearity="relu"))
-rnn.best_of_cudnn("rnn_relu_cudnn_best", RNN_RELU)
-rnn.scripted("rnn_relu_jit", RNN_RELU, "A TorchScript loop with relu.", loops.rnn_relu.layer(), named=True)
-rnn.fused("rnn_relu_triton", RNN_RELU, "fastrnn_kernels.RNN with relu.", "RNN", nonlinearity="relu")
+for kind, workload, loop in ("tanh", RNN_TANH, loops.rnn_tanh), ("relu", RNN_RELU, loops.rnn_relu):
+    module = partial(nn.RNN, nonlinearity=kind)
+    rnn.torch_module(f"rnn_{kind}_cudnn", workload, f"nn.RNN with {kind}: cuDNN on a GPU.", module)
+    rnn.best_of_cudnn(f"rnn_{kind}_cudnn_best", workload)
+    rnn.scripted(f"rnn_{kind}_jit", workload, f"A TorchScript loop with {kind}.", loop.layer(), named=True)
+    rnn.fused(f"rnn_{kind}_triton", workload, f"fastrnn_kernels.RNN with {kind}.", "RNN", nonlinearity=kind)
 
 indrnn = Group("indrnn")
 indrnn.scripted_baseline("indrnn_jit", INDRNN, "A TorchScript loop.", loops.indrnn.layer)

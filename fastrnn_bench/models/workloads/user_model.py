@@ -57,21 +57,20 @@ def arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     raise InputError(f"inputs must be a tuple of forward's arguments, or a dict of them, not a {type(inputs).__name__}")
 
 
-def as_it_is(problem: Problem) -> ModelDef:
+def as_it_is(problem: ModelProblem) -> ModelDef:
     """The model as it is."""
     return _definition(problem, build_model(problem))
 
 
-def converted(problem: Problem) -> ModelDef:
+def converted(problem: ModelProblem) -> ModelDef:
     """The model after fastrnn_kernels.convert."""
     import fastrnn_kernels  # imports triton, which only this model should have to wait for
 
     return _definition(problem, fastrnn_kernels.convert(build_model(problem)))
 
 
-def build_model(problem: Problem) -> nn.Module:
+def build_model(problem: ModelProblem) -> nn.Module:
     """A copy of the model, with the problem's dtype and device."""
-    assert isinstance(problem, ModelProblem), "a whole model gets the problem of its workload"
     return with_flat_weights(cast_module(leaf_copy(problem.model), problem.dtype, problem.device))
 
 
@@ -91,8 +90,7 @@ def without_dropout_between_layers(model: nn.Module) -> nn.Module:
     return model
 
 
-def _definition(problem: Problem, model: nn.Module) -> ModelDef:
-    assert isinstance(problem, ModelProblem), "a whole model gets the problem of its workload"
+def _definition(problem: ModelProblem, model: nn.Module) -> ModelDef:
     gradients_of = OutputGradients()
     model.train()
 
@@ -133,12 +131,11 @@ def _make_problem(name: str, factory: Callable[[], Any], case: Case) -> Problem:
     )
 
 
-def _inspect(problem: Problem, precision: Precision) -> Problem:
-    assert isinstance(problem, ModelProblem), "a whole model gets the problem of its workload"
+def _inspect(problem: ModelProblem, precision: Precision) -> Problem:
     return replace(problem, repeats=all(_repeats(problem, precision, training) for training in (True, False)))
 
 
-def _repeats(problem: Problem, precision: Precision, training: bool) -> bool:
+def _repeats(problem: ModelProblem, precision: Precision, training: bool) -> bool:
     """Whether two calls draw no random numbers, and give the same results."""
     model = as_it_is(copy_of(problem, problem.dtype, problem.device))
     forward, before = precision.wrap(model.forward, problem.device), generator_states(problem.device)

@@ -116,9 +116,8 @@ class UserScan:
             "spiking": thresholds.has_jumps and is_real and torch.allclose(y, (y > 0.5).to(y.dtype), atol=1e-5),
         }
 
-    def _reference(self, problem: Problem, shift: float = 0.0) -> ModelDef:
+    def _reference(self, problem: ScanProblem, shift: float = 0.0) -> ModelDef:
         """The cell's own loop, or the user's reference. `shift` moves its thresholds."""
-        assert isinstance(problem, ScanProblem), "a scan's reference gets the problem of its workload"
         cell = build_cell(problem)
 
         def step(x: Any, state: Any, unit_shifts: Tensor | None = None) -> tuple[Any, Any]:
@@ -144,9 +143,8 @@ class UserScan:
 
         return scan_model(problem, forward, cell)
 
-    def _across_thresholds(self, problem: Problem, margin: float) -> Sequence[Callable[[Problem], ModelDef]]:
+    def _across_thresholds(self, problem: ScanProblem, margin: float) -> Sequence[Callable[..., ModelDef]]:
         """A spiking cell gets no such allowance, because its reference follows the model's spikes instead."""
-        assert isinstance(problem, ScanProblem), "a scan's reference gets the problem of its workload"
         if not problem.has_thresholds or problem.spiking:
             return []
         return [partial(self._reference, shift=shift) for shift in (margin, -margin)]
@@ -176,9 +174,8 @@ def scan_model(problem: Problem, forward: Callable[..., Any], cell: nn.Module) -
 
 
 @torch.no_grad()
-def _find_close_calls(problem: Problem, precision: Precision) -> Problem:
+def _find_close_calls(problem: ScanProblem, precision: Precision) -> Problem:
     """Finds each row's first step at which rounding could decide a jump. No gradient enters the row from there on."""
-    assert isinstance(problem, ScanProblem), "a scan gets the problem of its workload"
     if not problem.has_jumps:
         return problem
     exact = copy_of(replace(problem, training=not problem.stochastic), torch.float64, problem.device)
