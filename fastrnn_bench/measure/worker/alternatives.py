@@ -32,7 +32,7 @@ def finalists(model: Model, reference: Reference, task: Task) -> list[BuiltModel
     times, refusals = {}, []
     for backend in model.alternatives:
         try:
-            times[backend] = _trial_ms(_build(model, backend, first_steps(reference.problem(), HEAT_STEPS), task), heat)
+            times[backend] = trial_ms(_build(model, backend, first_steps(reference.problem(), HEAT_STEPS), task), heat)
         except Unsupported as refusal:
             refusals.append(refusal)
     found = []
@@ -49,18 +49,13 @@ def finalists(model: Model, reference: Reference, task: Task) -> list[BuiltModel
     return found
 
 
-def fastest_first(models: list[BuiltModel], task: Task) -> list[BuiltModel]:
-    """By their times in the task's own phase and launch mode."""
-    return sorted(models, key=lambda model: _trial_ms(model, task)) if len(models) > 1 else models
-
-
 def _build(model: Model, backend: str, problem: Problem, task: Task) -> BuiltModel:
     return BuiltModel(
         replace(model, create=model.alternatives[backend], backend=backend), problem, task.case, task.autograd
     )
 
 
-def _trial_ms(model: BuiltModel, task: Task) -> float:
+def trial_ms(model: BuiltModel, task: Task) -> float:
     with no_garbage_collection():
         iteration = LAUNCHERS[task.launch](model.harness, task)
         time_ms = min(iteration() for _ in range(TRIAL_ITERATIONS))

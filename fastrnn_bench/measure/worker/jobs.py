@@ -34,7 +34,6 @@ MAX_PRELOADED_SHARE = 1 / 32  # the share of a GPU's memory that a worker's prel
 
 @dataclass(frozen=True)
 class _Build:
-    key: BuildKey
     reference: Reference
     timed: BuiltModel
     checked: BuiltModel  # the same object as `timed`, or for a model with dropout or zoneout a copy with rates of 0
@@ -45,9 +44,8 @@ class JobRunner:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._current: _Build | None = None
-        self._preloaded: dict[BuildKey, _Build] = {}
-        self._finalists: dict[BuildKey, list[BuiltModel]] = {}  # of the current model, if it has alternatives
+        self._current: dict[BuildKey, list[_Build]] = {}  # one model, with a build for each alternative that may win
+        self._preloaded: dict[BuildKey, list[_Build]] = {}
         self._refusals: dict[tuple[BuildKey, bool], str] = {}  # a compiler may take many seconds to refuse a case
         self._has_room_to_preload = True
         self._references: dict[tuple[Workload, Case], Reference] = {}
@@ -56,13 +54,7 @@ class JobRunner:
             torch.cuda.set_stream(torch.cuda.Stream())  # GraphLauncher explains why this is not the default stream
 
     def measure(self, task: Task) -> Outcome:
-        """Times one round of one row, and checks its last iteration."""
-        if registry.models()[task.model].alternatives:
-            return self._measure_fastest(task)
-        return self._measure(self._build(task), task)
-
-    def _measure_fastest(self, task: Task) -> Outcome:
-        """The row of the fastest alternative that passes the check."""
+        """Times one round of a row, and checks its last iteration. Of alternatives, the fastest right one counts."""
         outcomes = []
         for build in self._fastest_first(task):
             outcomes.append(self._measure(build, task))
@@ -99,12 +91,12 @@ class JobRunner:
             if model.alternatives:
                 alternatives.prepare(model, self._reference(model.workload, task.case), task)
                 return Outcome(status="ok")
-            build = self._build(task)
+            (build,) = self._builds(task)
             if task.backward and not build.timed.harness.has_backward:
                 task = replace(task, phase="forward")
             self._finish_compiling(build, task)
             if keep and self._has_room_to_preload:
-                self._keep_if_possible(build)
+                self._keep_if_possible(build, task.build_key)
             return Outcome(status="ok", setup_s=build.timed.setup_s)
         finally:
             self._drop_unused_references()
@@ -121,24 +113,24 @@ class JobRunner:
         return verify(self._apply_settings(task), task.case, self._device)
 
     def profile(self, task: Task) -> Outcome:
-        build = self._fastest_first(task)[0] if registry.models()[task.model].alternatives else self._build(task)
+        build = self._fastest_first(task)[0]
         self._finish_compiling(build, task)
         model = build.timed
         with no_garbage_collection():
             return Outcome(status="ok", backend=model.backend, trace=trace(model.harness, task))
 
     def drop_model(self) -> None:
-        self._current, self._finalists = None, {}
+        self._current = {}
         gc.collect()
         gc.freeze()  # so that the next collection does not scan all of torch's objects again
 
-    def _keep_if_possible(self, build: _Build) -> None:
+    def _keep_if_possible(self, build: _Build, key: BuildKey) -> None:
         build.timed.harness.clear_gradients()
         if self._device.type == "cuda":
             limit = MAX_PRELOADED_SHARE * torch.cuda.mem_get_info()[1]
             self._has_room_to_preload = torch.cuda.memory_allocated() <= limit
         if self._has_room_to_preload:
-            self._preloaded[build.key] = build
+            self._preloaded[key] = [build]
             _ = build.timed.backend  # observing it takes two forward passes, which need not wait for the round
             build.reference.precompute()
 
@@ -155,37 +147,37 @@ class JobRunner:
     def _finish_compiling(self, build: _Build, task: Task) -> SteadyState:
         if task.backward and not build.timed.harness.has_backward:
             raise Unsupported(NO_BACKWARD)
-        if refusal := self._refusals.get((build.key, task.backward)):
+        if refusal := self._refusals.get((task.build_key, task.backward)):
             raise Unsupported(refusal)
         try:
             build.checked.finish_compiling(task.backward)
             return build.timed.finish_compiling(task.backward)
         except Unsupported as error:
-            self._refusals[build.key, task.backward] = str(error)
+            self._refusals[task.build_key, task.backward] = str(error)
             raise
 
     def _fastest_first(self, task: Task) -> list[_Build]:
-        model = self._apply_settings(task)
-        reference = self._reference(model.workload, task.case)
-        if task.build_key not in self._finalists:
-            self.drop_model()
-            self._finalists = {task.build_key: alternatives.finalists(model, reference, task)}
-        ranked = alternatives.fastest_first(self._finalists[task.build_key], task)
-        return [_Build(task.build_key, reference, built, built) for built in ranked]
+        """By their times in the task's own phase and launch mode."""
+        builds = self._builds(task)
+        return sorted(builds, key=lambda build: alternatives.trial_ms(build.timed, task)) if builds[1:] else builds
 
-    def _build(self, task: Task) -> _Build:
-        model = self._apply_settings(task)
-        if self._finalists or (self._current and self._current.key != task.build_key):
-            self.drop_model()
-        self._current = self._current or self._preloaded.pop(task.build_key, None)
-        if not self._current:
-            reference = self._reference(model.workload, task.case)
-            problem = reference.problem()
-            timed = checked = BuiltModel(model, problem, task.case, task.autograd)
-            if is_random(problem) and model.workload.reference:
-                checked = BuiltModel(model, reference.checked_problem(), task.case, task.autograd)
-            self._current = _Build(task.build_key, reference, timed, checked)
-        return self._current
+    def _builds(self, task: Task) -> list[_Build]:
+        model, key = self._apply_settings(task), task.build_key
+        if key not in self._current:
+            if self._current:
+                self.drop_model()
+            self._current[key] = self._preloaded.pop(key, []) or self._new_builds(model, task)
+        return self._current[key]
+
+    def _new_builds(self, model: registry.Model, task: Task) -> list[_Build]:
+        reference = self._reference(model.workload, task.case)
+        if model.alternatives:
+            return [_Build(reference, built, built) for built in alternatives.finalists(model, reference, task)]
+        problem = reference.problem()
+        timed = checked = BuiltModel(model, problem, task.case, task.autograd)
+        if is_random(problem) and model.workload.reference:
+            checked = BuiltModel(model, reference.checked_problem(), task.case, task.autograd)
+        return [_Build(reference, timed, checked)]
 
     def _reference(self, workload: Workload, case: Case) -> Reference:
         self._drop_unused_references(case)

@@ -29,7 +29,7 @@ def stub_cudnn(monkeypatch):
         stub = StubCudnn([numbers[name] for name in step_ms], [numbers[name] for name in faulty])
         monkeypatch.setattr(cudnn_api, "_library", lambda: stub)
         monkeypatch.setattr(cudnn_api, "_use_current_stream", lambda: None)
-        monkeypatch.setattr(alternatives, "_trial_ms", trial_ms)
+        monkeypatch.setattr(alternatives, "trial_ms", trial_ms)
         return stub
 
     yield install

@@ -75,5 +75,6 @@ def test_steps_are_undone_so_that_a_long_row_is_still_right():
 def test_dropout_and_zoneout_are_on_while_timing(name):
     runner = JobRunner(CPU)
     assert runner.measure(task(name, "forward", layers=2)).status == "ok"
-    timed = runner._current.timed.harness
+    ((build,),) = runner._current.values()
+    timed = build.timed.harness
     assert not torch.equal(timed.forward()[0], timed.forward()[0])
