@@ -87,17 +87,7 @@ class JobRunner:
     def precompile(self, task: Task, keep: bool = False) -> Outcome:
         """Compiles whatever the task needs, in order to fill the compilers' disk caches."""
         try:
-            model = self._apply_settings(task)
-            if model.alternatives:
-                alternatives.prepare(model, self._reference(model.workload, task.case), task)
-                return Outcome(status="ok")
-            (build,) = self._builds(task)
-            if task.backward and not build.timed.harness.has_backward:
-                task = replace(task, phase="forward")
-            self._finish_compiling(build, task)
-            if keep and self._has_room_to_preload:
-                self._keep_if_possible(build, task.build_key)
-            return Outcome(status="ok", setup_s=build.timed.setup_s)
+            return Outcome(status="ok", setup_s=self._compile(task, keep))
         finally:
             self._drop_unused_references()
             self.drop_model()
@@ -123,6 +113,20 @@ class JobRunner:
         self._current = {}
         gc.collect()
         gc.freeze()  # so that the next collection does not scan all of torch's objects again
+
+    def _compile(self, task: Task, keep: bool) -> float | None:
+        """Returns the setup time."""
+        model = self._apply_settings(task)
+        if model.alternatives:
+            alternatives.prepare(model, self._reference(model.workload, task.case), task)
+            return None
+        (build,) = self._builds(task)
+        if task.backward and not build.timed.harness.has_backward:
+            task = replace(task, phase="forward")
+        self._finish_compiling(build, task)
+        if keep and self._has_room_to_preload:
+            self._keep_if_possible(build, task.build_key)
+        return build.timed.setup_s
 
     def _keep_if_possible(self, build: _Build, key: BuildKey) -> None:
         build.timed.harness.clear_gradients()
