@@ -7,24 +7,17 @@ from typing import Any
 
 import click
 
-from fastrnn_bench.cli.flags import Command, given_flags, option_flag, selection_flags
+from fastrnn_bench.cli.flags import given_flags, option_flag, round_flags, selection_flags, together
 from fastrnn_bench.measure.commits.checkout import working_checkout
 from fastrnn_bench.measure.planning.options import POINTWISE_OPTIONS
 
-
-def commit_flags(command: Command) -> Command:
-    """Every option that tells two series apart has a flag here, so that a command line can name any series."""
-    flags = [
-        selection_flags(),
-        click.option("--input-grad/--no-input-grad", default=True, help="Whether the input gets a gradient."),
-        *(option_flag(name, "N", "A setting of TorchScript's fuser.") for name in POINTWISE_OPTIONS),
-        option_flag("warmup", "N", "Discarded iterations in a round.", "by a time budget"),
-        option_flag("nloops", "N", "Recorded iterations in a round.", "by a time budget"),
-        option_flag("timeout", "SECONDS", "The limit for one row in one round."),
-    ]
-    for flag in reversed(flags):
-        command = flag(command)
-    return command
+# Every option that tells two series apart has a flag here, so that a command line can name any series.
+commit_flags = together(
+    selection_flags(),
+    click.option("--input-grad/--no-input-grad", default=True, help="Whether the input gets a gradient."),
+    *(option_flag(name, "N", "A setting of TorchScript's fuser.") for name in POINTWISE_OPTIONS),
+    round_flags,
+)
 
 
 def run_keywords(config: str | None, values: dict[str, Any]) -> dict[str, Any]:

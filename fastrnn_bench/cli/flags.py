@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -28,16 +29,25 @@ def option_flag(name: str, metavar: str, description: str, default: str = "") ->
     )
 
 
+def together(*flags: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    return lambda command: reduce(lambda decorated, flag: flag(decorated), reversed(flags), command)
+
+
 plugin_flag = click.option(
     "--plugin", type=Text(), metavar="FILE", multiple=True, help="A Python file that registers more models."
 )
 device_flag = option_flag("device", "DEVICE", "cpu, cuda or cuda:N.", "a GPU if there is one")
 timeout_flag = option_flag("timeout", "SECONDS", "The limit for one model at one case.")
+round_flags = together(
+    option_flag("warmup", "N", "Discarded iterations in each round.", "by a time budget"),
+    option_flag("nloops", "N", "Timed iterations in each round.", "by a time budget"),
+    option_flag("timeout", "SECONDS", "The limit for one row in one round."),
+)
 
 
 def selection_flags(default_phase: str = "", default_launch: str = "both on a GPU") -> Callable[[Command], Command]:
     """The flags that `run`, `verify` and `profile` share. The arguments are the command's defaults, for --help."""
-    flags = [
+    return together(
         option_flag("group", "NAME,...", "Groups from `bench list`, or all."),
         option_flag("models", "NAME,...", "Only these models from `bench list`."),
         option_flag("seq_len", "N,...", "The number of time steps, T."),
@@ -56,14 +66,7 @@ def selection_flags(default_phase: str = "", default_launch: str = "both on a GP
         option_flag("seed", "N", "The seed of the weights and inputs."),
         click.option("--config", metavar="NAME_OR_FILE", help="A preset or a TOML file. Flags override it."),
         plugin_flag,
-    ]
-
-    def add_flags(command: Command) -> Command:
-        for flag in reversed(flags):
-            command = flag(command)
-        return command
-
-    return add_flags
+    )
 
 
 def given_flags(values: dict[str, Any]) -> Options:

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from fastrnn_bench.cli.flags import command_line, given_flags, option_flag, selection_flags
+from fastrnn_bench.cli.flags import command_line, given_flags, option_flag, round_flags, selection_flags
 from fastrnn_bench.cli.show import print_tables
 from fastrnn_bench.measure.planning.config import Config, load_config
 from fastrnn_bench.measure.planning.options import Options
@@ -20,9 +20,7 @@ from fastrnn_bench.results.schema import FAULTS
 @selection_flags()
 @option_flag("baseline", "MODEL,...", "Give the speed-ups over this model.", "torch's own")
 @option_flag("rounds", "N", "How many fresh processes measure each row.")
-@option_flag("warmup", "N", "Discarded iterations in each round.", "by a time budget")
-@option_flag("nloops", "N", "Timed iterations in each round.", "by a time budget")
-@option_flag("timeout", "SECONDS", "The limit for one row in one round.")
+@round_flags
 @option_flag("out", "DIR", "The run folder.", "results/<run_id>")
 @click.option("--resume", is_flag=True, help="Finish the interrupted run in --out.")
 @click.option("--slurm", "partition", metavar="PARTITION", help="Send each case to Slurm as a job, and wait for them.")
