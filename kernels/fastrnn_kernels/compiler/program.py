@@ -66,6 +66,7 @@ class Projection:
     bias: Name = None
     gain: Name = None
     eps: float = 0.0
+    idles: bool = False  # a row whose gradient is zero must add nothing to the weight's, even if it holds a NaN
 
     @property
     def operands(self) -> list[Name]:
@@ -105,6 +106,7 @@ class Recurrence:
     stacked: int = 0
     index: int = 0
     batch: int = 0  # B, if the step is made for one B
+    idles: bool = False  # as for a projection
 
     @property
     def operands(self) -> list[Name]:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..arguments import RowMasks
 from ..compiler import liveness
+from ..compiler.frontend.aten.idling import without_idle_rows
 from ..compiler.program import Chain, Name, Projection, Recurrence
 from ..engines.engine import DirectionArgs, Gradients, Launch, Plan
 from ..planning.chains import ChainPlan
@@ -159,8 +160,12 @@ def _add_weight_gradients(
     for name, product in zip(stage.matrices, stage.cell.products, strict=True):
         if name in wanted:
             window = liveness.live_steps(stage, used, "matmul", product.index)
-            factors = gradients.sequences[product.gradient.sequence], frame.values[stage.sequences[product.sequence]]
-            d_gates, operand, rows = frame.within(window, stage.reverse, *factors)
+            sequence, start, stop = product.gradient
+            d_gates, operand = gradients.sequences[sequence], frame.values[stage.sequences[product.sequence]]
+            if stage.idles:
+                own = frame.builder.call(Tensor.narrow, d_gates, 2, start, stop - start)
+                operand = frame.builder.call(without_idle_rows, own, operand)
+            d_gates, operand, rows = frame.within(window, stage.reverse, d_gates, operand)
             frame.add_gradient(name, matrix_gradient(frame.builder, plan.problem, product, d_gates, operand, rows))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from ..compiler.frontend.aten.idling import without_idle_rows
 from ..compiler.liveness import Window
 from ..compiler.program import Name, Projection
 from ..runtime import gemm
@@ -51,6 +52,8 @@ def backward(frame: Frame, stage: Projection, wanted: Collection[Name], window: 
             frame.gradients[stage.x] = frame.new(stage.x)
         linear.input_gradient(builder, d, weight, frame.gradients[stage.x], builder.rows(frame.B), adds)
     if stage.weight in wanted:
+        if stage.idles:
+            x = builder.call(without_idle_rows, _without_padding(frame, stage, d), x)
         d_weight, (d, x, rows) = frame.new(stage.weight), frame.within(window, reverse, d, x)
         linear.weight_gradient(builder, d, x, d_weight, rows, in_pieces=False)
         frame.add_gradient(stage.weight, d_weight)

@@ -36,8 +36,8 @@ class Fusion:
         self._cut_off = [index for index, state in enumerate(graph.states) if state not in reached]
         read_by_backward = set(map(viewed, graph.read_by_backward))
         self._watched = [index for index, value in enumerate(graph.captured) if value in read_by_backward]
-        self._reach = Reach(graph)
-        self._edges: dict[tuple[str, int], list[list[int]] | None] = {}
+        self._reaches = Reach(graph), Reach(graph, ragged=True)
+        self._edges: dict[tuple[bool, str, int], list[list[int]] | None] = {}
         self._steps: dict[tuple[bool, str], CutStep | tuple[str, str]] = {}
         self._programs: dict[Any, Program] = {}
         self._engines: list[GeneralEngine] = []
@@ -77,25 +77,25 @@ class Fusion:
             with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
                 return executor.run(program, plans, [*arguments, call.lengths, call.resets], T)
 
-        # A tracer makes its own edges. With lengths, a row may skip any step.
+        # A tracer makes its own edges.
         arguments, is_recorded = [*call.sequences, *states, *tensors], plans is not None and torch.is_grad_enabled()
-        edges = self._edges_at(call.engine, T) if is_recorded and call.lengths is None else None
+        edges = self._edges_at(call.lengths is not None, call.engine, T) if is_recorded else None
         results = with_edges(run_program, arguments, edges) if edges else run_program(arguments)
         if self._watched and is_recorded:
             refuse_changes_before_backward([tensors[index] for index in self._watched], results)
         return results[: len(self._graph.outputs)], results[len(self._graph.outputs) :]
 
-    def _edges_at(self, engine: str, T: int) -> list[list[int]] | None:
-        key = engine, self._reach.shortest_like(T)
+    def _edges_at(self, ragged: bool, engine: str, T: int) -> list[list[int]] | None:
+        key = ragged, engine, self._reaches[ragged].shortest_like(T)
         if key not in self._edges:
             self._edges[key] = self._find_edges(*key)
         return self._edges[key]
 
-    def _find_edges(self, engine: str, T: int) -> list[list[int]] | None:
+    def _find_edges(self, ragged: bool, engine: str, T: int) -> list[list[int]] | None:
         """The positions of the arguments that each result reaches, unless the program's own edges are surely those."""
-        reach, graph = self._reach, self._graph
+        reach, graph = self._reaches[ragged], self._graph
         reached = [reach.arguments(result, T) for result in reach.results]
-        loops = [each for each in self._cut(False, engine).loops if isinstance(each, KernelLoop)]
+        loops = [each for each in self._cut(ragged, engine).loops if isinstance(each, KernelLoop)]
         splits_a_state = any(len(parts) > 1 for each in loops for parts in each.lowered.state_parts)
         if not splits_a_state and reached == [reach.arguments(result, None) for result in reach.results]:
             return None

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .aten import graph
 from .aten.graph import Kind, Value
+from .aten.idling import guarded, guarded_by_element, keeps_rows_apart, needs_guard
 from .aten.linear import transposed
 from .aten.rewriting import on_device, with_operands
 from .aten.schedule import Schedule
@@ -42,10 +43,11 @@ class GeneralStep:
     """Its values stand for one step's tensors. `inputs`, `params` and `matrices` map its arguments to the values that
     are computed before the loop. An input that maps to a name is a mask: "resets", or "active" within the lengths.
 
-    `fillers` are the parameters that take the states' places in a padded row, as in the loop.
+    `fillers` are the parameters that take the states' places in a padded row, as in the loop. `idling` has the
+    loop's values that may be idle where the engine cannot know it, and `self.idling` has their copies.
     """
 
-    def __init__(self, loop: Loop, ragged: bool, has_resets: bool) -> None:
+    def __init__(self, loop: Loop, ragged: bool, has_resets: bool, idling: Collection[Value] = ()) -> None:
         self.inputs: dict[Value, Value | str] = {}
         self.params: dict[Value, Value] = {}
         self.matrices: dict[Value, Value] = {}
@@ -76,6 +78,8 @@ class GeneralStep:
         self.arguments = [*self.inputs, *self.fixed, *self.states]
         self.results = [*self.outputs, *self.new_states]
         self.schedule = Schedule(self.results, self.arguments)
+        self.idling = {self._copies[value]: value for value in idling if value in self._copies}
+        self._guard(ragged)
 
     @property
     def costly(self) -> list[Value]:
@@ -107,6 +111,18 @@ class GeneralStep:
 
     def reached(self, results: Collection[Value]) -> set[Value]:
         return graph.reached_by_gradients(results)
+
+    def _guard(self, ragged: bool) -> None:
+        """The gradient of a product's weight is taken after the loop, and is guarded there."""
+        calls, products = self.schedule.calls, {each[0] for each in (*self.products, *self.convolutions)}
+        for copy, value in self.idling.items():
+            if copy not in calls or copy in products or not needs_guard(value):
+                continue
+            if graph.is_pointwise(value):
+                calls[copy] = guarded_by_element(copy, calls[copy])
+            else:
+                varying = [self._copies[operand] for operand in value.operands if operand.kind != Kind.FIXED]
+                calls[copy] = guarded(copy, calls[copy], int(ragged and keeps_rows_apart(value)), varying)
 
     def _compute(self, value: Value) -> Value:
         if value.device != self.device:

@@ -16,6 +16,7 @@ from . import aliasing, padding
 from .aten import graph
 from .aten.graph import Kind, Value
 from .cutting import CutStep, GeneralLoop, KernelLoop
+from .distribution import PRODUCTS
 from .general import GeneralStep
 from .lowering.gather import join_parts, take_part
 from .lowering.packing import Matrix
@@ -49,7 +50,7 @@ class _Builder:
         self.first_states = [graph.argument(state, Kind.FIXED, state.differentiable) for state in step.graph.states]
         arguments = [*step.graph.inputs, *self.first_states, *step.graph.captured]
         frozen = {x for x, is_trained in zip(step.graph.inputs, call.trained_inputs, strict=True) if not is_trained}
-        self.stages = Stages(step.graph, arguments, frozen, call.is_trained)
+        self.stages = Stages(step, arguments, frozen, call.is_trained)
         self.stand_ins = [stand_in for each in step.loops for stand_in in each.loop.stored.values()]
         # A recurrence gives zeros past a length. A map must not see those, and what it makes has to be masked again.
         needed = graph.ancestors(step.outputs, self.stand_ins)
@@ -100,12 +101,14 @@ class _Builder:
         cell = compile_cell(packed.step, signature)
 
         inputs, projections = list[Name](), []
+        idles = any(value.name in PRODUCTS for value in stages.idling_in(loop))
         for index, value in enumerate(packed.inputs):
             if matrix := packed.projected.get(index):
                 x = value.args[0]
                 operand = stages.projected(x, is_read=not trained.isdisjoint(matrix.pieces))
                 weight = self.matrix(matrix, value.dtype, is_read=x in trained)
-                projections.append(Projection(value, operand, weight, value.shape[1], x.shape[1], value.dtype))
+                sizes = value.shape[1], x.shape[1]
+                projections.append(Projection(value, operand, weight, *sizes, value.dtype, idles=idles))
             inputs.append(value if matrix else stages.operand(value, is_read=index in cell.saved_sequences))
         recurrence = Recurrence(
             step=packed.step,
@@ -120,6 +123,7 @@ class _Builder:
             outputs=tuple(output_parts),
             last_states=tuple(last_parts),
             batch=loop.states[0].shape[0],
+            idles=idles,
         )
         stages.add_recurrence([*projections, recurrence], [*output_parts, *last_parts])
         return outputs, last_states
@@ -130,7 +134,8 @@ class _Builder:
         return Packed(tuple(self.stages.operand(piece, is_read=False) for piece in matrix.pieces), matrix.gates, dtype)
 
     def add_general_loop(self, own: GeneralLoop, first_states: Sequence[Value]) -> tuple[list[Value], list[Value]]:
-        stages, step = self.stages, GeneralStep(own.loop, self.step.ragged, self.call.has_resets)
+        stages = self.stages
+        step = GeneralStep(own.loop, self.step.ragged, self.call.has_resets, stages.idling_in(own.loop))
         sources = {**step.inputs, **step.params, **step.matrices, **dict(zip(step.states, first_states, strict=True))}
         trained_sources = stages.trained(source for source in sources.values() if isinstance(source, Value))
         trained = {argument for argument, source in sources.items() if source in trained_sources}

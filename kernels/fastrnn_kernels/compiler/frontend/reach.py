@@ -7,20 +7,26 @@ result may reach an earlier recurrence at some steps alone, as that of a delay l
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from ... import _compat
 from .aten import graph
 from .aten.graph import Graph, Kind, Value
+from .distribution import Loop
 from .refusal import Refusal
 
 
 class Reach:
-    """Results are numbered: the outputs, and then the last states."""
+    """Results are numbered: the outputs, and then the last states.
 
-    def __init__(self, step: Graph) -> None:
+    In a `ragged` batch, a row may skip a step and keep its state. `links` has the value for which each stand-in stands.
+    """
+
+    def __init__(self, step: Graph, ragged: bool = False, links: Mapping[Value, Value] | None = None) -> None:
         self._step = step
-        self._within_step = [_reached_from(result) for result in (*step.outputs, *step.new_states)]
+        self._within_step = [_reached_from([y], links or {}) for y in step.outputs]
+        for new, old in zip(step.new_states, step.states, strict=True):
+            self._within_step.append(_reached_from([new, old] if ragged else [new], links or {}))
         self.results = range(len(self._within_step))
         self.by_step = [self._walk(result) for result in self.results]
         self._settled = max((len(steps) for steps, _ in self.by_step), default=0)
@@ -53,12 +59,23 @@ class Reach:
         return anywhere.intersection([*step.inputs, *step.captured]) | first.intersection(step.states)
 
 
-def _reached_from(result: Value) -> set[Value]:
-    found, pending = set(), [result]
+def idling(loops: Sequence[Loop], outputs: list[Value]) -> set[Value]:
+    """The values of a cut step that one of its results reaches at some steps, and not at others."""
+    states = [state for loop in loops for state in loop.states]
+    new_states = [new for loop in loops for new in loop.new_states]
+    links = {stand_in: value for loop in loops for value, stand_in in loop.stored.items()}
+    reach = Reach(Graph([], states, [], outputs, new_states), links=links)
+    uneven = (set.union(*steps) - set.intersection(*steps) for steps, _ in reach.by_step)
+    return {value for values in uneven for value in values if value.kind != Kind.FIXED}
+
+
+def _reached_from(results: Iterable[Value], links: Mapping[Value, Value]) -> set[Value]:
+    found, pending = set(), list(results)
     while pending:
         if (value := pending.pop()).differentiable and value not in found:
             found.add(value)
             pending += value.args[1] if value.op == "custom" else value.operands
+            pending += [links[value]] if value in links else []
     return found
 
 

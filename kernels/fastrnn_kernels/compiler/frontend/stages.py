@@ -11,9 +11,13 @@ import torch
 from ..program import Map, Name, Projection, Recurrence, Tensors
 from . import aliasing
 from .aten import graph
-from .aten.graph import Graph, Value
+from .aten.graph import Kind, Value
+from .aten.idling import guarded, keeps_rows_apart, needs_guard
 from .aten.linear import as_linear
 from .aten.schedule import for_all_steps
+from .cutting import CutStep
+from .distribution import Loop
+from .reach import idling
 
 
 class _Loop(NamedTuple):
@@ -24,8 +28,10 @@ class _Loop(NamedTuple):
 class Stages:
     """A value is computed when it is first asked for. What needs no recurrence comes before all of them."""
 
-    def __init__(self, step: Graph, arguments: Sequence[Value], frozen: set[Value], is_trained: bool) -> None:
+    def __init__(self, cut: CutStep, arguments: Sequence[Value], frozen: set[Value], is_trained: bool) -> None:
         self.arguments, self._frozen, self.is_trained = arguments, frozen, is_trained
+        step, self._ragged = cut.graph, cut.ragged
+        self.idling = self.trained(uneven := idling([each.loop for each in cut.loops], cut.outputs)) & uneven
         self.computed: list[Value] = []  # by maps, and by projections that feed no recurrence
         self.read: list[Value] = []  # by recurrences and the projections that feed them
         self.unread: set[Name] = set()
@@ -44,6 +50,12 @@ class Stages:
             if value.differentiable and is_reached:
                 found.add(value)
         return found
+
+    def idling_in(self, loop: Loop) -> set[Value]:
+        """The loop's values that may be idle unknown to `liveness`: in some rows, or because of a later recurrence."""
+        if self._ragged or not self.idling.isdisjoint(loop.stored.values()):
+            return self.idling.intersection(graph.ancestors([*loop.stored, *loop.new_states]))
+        return set()
 
     def add_map(self, name: Name, compute: Callable[[Tensors, int], Any], reads: Iterable[Value] | None = None) -> Name:
         """A map that does not say what it `reads` comes after the recurrences so far."""
@@ -117,10 +129,16 @@ class Stages:
             x, (weight,), bias = value.args
             names = self.operand(x, is_read=True), self.operand(weight, is_read=True)
             sizes, bias = (value.shape[1], x.shape[1]), bias and self.operand(bias, is_read=False)
-            self._add(Projection(value, *names, *sizes, value.dtype, bias), value.operands)
+            self._add(Projection(value, *names, *sizes, value.dtype, bias, idles=value in self.idling), value.operands)
         elif same := as_linear(value):
+            if value in self.idling:
+                self.idling.update(x for x in graph.ancestors([same], value.operands) if x.op == "linear")
             self.compute([same])
             self._add(Map(value, lambda tensors, T: tensors[same]), [same])
+        elif value in self.idling and needs_guard(value):
+            varying = [operand for operand in value.operands if operand.kind != Kind.FIXED]
+            axes = 2 if self._ragged and keeps_rows_apart(value) else 1
+            self._add(Map(value, guarded(value, for_all_steps(value), axes, varying)), value.operands)
         else:
             self._add(Map(value, for_all_steps(value)), value.operands)
 

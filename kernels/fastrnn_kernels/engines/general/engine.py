@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...compiler.frontend.aten.graph import Value
+from ...compiler.frontend.aten.idling import without_idle_rows
 from ...compiler.frontend.general import Convolution, GeneralStep, Product
 from ...compiler.program import TensorSpec
 from ...runtime import gemm
@@ -79,8 +80,9 @@ class GeneralEngine:
                 walk = self._backward_walk(used, states, is_steady=states == fed[-1])
                 carried = walk.run(steps, own[: len(read)], own[len(read) :], fixed, carried)
             for n, product in enumerate(passes.products):
-                _, _, weight = product
-                term = _weight_gradient(product, buffers[2 * n][:count], buffers[2 * n + 1][:count], precision)
+                (result, _, weight), d, operand = product, buffers[2 * n][:count], buffers[2 * n + 1][:count]
+                operand = without_idle_rows(d, operand) if result in self.step.idling else operand
+                term = _weight_gradient(product, d, operand, precision)
                 sums[weight] = sums[weight].add_(term) if weight in sums else term
         found |= zip([*passes.d_states, *passes.d_params], carried, strict=True)
         return {value: gradient.to(value.dtype) for value, gradient in (found | sums).items()}

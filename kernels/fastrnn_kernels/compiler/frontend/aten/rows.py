@@ -5,7 +5,7 @@ from __future__ import annotations
 from .... import _compat
 from .. import trees
 from . import graph
-from .graph import Kind, Value
+from .graph import Value
 
 # These treat the first axis of their first argument as a batch.
 BATCHED = ("convolution", "max_pool2d_with_indices", "avg_pool2d", "_adaptive_avg_pool2d", "view_as_real")
@@ -32,16 +32,16 @@ def may_mix_rows(value: Value, B: int) -> bool:
         return True
     if isinstance(value.op, str):
         return value.op == "permute" and value.args[1][0] != 0
-    recurrent = [operand for operand in value.operands if operand.kind == Kind.RECURRENT]
+    varying = [operand for operand in value.operands if operand.kind == value.kind]
     if value.name in ("mm", "addmm"):
-        return value.args[-1] in recurrent
+        return value.args[-1] in varying
     if value.name == "complex":  # which ATen does not count as pointwise
-        return any(len(operand.shape) != len(value.shape) for operand in recurrent)
+        return any(len(operand.shape) != len(value.shape) for operand in varying)
     if value.name in BATCHED:
-        return recurrent != [value.args[0]]
+        return varying != [value.args[0]]
     if value.name == "native_layer_norm":
         return len(value.args[1]) == len(value.shape)
     given = _compat.dynamo.named_arguments(value.op, value.args, value.kwargs) if hasattr(value.op, "tags") else {}
     if given.get("dim") not in (None, []):
-        return any(dim % len(recurrent[0].shape) == 0 for dim in trees.leaves(given["dim"]))
-    return not graph.is_pointwise(value) or any(len(operand.shape) != len(value.shape) for operand in recurrent)
+        return any(dim % len(varying[0].shape) == 0 for dim in trees.leaves(given["dim"]))
+    return not graph.is_pointwise(value) or any(len(operand.shape) != len(value.shape) for operand in varying)

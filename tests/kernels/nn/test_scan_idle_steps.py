@@ -1,0 +1,120 @@
+"""What no used result depends on adds nothing to a gradient, even where that is only some steps of some rows."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fastrnn_kernels as fk
+from tests.kernels.cells import SigmoidSpike
+
+T, B, H = 4, 3, 4
+
+
+class Weights(torch.nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+        self.W, self.V, self.gain = (torch.nn.Parameter(torch.randn(size) / 2) for size in [(H, H), (H, H), H])
+
+    def forward(self, x, state):
+        return self.step(self, x, *state)
+
+
+def late(term):
+    """The output is the state that enters, so it never depends on the last input."""
+    return lambda p, x, h, g: (h * p.gain, ((h @ p.W + term(p, x, h)).tanh(), g))
+
+
+def behind(p, x, h, g):
+    """The second recurrence reads the first through a map, and shows what it has read a step later."""
+    h = ((h + x) @ p.W + x @ p.V).tanh()
+    return g * p.gain, (h, (g + (h * p.gain).softmax(1)).tanh())
+
+
+def root(p, x, h, g):
+    h = (h @ p.W + x + g).tanh()
+    return h, (h, (h * p.gain * x[:, :1]).abs().sqrt())
+
+
+# Each step, with the first feature of each row's last input.
+STEPS = {
+    "infinite slope": (root, 0),
+    "layer norm": (late(lambda p, x, h: F.layer_norm(x @ p.V, [H], p.gain)), math.nan),
+    "behind": (behind, math.nan),
+    "projection": (late(lambda p, x, h: x @ p.V), math.nan),
+    "operand": (late(lambda p, x, h: (h * x) @ p.V), math.nan),
+    "softmax": (late(lambda p, x, h: (x * p.gain).softmax(1)), math.nan),
+    "perceptron": (late(lambda p, x, h: (x @ p.V).tanh() @ p.V), math.inf),
+    "convolution": (late(lambda p, x, h: F.conv1d(x[..., None], p.V[..., None])[..., 0]), math.nan),
+    "norm of the state": (late(lambda p, x, h: F.layer_norm(h + x, [H], p.gain)), math.nan),
+    "surrogate": (late(lambda p, x, h: SigmoidSpike.apply(x * p.gain, 2.0) @ p.V), math.nan),
+}
+QUICK = list(STEPS)[:2]
+
+
+def each_row_by_itself(cell, xs, state, lengths):
+    ys = []
+    for b, length in enumerate(lengths):
+        own = [x[b : b + 1] for x in state]
+        for x in xs[:length, b : b + 1]:
+            y, own = cell(x, own)
+            ys.append(y)
+    return torch.cat(ys)
+
+
+@pytest.mark.parametrize("lengths", [None, [T, 1, 3]], ids=["whole", "ragged"])
+@pytest.mark.parametrize("engine", ["auto", "graph"])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in STEPS])
+def test_each_row_s_last_step_spoils_no_gradient(name, engine, lengths, device):
+    step, feature = STEPS[name]
+    cell, (xs, *state) = Weights(step).to(device), torch.randn(T + 2, B, H, device=device).split([T, 1, 1])
+    xs, state = xs.clone(), [x[0].clone().requires_grad_() for x in state]
+    xs[[length - 1 for length in lengths or [T] * B], range(B), 0] = feature
+    leaves = [*cell.parameters(), xs.requires_grad_(), *state]
+    ours = fk.scan(cell, xs, tuple(state), lengths=lengths, engine=engine)[0]
+    exact = each_row_by_itself(cell, xs, state, lengths or [T] * B)
+    gradients = [torch.autograd.grad(ys.square().sum(), leaves, materialize_grads=True) for ys in (ours, exact)]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+
+
+def test_a_second_derivative_sees_through_gradients_that_are_zero(device):
+    cell, found = Weights(STEPS["layer norm"][0]).to(device), []
+    xs, state = torch.randn(T, B, H, device=device, requires_grad=True), (torch.randn(B, H, device=device),) * 2
+    for engine in "graph", "torch":
+        ys, _ = fk.scan(cell, xs, state, engine=engine)
+        zeros = torch.zeros_like(ys, requires_grad=True)
+        (slope,) = torch.autograd.grad(ys, xs, zeros, create_graph=True)
+        found += torch.autograd.grad(slope, zeros, xs.detach())
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
+DELAYS = {
+    "map between": lambda p, x, h, g: (g * 1, ((h @ p.W + x).tanh(), (h @ p.V).softmax(1))),
+    "shift register": lambda p, x, h, g: (h[:, :2] * 1, (torch.cat([h[:, 2:], x[:, :2] * p.gain[:2]], 1), g)),
+}
+
+
+@pytest.mark.parametrize("name", DELAYS)
+def test_with_lengths_a_delayed_result_gives_none_or_zeros_as_the_loop_does(name, device):
+    cell, found = Weights(DELAYS[name]).to(device), []
+    state = tuple(torch.randn(B, H, device=device, requires_grad=True) for _ in range(2))
+    for steps in 1, 2:
+        xs = torch.randn(steps, B, H, device=device, requires_grad=True)
+        for engine in "auto", "torch":
+            ys, _ = fk.scan(cell, xs, state, lengths=[steps, 1, 0], engine=engine)
+            found.append(torch.autograd.grad(ys.sum(), [*cell.parameters(), xs, *state], allow_unused=True))
+        torch.testing.assert_close(*found[-2:], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_under_torch_compile(device):
+    torch.compiler.reset()
+    cell = Weights(STEPS["layer norm"][0]).to(device)
+    compiled = torch.compile(lambda xs, state: fk.scan(cell, xs, state, engine="graph")[0], backend="aot_eager")
+    for steps in 3, 4:
+        xs, state = torch.randn(steps, B, H, device=device), tuple(torch.randn(B, H, device=device) for _ in range(2))
+        xs[-1] = math.inf
+        results = compiled(xs, state), fk.scan(cell, xs, state, engine="torch")[0]
+        torch.testing.assert_close(*[torch.autograd.grad(ys.sum(), [cell.V, cell.gain]) for ys in results])
