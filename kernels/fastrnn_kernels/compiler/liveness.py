@@ -120,20 +120,23 @@ def _general_leaves(step: Any, results: Iterable[Any]) -> set[Leaf]:
     return states | {("argument", index, 0) for index, value in enumerate(others) if value in reached}
 
 
-def _leaves(results: Iterable[ir.Node]) -> set[Leaf]:
+def reached_nodes(results: Iterable[ir.Node]) -> set[ir.Node]:
     """What a gradient reaches from the results within one step."""
-    found: set[Leaf] = set()
-    seen, stack = set(), list(results)
+    found, stack = set(), list(results)
     while stack:
-        node = stack.pop()
-        if node in seen or node.op == "detach" or node.is_bool:
-            continue
-        seen.add(node)
+        if (node := stack.pop()) not in found and node.op != "detach" and not node.is_bool:
+            found.add(node)
+            stack += node.args[1:] if node.op == "custom" else node.args
+    return found
+
+
+def _leaves(results: Iterable[ir.Node]) -> set[Leaf]:
+    found: set[Leaf] = set()
+    for node in reached_nodes(results):
         if node.op == "state":
             found.add(("state", node.attr, 0))
         elif node.op in ("input", "param"):
             found.add((node.op, node.attr[0], node.attr[1]))
         elif node.op == "item" and node.args[0].op == "matmul":
             found.add(("matmul", node.args[0].attr, node.attr))
-        stack += node.args[1:] if node.op == "custom" else node.args
     return found

@@ -135,10 +135,10 @@ class Recurrence:
 
 @dataclass(frozen=True, eq=False)
 class GeneralRecurrence:
-    """A step on tensors of any rank, with the engine that is made for it: `triton-rows` or `cuda-graph`.
+    """A step on tensors of any rank, with the engine that is made for it, `triton-rows` or `cuda-graph`.
 
     Beside `forward` and `backward`, such an engine has the arguments that its backward pass `reads`, the spec of each
-    tensor that it `saves`, its `backend`, and the `microseconds` that it estimates for a step.
+    tensor that it `saves`, its `backend`, the `microseconds` that it estimates for a step, and its Triton `source`.
     """
 
     step: GeneralStep = field(repr=False)

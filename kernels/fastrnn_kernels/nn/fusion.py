@@ -1,7 +1,7 @@
 """Turns a recorded step into the programs that run it."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,16 +9,21 @@ import torch
 from torch import Tensor
 
 from .. import _compat, executor
+from ..compiler.frontend import axes
 from ..compiler.frontend.aliasing import viewed
-from ..compiler.frontend.aten.graph import Graph, reached_by_gradients
+from ..compiler.frontend.aten.graph import Graph, Value, reached_by_gradients
 from ..compiler.frontend.cutting import CutStep, GeneralLoop, KernelLoop, cut_step
+from ..compiler.frontend.general import GeneralStep
 from ..compiler.frontend.program import CallKind, scan_program
 from ..compiler.frontend.reach import Reach
 from ..compiler.frontend.refusal import Refusal
 from ..compiler.program import Program
 from ..engines.general import GeneralEngine
+from ..engines.rows import RowsEngine
 from ..executor.function import is_differentiated
+from ..planning import planner
 from ..planning.chains import Plans
+from ..planning.scans import Bids
 from . import route
 from .backward_reads import refuse_changes_before_backward
 from .gradient_edges import with_edges
@@ -109,19 +114,18 @@ class Fusion:
         key = ragged, engine
         if key not in self._steps:
             try:
-                self._steps[key] = cut_step(self._graph, ragged, route.obstacle, engine)
+                self._steps[key] = cut_step(self._graph, *key, route.obstacle, Bids())
             except Refusal as refusal:
                 self._steps[key] = refusal.reason, refusal.line
         step = self._steps[key]
         if not isinstance(step, CutStep):
             raise Refusal(*step)
-        obstacles = [obstacle for each in step.loops if isinstance(each, GeneralLoop) for obstacle in each.obstacles]
-        if obstacles and engine == "triton":
-            raise Refusal("; ".join([*map(str, obstacles[:-1]), obstacles[-1].reason]), obstacles[-1].line)
         return step
 
-    def _make_engine(self, *arguments: Any) -> GeneralEngine:
-        self._engines.append(GeneralEngine(*arguments))
+    def _make_engine(self, own: GeneralLoop, step: GeneralStep, trained: Collection[Value], reverse: bool) -> Any:
+        if not own.obstacles:
+            return RowsEngine(step, trained, reverse, axes.lower(step, own.precisions), planner.gpu_for(step.device))
+        self._engines.append(GeneralEngine(step, trained, reverse))
         return self._engines[-1]
 
     def _release_with(self, captured: Sequence[Any]) -> None:

@@ -62,8 +62,10 @@ class Scan(nn.Module):
         fusion, call = fusion_or_reason(self.cell, nesting, call)
         if isinstance(fusion, str):
             raise RuntimeError(f"this call has no Triton code: {fusion}")
-        if cells := [cell for chain in fusion.program(call).chains for cell in chain.cells]:
-            return "\n\n".join(cell.source for cell in cells)
+        chains = fusion.program(call).chains
+        compiled = [each for chain in chains for each in (*chain.cells, *(stage.engine for stage in chain.general))]
+        if sources := [each.source for each in compiled if each.source]:
+            return "\n\n".join(sources)
         raise RuntimeError(f"this call has no Triton code: {fusion.route(call)[0].reason}")
 
     def extra_repr(self) -> str:

@@ -102,19 +102,19 @@ def case(name, device, T=5):
     return Written(step).to(device), *moved
 
 
-def assert_trains_as_the_loop(*arguments, engine="auto", **options):
+def assert_trains_as_the_loop(*arguments, engine="graph", **options):
     assert_close(train(*arguments, engine=engine, **options), run_exact(*arguments, train, **options), 3e-5)
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("masked", [False, True], ids=["plain", "ragged and reversed"])
 @pytest.mark.parametrize("name", STEPS)
-def test_a_step_outside_the_kernels_is_its_loop(name, masked, device):
+def test_a_step_is_its_loop(name, masked, device):
     cell, xs, state = case(name, device)
     options = {"reverse": True, **ragged(5, B, device)} if masked else {}
     with fk.record_routes() as routes:
         assert_trains_as_the_loop(cell, xs, state, **options)
-    assert routes[0].backend == "cuda-graph" and "at " in routes[0].reason
+    assert routes[0].backend == "cuda-graph"
     assert_trains_as_the_loop(cell, xs, state, **options)  # on a GPU, the first call captures and the second replays
 
 
@@ -122,7 +122,7 @@ def test_a_complex_state(device):
     arguments = Written(complex_sine).to(device), torch.randn(5, B, H, device=device)
     arguments += (torch.randn(B, H, dtype=torch.complex64, device=device),)
     for _ in range(2):
-        assert_close(train(*arguments, engine="auto"), train(*arguments, engine="torch"), 3e-5)
+        assert_close(train(*arguments, engine="graph"), train(*arguments, engine="torch"), 3e-5)
 
 
 @pytest.mark.parametrize("name", ["nn.LSTMCell", "lif_boxcar"])
@@ -145,14 +145,14 @@ def test_what_the_loss_leaves_out_adds_nothing_in_any_block_of_steps(T, reverse,
         (ys, _), _ = fk.scan(cell, xs, state, reverse=reverse, engine=engine)
         return torch.autograd.grad(ys.square().sum(), [cell.W, cell.pole], allow_unused=True)
 
-    torch.testing.assert_close(gradients("auto"), gradients("torch"))
+    torch.testing.assert_close(gradients("graph"), gradients("torch"))
 
 
 def test_a_convolution_saves_one_sum_and_takes_its_weight_s_gradient_after_the_loop(device, monkeypatch):
     functions, initialise = [], walk.Walk.__init__
     monkeypatch.setattr(walk.Walk, "__init__", lambda *a, **k: functions.append(a[1]) or initialise(*a, **k))
     cell = Written(lambda p, x, h: p.conv(torch.cat([x.view(B, 2, 3), h], 1)).sin()).to(device)
-    run_scan(cell, *case("convolution", device)[1:], engine="auto")
+    run_scan(cell, *case("convolution", device)[1:], engine="graph")
     forward, backward = functions
     assert [value.name for value in forward.groups[1]] == ["sin", "argument", "add"]
     (node,) = backward.module.graph.find_nodes(op="call_function", target=torch.ops.aten.convolution_backward.default)
@@ -164,7 +164,7 @@ def test_autocast(device):
     autocast = under_autocast(torch.bfloat16)
 
     def scan(*arguments, engine):
-        return autocast(*arguments, engine="auto" if engine == "triton" else engine)
+        return autocast(*arguments, engine="graph" if engine == "triton" else engine)
 
     assert_as_accurate_as_the_loop(case("attention", device)[0], calls, "bf16", scan)
 
@@ -177,7 +177,7 @@ def test_second_derivatives_and_checkpointing(device):
         (first,) = torch.autograd.grad(ys.square().sum(), xs, create_graph=True)
         return torch.autograd.grad(first.square().sum() + ys.sum(), [cell.W, cell.memory])
 
-    torch.testing.assert_close(penalty("auto"), penalty("torch"), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(penalty("graph"), penalty("torch"), rtol=1e-4, atol=1e-5)
 
 
 def test_torch_compile_makes_one_graph_for_every_length(device):
@@ -186,7 +186,7 @@ def test_torch_compile_makes_one_graph_for_every_length(device):
     cell, compiled = case("attention", device)[0], torch.compile(fk.scan, fullgraph=True, backend=counter)
     for T in 2, 3, 4:
         arguments = cell, *case("attention", device, T)[1:]
-        assert_close(run_scan(*arguments, scan=compiled, engine="auto"), run_exact(*arguments), 3e-5)
+        assert_close(run_scan(*arguments, scan=compiled, engine="graph"), run_exact(*arguments), 3e-5)
     assert counter.frame_count == 2
 
 
@@ -232,7 +232,7 @@ def test_graphs_serve_any_length_and_new_weights_and_calls_that_overlap(reverse,
         loss = sum(ys.sin().sum() + last.sum() for ys, last in results)
         return results, torch.autograd.grad(loss, [cell.W, cell.pole])
 
-    torch.testing.assert_close(gradients("auto"), gradients("torch"), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(gradients("graph"), gradients("torch"), rtol=1e-4, atol=1e-4)
     assert len(replaying) == count
 
 
@@ -269,7 +269,7 @@ def test_it_runs_inside_the_user_s_graph_and_on_two_streams_without_waiting():
     cell, xs, state = case("attention", "cuda", 37)
 
     def step():
-        ys, _ = fk.scan(cell, xs, state)
+        ys, _ = fk.scan(cell, xs, state, engine="graph")
         return [ys.detach(), *torch.autograd.grad(ys.square().sum(), [cell.W, cell.memory])]
 
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import fastrnn_kernels as fk
+from fastrnn_kernels.nn import scan_capture
+from fastrnn_kernels.planning.scans import Bids
 from tests.kernels.cells import SigmoidSpike
 
 T, B, H = 4, 3, 4
@@ -65,9 +67,13 @@ def each_row_by_itself(cell, xs, state, lengths):
 
 
 @pytest.mark.parametrize("lengths", [None, [T, 1, 3]], ids=["whole", "ragged"])
-@pytest.mark.parametrize("engine", ["auto", "graph"])
+@pytest.mark.parametrize("engine", ["auto", "graph", pytest.param("rows", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in STEPS])
-def test_each_row_s_last_step_spoils_no_gradient(name, engine, lengths, device):
+def test_each_row_s_last_step_spoils_no_gradient(name, engine, lengths, device, monkeypatch):
+    if engine == "rows":
+        monkeypatch.setattr(Bids, "of_cell", lambda bids, own: math.inf)
+        monkeypatch.setattr(scan_capture, "_fusions", {})
+        engine = "auto"
     step, feature = STEPS[name]
     cell, (xs, *state) = Weights(step).to(device), torch.randn(T + 2, B, H, device=device).split([T, 1, 1])
     xs, state = xs.clone(), [x[0].clone().requires_grad_() for x in state]

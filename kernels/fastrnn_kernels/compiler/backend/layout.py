@@ -106,7 +106,7 @@ class Layout:
         self.states = [Slot(index, 0, state.width, state.width) for index, state in enumerate(graph.new_states)]
         self.outputs = [Slot(n, 0, signature.directions * y.width, y.width) for n, y in enumerate(graph.outputs)]
 
-        self.residuals = saving.residuals(graph)
+        self.residuals = saving.residuals(graph.backward)
         self.saved: dict[Node, Slot] = {}  # what the backward pass loads
         self.stored: dict[Node, Slot] = {}  # the part of it that the forward pass has to store
         self._place_saved(graph)

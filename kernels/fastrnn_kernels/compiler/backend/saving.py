@@ -20,12 +20,12 @@ from . import schedule
 from .gradient import Graph
 
 
-def residuals(graph: Graph) -> list[Node]:
+def residuals(gradients: Sequence[Node]) -> list[Node]:
     """The values that change from step to step, need no gradient, and are read by a node that does."""
-    order = ir.topological_order(graph.backward)
-    waiting = schedule.dependents(graph.backward, [x for x in order if x.op in ("d_state", "d_output", "matmul_grad")])
-    read = dict.fromkeys([*(arg for node in waiting for arg in node.args), *graph.backward])
-    others = schedule.fixed_nodes(graph.backward).union(waiting)
+    order = ir.topological_order(gradients)
+    waiting = schedule.dependents(gradients, [x for x in order if x.op in ("d_state", "d_output", "matmul_grad")])
+    read = dict.fromkeys([*(arg for node in waiting for arg in node.args), *gradients])
+    others = schedule.fixed_nodes(gradients).union(waiting)
     return [node for node in read if node not in others]
 
 

@@ -1,24 +1,30 @@
-"""Cuts a step into recurrences, and gives each to our kernels if they can take it, or else to the general engine."""
+"""Cuts a step into recurrences, and lowers each as far as it can.
+
+A recurrence on rows of units becomes a *cell*, for which most engines bid. One on other small tensors becomes a step
+with axes, for the rows engine. The general engine takes the rest.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
 from ..backend import unsupported
+from . import axes
 from .aten import graph
 from .aten.graph import Graph, Kind, Value
-from .distribution import GENERAL, SHARED, Loop, distribute
+from .distribution import GENERAL, SHARED, Loop, Rows, distribute
+from .general import GeneralStep
 from .lowering import draft, pointwise
 from .lowering.lower import Lowered, lower
 from .lowering.packing import PackedStep, pack
-from .obstacles import all_obstacles
 from .reach import refuse_sparse_gradients
-from .refusal import Refusal
+from .refusal import Refusal, Refusals
 
 MAX_NODES = 300  # of the IR in one kernel. A world model's step has 120, and an unrolled [H, H] table thousands
 
@@ -34,7 +40,15 @@ class KernelLoop(NamedTuple):
 
 class GeneralLoop(NamedTuple):
     loop: Loop
-    obstacles: list[Refusal]  # to our kernels
+    precisions: set[torch.dtype]  # those that the step works in
+    obstacles: str = ""  # to our kernels. If there are none, the rows engine runs it
+
+
+class Bids(Protocol):
+    def of_cell(self, own: KernelLoop) -> float: ...
+
+    def of_rows(self, step: GeneralStep, lowered: axes.StepWithAxes) -> float:
+        """Raises a `Refusal` if the step is too large."""
 
 
 class CutStep(NamedTuple):
@@ -44,8 +58,8 @@ class CutStep(NamedTuple):
     outputs: list[Value]
 
 
-def cut_step(step: Graph, ragged: bool, obstacle: Obstacle, engine: str) -> CutStep:
-    """`engine` is the argument of `scan`. Raises a `Refusal` if the step is no recurrence that either could take."""
+def cut_step(step: Graph, ragged: bool, engine: str, obstacle: Obstacle, bids: Bids) -> CutStep:
+    """`engine` is the argument of `scan`. Raises a `Refusal` if the step is no recurrence that an engine could take."""
     if not step.states:
         return CutStep(step, ragged, [], step.outputs)
     refuse_sparse_gradients(step)
@@ -58,26 +72,56 @@ def cut_step(step: Graph, ragged: bool, obstacle: Obstacle, engine: str) -> CutS
         precisions |= {torch.get_autocast_dtype(device.type), torch.float32}
 
     groups: dict[int, Hashable] = dict.fromkeys(range(len(step.states)), GENERAL if engine == "graph" else SHARED)
-    refusals: dict[int, Refusal] = {}
+    outbid: set[int] = set()  # the states of recurrences that can be cells, but may be faster in the rows engine
+    refusals: dict[int, Refusal] = {}  # of the rows engine
+
+    def bid_of_rows(loop: Loop) -> float:
+        general = GeneralStep(loop, ragged, has_resets=False)
+        return bids.of_rows(general, axes.lower(general, precisions))
+
+    def is_outbid(own: KernelLoop) -> bool:
+        is_long = len(draft.all_nodes(own.lowered.nodes)) > MAX_NODES
+        if not outbid.isdisjoint(own.loop.indices) or not (bid := math.inf if is_long else bids.of_cell(own)):
+            return False
+        try:
+            return bid_of_rows(own.loop) < bid
+        except Refusal:
+            return False
+
+    def assign(loop: Loop) -> KernelLoop | GeneralLoop | None:
+        """None if the loop's states have been moved to other groups."""
+        first = min(loop.indices)
+        if loop.group == GENERAL:
+            causes = [refusals[index] for index in loop.indices if index in refusals]
+            refusal = Refusals(causes) if causes else Refusal('engine="graph" asks for it')
+            if engine == "triton":
+                raise refusal
+            return GeneralLoop(loop, precisions, str(refusal))
+        try:
+            if isinstance(loop.group, Rows):
+                bid_of_rows(loop)
+                return GeneralLoop(loop, precisions)
+            own = _lower(loop, precisions, obstacle, MAX_NODES if engine == "auto" else math.inf)
+            if not is_outbid(own):
+                return own
+            if len(loop.components) == 1:
+                outbid.update(loop.indices)
+        except Refusal as refusal:
+            if isinstance(loop.group, Rows):
+                refusals[first] = Refusal(refusal.reason, refusal.line)  # without its traceback
+                groups.update(dict.fromkeys(loop.indices, first if first in outbid else GENERAL))
+                return None
+        if len(loop.components) > 1:  # each then gets its own turn
+            groups.update({index: min(component) for component in loop.components for index in component})
+        else:
+            groups.update(dict.fromkeys(loop.indices, GENERAL if first in refusals else Rows(first)))
+        return None
+
     while True:
         loops, outputs = distribute(step, groups, ragged)
-        found: list[KernelLoop | GeneralLoop] = []
-        for loop in loops:
-            if loop.group == GENERAL:
-                first = [refusals[index] for index in loop.indices if index in refusals]
-                found.append(GeneralLoop(loop, all_obstacles(loop.new_states, first)))
-                continue
-            try:
-                found.append(_lower(loop, precisions, obstacle, MAX_NODES if engine == "auto" else math.inf))
-            except Refusal as refusal:
-                if len(loop.components) == 1:
-                    groups |= dict.fromkeys(loop.indices, GENERAL)
-                    refusals[loop.indices[0]] = Refusal(refusal.reason, refusal.line)  # without its traceback
-                else:  # the kernels may still take some of them, each by itself
-                    groups |= {index: min(component) for component in loop.components for index in component}
-                break
-        else:
-            return CutStep(step, ragged, found, outputs)
+        found = list(itertools.takewhile(lambda own: own is not None, map(assign, loops)))
+        if len(found) == len(loops):
+            return CutStep(step, ragged, found, outputs)  # type: ignore[arg-type]
 
 
 def _lower(loop: Loop, precisions: set[torch.dtype], obstacle: Obstacle, max_nodes: float) -> KernelLoop:

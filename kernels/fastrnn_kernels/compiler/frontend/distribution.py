@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple
 
+from . import axes
 from .aten import graph, rows
 from .aten.graph import Graph, Kind, Value
 from .aten.rewriting import split_product, with_operands
@@ -21,6 +22,12 @@ SHARED, GENERAL = "shared", "general"
 PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution")
 
 Place = tuple[int, Hashable]  # the level, and in a loop the group
+
+
+class Rows(NamedTuple):
+    """The group of one component that is for the rows engine."""
+
+    first_state: int
 
 
 class Loop(NamedTuple):
@@ -73,6 +80,10 @@ def distribute(step: Graph, groups: Mapping[int, Hashable], ragged: bool) -> tup
     return [loop for loop in loops.values() if loop.states], outputs
 
 
+def _takes_any_rank(group: Hashable) -> bool:
+    return group == GENERAL or isinstance(group, Rows)
+
+
 def _order(place: Place) -> tuple[int, str]:
     return place[0], str(place[1])
 
@@ -100,9 +111,8 @@ def _with_products_split(step: Graph, groups: Mapping[int, Hashable]) -> Graph:
     The kernels' lowering does so by itself for the input's part.
     """
     cycle_of = {value: cycle for cycle in _cycles(step) for value in cycle}
-    general = {
-        value for index, state in enumerate(step.states) if groups[index] == GENERAL for value in cycle_of[state]
-    }
+    states = [state for index, state in enumerate(step.states) if _takes_any_rank(groups[index])]
+    general = {value for state in states for value in cycle_of[state]}
     copies: dict[Value, Value] = {}
     originals: dict[Value, Value] = {}
 
@@ -138,6 +148,8 @@ def _places(step: Graph, cycles: list[set[Value]], groups: Mapping[int, Hashable
 
 def _is_cheap(value: Value, group: Hashable) -> bool:
     """The general engine can compute anything, and keeps all but what is faster as one large product."""
-    if group == GENERAL:
+    if isinstance(group, Rows) and not (axes.has_rule(value) and not rows.reduces_first_axis(value)):
+        return False
+    if _takes_any_rank(group):
         return value.name not in PRODUCTS or all(x.kind != Kind.FIXED for x in value.operands[-2:])
     return value.op in (*graph.VIEWS, "cat", "custom", "getitem") or pointwise.has_rule(value)

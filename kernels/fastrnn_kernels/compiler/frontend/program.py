@@ -33,7 +33,7 @@ class CallKind(NamedTuple):
 
 
 # Makes the engine of a general step, given the arguments that need gradients and whether it runs in reverse.
-MakeEngine = Callable[[GeneralStep, Collection[Value], bool], Any]
+MakeEngine = Callable[[GeneralLoop, GeneralStep, Collection[Value], bool], Any]
 
 
 def scan_program(step: CutStep, call: CallKind, make_engine: MakeEngine) -> Program:
@@ -139,7 +139,7 @@ class _Builder:
         sources = {**step.inputs, **step.params, **step.matrices, **dict(zip(step.states, first_states, strict=True))}
         trained_sources = stages.trained(source for source in sources.values() if isinstance(source, Value))
         trained = {argument for argument, source in sources.items() if source in trained_sources}
-        engine = self.make_engine(step, trained, self.call.reverse)
+        engine = self.make_engine(own, step, trained, self.call.reverse)
 
         names = dict[Value, Name]()
         for argument, source in sources.items():
@@ -150,9 +150,8 @@ class _Builder:
                 names[filler] = stages.add_map(filler, functools.partial(_filler, state), [])
         outputs = [graph.argument(value, Kind.SEQUENCE, value.differentiable) for value in step.outputs]
         last_states = [graph.argument(value, Kind.FIXED, value.differentiable) for value in step.new_states]
-        reason = "; ".join(map(str, own.obstacles)) or 'engine="graph" asks for it'
         operands = [names[argument] for argument in step.arguments]
-        recurrence = GeneralRecurrence(step, engine, operands, outputs, last_states, reason)
+        recurrence = GeneralRecurrence(step, engine, operands, outputs, last_states, own.obstacles or engine.reason)
         stages.add_recurrence([recurrence], [*outputs, *last_states])
         return outputs, last_states
 

@@ -14,3 +14,11 @@ class Refusal(Exception):
 
 def summary(error: Exception) -> str:
     return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
+
+
+class Refusals(Refusal):
+    """Several causes, of which each stands once."""
+
+    def __init__(self, refusals: list[Refusal]) -> None:
+        *others, last = {str(refusal): refusal for refusal in refusals}.values()
+        super().__init__("; ".join([*map(str, others), last.reason]), last.line)

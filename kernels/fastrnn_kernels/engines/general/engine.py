@@ -29,7 +29,7 @@ Tensors = Mapping[Value, Any]
 class GeneralEngine:
     """Runs one step over time. The `trained` arguments of the step need gradients."""
 
-    backend, microseconds = "cuda-graph", math.inf
+    backend, microseconds, source = "cuda-graph", math.inf, ""
 
     def __init__(self, step: GeneralStep, trained: Collection[Value], reverse: bool) -> None:
         self.step, self.passes, self.reverse = step, StepPasses(step, trained), reverse

@@ -139,7 +139,7 @@ def test_a_value_that_only_the_gradient_has_is_saved_in_fp32():
     step = one_gate(lambda x: f("log1p", x))
     graph = differentiate(step, [True], [])
     dtypes = saving.storage_dtypes(graph, torch.float16, [torch.float16], [])
-    (slope,) = saving.residuals(graph)
+    (slope,) = saving.residuals(graph.backward)
     assert (dtypes[slope], dtypes[slope.args[1].args[0]]) == (torch.float32, torch.float16)
 
 

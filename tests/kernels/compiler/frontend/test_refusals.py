@@ -7,10 +7,10 @@ import warnings
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import fastrnn_kernels as fk
+from fastrnn_kernels.engines.rows import tiling
 from tests.kernels.helpers import assert_close
 from tests.kernels.scan_helpers import run_scan
 
@@ -42,21 +42,25 @@ def branching(x, h):
     return h + x if h.sum() > 0 else h - x
 
 
+# A cell cannot hold these, and must not take them for something that it can.
+NO_CELLS = {
+    "softmax": lambda x, h: (h + x).softmax(1),
+    "roll": lambda x, h: h.roll(1, 1) + x,
+    "batch mean": lambda x, h: h - h.mean(0) + x,
+    "sum of everything": lambda x, h: h / h.sum() + x,
+    "first row": lambda x, h: h[:1] + x,
+    "product of rows": lambda x, h: W[:B, :B] @ h + x,
+    "matrix from the input": lambda x, h: (h[:, None] @ (x[:, :, None] * W))[:, 0],
+    "rounding": lambda x, h: h.half().double() + x,
+    "integers": lambda x, h: (3 * h).long() + x,
+    "backward across units": lambda x, h: Centred.apply(h) + x,
+    "lookup": lambda x, h: W[h.argmax(1)] + x,
+}
 GENERAL = {
-    "softmax": (lambda x, h: (h + x).softmax(1), "_softmax of a value that depends on the state"),
-    "cumsum": (lambda x, h: (h + x).cumsum(1), "cumsum"),
-    "roll": (lambda x, h: h.roll(1, 1) + x, "roll"),
-    "row maximum": (lambda x, h: h - h.amax(1, keepdim=True) + x, "amax"),
-    "batch mean": (lambda x, h: h - h.mean(0) + x, "mean mixes the rows"),
-    "sum of everything": (lambda x, h: h / h.sum() + x, "sum mixes the rows"),
-    "first row": (lambda x, h: h[:1] + x, "mixes the rows"),
-    "product of rows": (lambda x, h: W[:B, :B] @ h + x, "mm mixes the rows"),
-    "matrix from the input": (lambda x, h: (h[:, None] @ (x[:, :, None] * W))[:, 0], "neither matrix of bmm"),
-    "dropped weights": (lambda x, h: h @ F.dropout(W, 0.5) + x, "neither matrix of mm"),
-    "rounding": (lambda x, h: h.half().double() + x, "do not round to torch.float16"),
-    "integers": (lambda x, h: (3 * h).long() + x, "cast to torch.int64"),
-    "backward across units": (lambda x, h: Centred.apply(h) + x, "autograd.Function mixes units"),
-    "lookup": (lambda x, h: W[h.argmax(1)] + x, "index of a value"),
+    "sort": (lambda x, h: (h + x).sort(1).values, "sort of a value that depends on the state"),
+    "rounding": (lambda x, h: h.half().float() + x, "do not round to torch.float16"),
+    "small integers": (lambda x, h: (3 * h).to(torch.int8) + x, "cast to torch.int8"),
+    "two indices": (lambda x, h: h[x[0, :B].argsort(), h.argmax(1)][:, None] + x, "only one tensor.*Use gather"),
     "floor division": (lambda x, h: torch.div(h, 0.3, rounding_mode="floor") + x, "div with a rounding_mode .*Divide"),
 }
 REFUSED = {
@@ -70,41 +74,47 @@ REFUSED = {
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", NO_CELLS)
+def test_what_reads_across_units_or_rows_is_no_cell(name, steps_run):
+    arguments = NO_CELLS[name], torch.randn(2, B, H, dtype=torch.float64), torch.randn(B, H, dtype=torch.float64)
+    assert_close(run_scan(*arguments, engine="auto"), run_scan(*arguments, engine="torch"), 1e-12)
+    assert not steps_run
+
+
 @pytest.mark.parametrize("name", GENERAL)
-def test_the_general_engine_takes_what_the_kernels_refuse_for_a_named_cause_and_line(name, steps_run):
+def test_the_general_engine_takes_what_the_kernels_refuse_for_a_named_cause_and_line(name):
     cell, reason = GENERAL[name]
-    xs, state = torch.randn(2, B, H, dtype=torch.float64), torch.randn(B, H, dtype=torch.float64)
+    xs, state = torch.randn(2, B, H), torch.randn(B, H)
     line = re.escape(f"{__file__}:{cell.__code__.co_firstlineno} ")
     with pytest.raises(RuntimeError, match=f"({reason}).*, at {line}"):
         fk.scan(cell, xs, state, engine="triton")
     route = fk.explain(fk.Scan(cell), xs, state)
     assert route.backend == "cuda-graph" and re.search(f"({reason}).*, at {line}", route.reason)
-    results = run_scan(cell, xs, state, engine="auto")
-    if name != "dropped weights":
-        assert_close(results, run_scan(cell, xs, state, engine="torch"), 1e-12)
-    assert not steps_run
 
 
 def test_explain_names_each_recurrence_and_every_obstacle():
     def cell(x, state):
         h = (state[0] + x).tanh()
-        g = state[1].roll(1, 1)
-        g = g.softmax(1)
-        return h, g.cumsum(1) + h
+        g = state[1].sort(1).values
+        g = g.softmax(1).lgamma()
+        return h, g.cumprod(1) + h
 
     state = torch.randn(2, B, H).unbind()
     route = fk.explain(fk.Scan(cell), torch.randn(2, B, H), state)
     assert [part.backend.partition("-")[0] for part in route.parts] == ["triton", "cuda"] and route == route.parts[1]
     lines = dict(re.findall(r"(\w+) of a value.*?\.py:(\d+)", route.reason))
     first = cell.__code__.co_firstlineno
-    assert lines == {"roll": str(first + 2), "_softmax": str(first + 3), "cumsum": str(first + 4)}
+    assert lines == {"sort": str(first + 2), "lgamma": str(first + 3), "cumprod": str(first + 4)}
 
 
-def test_a_step_that_would_take_minutes_to_compile_goes_to_the_general_engine_unless_the_kernels_are_asked_for():
+def test_a_step_that_would_take_minutes_to_compile_goes_to_the_general_engine_unless_the_kernels_are_asked_for(
+    monkeypatch,
+):
     def cell(x, h):
         return h + (h[:, :, None] * x[:, None] + h[:, None]).sin().cos().exp().log1p().tanh().sum(1) / 50
 
     xs, state = torch.randn(2, B, 30), torch.randn(B, 30)
+    monkeypatch.setattr(tiling, "MAX_NODES", 10)
     assert "minutes to compile" in fk.explain(fk.Scan(cell), xs, state).reason
     assert fk.explain(fk.Scan(cell, engine="triton"), xs, state).backend.startswith("triton")
 
@@ -205,21 +215,19 @@ def test_a_backward_that_is_not_linear_is_not_run_once_for_all_steps():
         fk.scan(lambda x, h: h @ Clipped.apply(weight) + x, torch.randn(2, B, H).double(), W[:B], engine="triton")
 
 
-def test_a_state_of_integers_is_refused():
-    state = torch.randn(B, H), torch.zeros(B, 1, dtype=torch.int64)
-    with pytest.raises(RuntimeError, match=r"a state is of torch\.int64"):
-        fk.scan(lambda x, state: (state[0] + x, state[1] + 1), torch.randn(2, B, H), state, engine="triton")
+def test_a_state_of_integers_is_no_cell():
+    layer, state = fk.Scan(lambda x, state: (state[0] + x, state[1] + 1)), (torch.randn(B, H), torch.zeros(B, 1).long())
+    assert "triton-rows" in [part.backend for part in fk.explain(layer, torch.randn(2, B, H), state).parts]
 
 
-def test_a_read_out_that_mixes_rows_is_refused_only_with_lengths():
+def test_a_read_out_that_mixes_rows_stays_in_the_loop_only_with_lengths():
     def cell(x, h):
         h = torch.tanh(h + x)
         return h - h.mean(0), h
 
     xs, state = torch.randn(2, B, H), torch.randn(B, H)
     assert_close(run_scan(cell, xs, state), run_scan(cell, xs, state, engine="torch"), 1e-6)
-    with pytest.raises(RuntimeError, match="mean mixes the rows"):
-        fk.scan(cell, xs, state, lengths=[2, 1, 1], engine="triton")
+    assert fk.explain(fk.Scan(cell), xs, state, lengths=[2, 1, 1]).backend == "triton-rows"
 
 
 @pytest.mark.filterwarnings("ignore:fastrnn_kernels runs")

@@ -45,3 +45,12 @@ def may_mix_rows(value: Value, B: int) -> bool:
     if given.get("dim") not in (None, []):
         return any(dim % len(varying[0].shape) == 0 for dim in trees.leaves(given["dim"]))
     return not graph.is_pointwise(value) or any(len(operand.shape) != len(value.shape) for operand in varying)
+
+
+def reduces_first_axis(value: Value) -> bool:
+    """Whether the value's operator runs along the first axis, or along all, where the batch usually is."""
+    if not hasattr(value.op, "tags") or graph.is_pointwise(value) or not value.operands:
+        return False
+    given, rank = _compat.dynamo.named_arguments(value.op, value.args, value.kwargs), len(value.operands[0].shape)
+    dims = given.get("dim", given.get("dims", [1] if value.shape else None))
+    return dims in (None, []) or any(dim in (0, -rank) for dim in trees.leaves(dims))

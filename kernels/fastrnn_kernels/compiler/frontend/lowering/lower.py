@@ -19,7 +19,6 @@ from ... import ir
 from ...ir import Node
 from ..aten import graph
 from ..aten.graph import Graph, Kind, Value
-from ..obstacles import no_rule
 from ..refusal import Refusal
 from . import draft, indexing, pointwise, reductions, rounding
 from .indexing import Index, Offsets, Partition, Selection, Split
@@ -151,7 +150,7 @@ class _Lowering:
             return self.reduce(value, reduction, index)
         if value.op == "cotangent":
             raise Refusal("the backward of an autograd.Function mixes units")
-        raise Refusal(no_rule(value), value.line)
+        raise Refusal(f"{value.name} is not among the operators on rows of units", value.line)
 
     def is_loaded(self, value: Value, index: Index) -> bool:
         """Pointwise work on a sequence stays in the kernels, which saves a pass over it. Products are lowered too, but

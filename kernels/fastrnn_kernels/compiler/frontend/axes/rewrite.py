@@ -1,0 +1,112 @@
+"""Applies the rules of primitives.py to a whole step, and lists every operator that is left without one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .. import trees
+from ..advice import with_advice
+from ..aten import graph
+from ..aten.graph import Backward, Value
+from ..lowering import pointwise, reductions
+from ..refusal import Refusal, Refusals
+from . import primitives
+
+if TYPE_CHECKING:
+    from ..general import GeneralStep
+
+STRUCTURAL = (*graph.VIEWS, "argument", "full", "cat", "cast", "detach", "custom", "cotangent")
+OF_INTEGERS = ("add", "sub", "rsub", "mul", "neg", "where", "masked_fill", "maximum", "minimum")
+
+
+def to_primitives(step: GeneralStep) -> dict[Value, Value]:
+    """What stands for each value of the step. Raises `Refusals`."""
+    for value in graph.ancestors([*step.states, *step.results]):
+        if value.dtype.is_complex or value.dtype == torch.float64:
+            raise Refusal(with_advice(f"the kernels have no {value.dtype}"), value.line)
+    rewriter = _Rewriter()
+    for argument in step.arguments:
+        marks = {"is_matrix": argument in step.matrices, "is_fixed": argument in step.fixed}
+        rewriter.new[argument] = replace(argument, kwargs=marks)
+    rewriter.rewrite(step.results)
+    if rewriter.refusals:
+        raise Refusals(rewriter.refusals)
+    return rewriter.new
+
+
+def has_rule(value: Value) -> bool:
+    """Whether the value's operator is known, at least in its usual forms."""
+    is_known = value.name in (*STRUCTURAL, "getitem", *primitives.RULES) or reductions.reduction_of(value)
+    return bool(is_known or _is_pointwise(value)) and value.dtype != torch.float64 and not value.dtype.is_complex
+
+
+class _Rewriter:
+    def __init__(self) -> None:
+        self.new: dict[Value, Any] = {}
+        self.refusals: list[Refusal] = []
+
+    def rewrite(self, results: Iterable[Value]) -> None:
+        for value in graph.ancestors(results, self.new):
+            token = graph.current_line.set(value.line)
+            try:
+                self.new[value] = self._rewritten(value)
+            except Refusal as refusal:
+                self.refusals.append(Refusal(with_advice(refusal.reason), value.line))
+                self.new[value] = graph.argument(value, value.kind)  # so that the search goes on
+            finally:
+                graph.current_line.reset(token)
+
+    def _rewritten(self, value: Value) -> Any:
+        if not value.numel:
+            raise Refusal(f"{value.name} gives an empty tensor")
+        args, kwargs = trees.map_leaves(
+            lambda x: self.new[x] if isinstance(x, Value) else x, (value.args, value.kwargs)
+        )
+        if value.op == "getitem" and isinstance(args[0], tuple):
+            if (item := args[0][args[1]]) is None:
+                raise Refusal(_no_rule(value.args[0]))
+            return _like(item, value)
+        copy = graph.derive(value.op, args, value.shape, value.dtype, value.device, kwargs)
+        if value.op == "narrow":
+            return primitives.narrow(args[0], args[1], args[2], value.shape[args[1]], args[3])
+        if value.backward is not None:
+            self.rewrite([value.backward.cotangent, *value.backward.gradients])
+            gradients = tuple(self.new[gradient] for gradient in value.backward.gradients)
+            copy.backward = Backward(self.new[value.backward.cotangent], gradients)
+        copy.differentiable = value.differentiable
+        if value.name in ("var_mean", "std_mean"):
+            items = (graph.derive("getitem", (copy, n), value.shape) for n in range(2))
+            return tuple(primitives.statistic(reductions.reduction_of(item), value.dtype) for item in items)  # type: ignore[arg-type]
+        if value.op != "getitem" and (reduction := reductions.reduction_of(copy)):
+            return _like(primitives.statistic(reduction, value.dtype), value)
+        if value.name in primitives.RULES:
+            result = primitives.RULES[value.name](*args, **kwargs)
+            return result if isinstance(result, tuple) else _like(result, value)
+        if value.op in (*STRUCTURAL, "getitem") or _is_pointwise(copy):
+            return copy
+        raise Refusal(_no_rule(value))
+
+
+def _like(result: Value, value: Value) -> Value:
+    """A rule may leave dims of size 1 in or out, and a narrower dtype."""
+    return graph.cast(graph.reshape(result, value.shape), value.dtype)
+
+
+def _is_pointwise(value: Value) -> bool:
+    if value.dtype.is_floating_point or value.dtype == torch.bool:
+        return pointwise.has_rule(value)
+    has_alpha = value.kwargs or (value.name in ("add", "sub", "rsub") and len(value.args) > 2)
+    return value.dtype == torch.int64 and value.name in OF_INTEGERS and not has_alpha
+
+
+def _no_rule(value: Value) -> str:
+    name = value.name
+    if value.kwargs.get("rounding_mode"):
+        name = f"{name} with a rounding_mode"
+    elif name in pointwise.RULES:
+        name = f"{name} in {value.dtype}"
+    return f"{name} of a value that depends on the state cannot run inside the kernels"

@@ -1,0 +1,36 @@
+"""Operators across the axes of a tile, for the kernels of the rows engine."""
+
+from __future__ import annotations
+
+from .._compat.triton import INTERPRETED, jit, tl
+
+_INTERPRETED = tl and tl.constexpr(INTERPRETED)
+
+
+@jit
+def maximum(x, DIM: tl.constexpr):
+    """Unlike `tl.max`, it is NaN if any element is. The interpreter is quick only with Triton's own reductions."""
+    if _INTERPRETED:
+        return tl.max(x, DIM) + tl.sum(tl.where(x != x, x, 0.0), DIM)
+    else:
+        return tl.reduce(x, DIM, _larger)
+
+
+@jit
+def _larger(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@jit
+def vector_product(x, matrix):
+    """[K] times [K, N]."""
+    return tl.sum(x[:, None] * matrix, 0)
+
+
+@jit
+def product(x, matrix, PRECISION: tl.constexpr):
+    """[M, K] times [K, N]. The tensor cores need 16 of each."""
+    if x.shape[0] >= 16 and x.shape[1] >= 16 and matrix.shape[1] >= 16:
+        return tl.dot(x, matrix, input_precision=PRECISION)
+    else:
+        return tl.sum(x[:, :, None] * matrix[None, :, :], 1)

@@ -1,0 +1,164 @@
+"""Writes the two kernels of a step. Each takes `count` steps, and loads what a step reads during the one before.
+
+The first of those steps has the row `first_time` in the sequences, and `first_slot` in what is saved. The forward
+kernel writes the outputs only if it `writes`, and saves only if it `saves`, so that one kernel serves every call.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from ...compiler import ir
+from ...compiler.frontend.axes.lower import contiguous_strides
+from ...compiler.ir import Node
+from .memory import Memory, Place
+from .passes import Gradients
+from .source import Source
+from .tiling import ACROSS_THREADS
+
+NUMBERS = {"forward": ["first_time", "first_slot", "count", "writes", "saves"]}
+NUMBERS["backward"] = NUMBERS["forward"][:3]
+
+
+class KernelSource(NamedTuple):
+    name: str
+    tensors: list[str]  # its first arguments, which the `NUMBERS` follow
+    text: str
+
+
+def forward_kernel(memory: Memory, reverse: bool) -> KernelSource:
+    passes, lowered, kernel = memory.passes, memory.passes.lowered, _Kernel(memory)
+    kernel.load_fixed(passes.forward)
+    states = {node.attr: node for node in passes.forward if node.op == "state"}
+    for n, (axes, state) in enumerate(zip(lowered.states, passes.step.states, strict=True)):
+        kernel.add(f"state{n} = {kernel.load(memory.whole(f'state_{n}', axes), passes.computed_in(state.dtype))}")
+    kernel.names |= {node: f"state{n}" for n, node in states.items()}
+    streamed = {node: memory.inputs[node.attr[0]] for node in passes.forward if node.op == "input"}
+    kernel.start_loop(streamed, time_sign="-" if reverse else "+", slot_sign="+")
+
+    outputs = [memory.whole(f"output_{n}", axes, "time") for n, axes in enumerate(lowered.outputs)]
+    saved = {place: node for node, place in memory.saved.items()}
+    saved |= {memory.operands[index]: node for index, node in passes.operands.items()}
+    stores = [(node, place, "writes") for node, place in zip(passes.outputs, outputs, strict=True)]
+    kernel.compute(passes.forward, stores + [(node, place, "saves") for place, node in saved.items()])
+    kernel.end_loop({f"state{n}": kernel.tile(new, lowered.states[n]) for n, new in enumerate(passes.new_states)})
+    for n, axes in enumerate(lowered.states):
+        kernel.store(memory.whole(f"last_state_{n}", axes), f"state{n}")
+    return kernel.finished("forward")
+
+
+def backward_kernel(memory: Memory, reverse: bool, gradients: Gradients, used: Collection[int]) -> KernelSource:
+    """Only the `used` outputs have gradients."""
+    lowered, kernel = memory.passes.lowered, _Kernel(memory)
+    nodes = ir.topological_order(gradients.nodes, memory.saved)
+    kernel.load_fixed(nodes)
+    carried = {f"d_state{n}": place for n, place in memory.d_states.items()}
+    carried |= {f"d_param{n}": place for n, place in memory.d_params.items()}
+    for name, place in carried.items():
+        kernel.add(f"{name} = {kernel.load(place, torch.float32)}")
+    streamed = memory.saved | {node: memory.inputs[node.attr[0]] for node in nodes if node.op == "input"}
+    for node in nodes:
+        if node.op == "d_output" and node.attr in used:
+            streamed[node] = memory.whole(f"d_output_{node.attr}", lowered.outputs[node.attr], "time")
+        elif node.op == "d_state" and node.attr in gradients.states:
+            kernel.names[node] = f"d_state{node.attr}"
+        elif node.op in ("d_output", "d_state"):
+            kernel.names[node] = kernel.assign("zero", f"tl.zeros({kernel.shape(kernel.types[node].axes)}, tl.float32)")
+    kernel.start_loop(streamed, time_sign="+" if reverse else "-", slot_sign="-")
+    kernel.add("step = (count - 1 - n).to(tl.int64)")
+
+    stores = [(node, memory.d_inputs[n], "") for n, node in gradients.inputs.items()]
+    stores += [(node, memory.d_products[n], "") for n, node in gradients.products.items()]
+    kernel.compute(_with_a_gradient(nodes), stores)
+    for n, term in gradients.params.items():
+        kernel.add(f"d_param{n} += {kernel.value(term)}")
+    kernel.end_loop({f"d_state{n}": kernel.tile(d, lowered.states[n]) for n, d in gradients.states.items()})
+    for name, place in carried.items():
+        kernel.store(place, name)
+    return kernel.finished("backward")
+
+
+def _with_a_gradient(nodes: Sequence[Node]) -> list[Node]:
+    """The others are values of the forward pass. Each is computed just before its first use, which saves registers."""
+    found: dict[Node, None] = {}
+    for node in nodes:
+        if node.op in ("d_state", "d_output") or any(arg in found for arg in node.args):
+            found[node] = None
+    return list(found)
+
+
+class _Kernel(Source):
+    def load_fixed(self, nodes: Iterable[Node]) -> None:
+        """The parameters and the matrices. The forward kernel gets each matrix transposed, so that in both passes
+        neighbouring threads make neighbouring results, and sum within themselves."""
+        tiles: dict[Place, str] = {}
+        for node in nodes:
+            if node.op == "param":
+                loaded = self.load(self.memory.params[node.attr[0]], self.types[node].dtype)
+                self.names[node] = self.assign("param", loaded)
+            elif node.op in ("matmul", "matmul_grad"):
+                matrix, _, summed, columns, _ = product = self.memory.passes.lowered.products[node.attr]
+                if product.is_lookup:
+                    continue
+                name, axes = self.memory.names[matrix], (columns, summed)
+                name, axes = (f"transposed_{name}", axes[::-1]) if node.op == "matmul" else (name, axes)
+                # Two products may group the same matrix's elements into other axes.
+                place = Place(name, axes[0] + axes[1], contiguous_strides(axes[0] + axes[1]))
+                if place not in tiles:
+                    shape = list(map(self.tiling.elements, axes))
+                    tiles[place] = self.assign("matrix", f"tl.reshape({self.load(place, torch.float32)}, {shape})")
+                self.matrices[node.op, node.attr] = tiles[place]
+
+    def start_loop(self, streamed: dict[Node, Place], time_sign: str, slot_sign: str) -> None:
+        def set_clocks(prefix: str, n: str) -> None:
+            self.add(f"{prefix}time = (first_time {time_sign} {n}).to(tl.int64)")
+            self.add(f"{prefix}slot = (first_slot {slot_sign} {n}).to(tl.int64)")
+
+        def load_ahead(n: str) -> None:
+            set_clocks("next_", n)
+            for number, (node, place) in enumerate(streamed.items()):
+                self.add(f"next{number} = {self.load(place, None, node.op == 'd_output', 'next_')}")
+
+        if self.tiling.stages:
+            self.add(f"for n in tl.range(count, num_stages={self.tiling.stages}):")
+            self.indent *= 2
+            set_clocks("", "n")
+            for node, place in streamed.items():
+                self.names[node] = self.assign(
+                    "loaded", self.load(place, self.types[node].dtype, node.op == "d_output")
+                )
+            return
+        load_ahead("0")
+        self.add("for n in range(count):")
+        self.indent *= 2
+        for number, node in enumerate(streamed):
+            self.names[node] = self.assign("loaded", self.converted(f"next{number}", self.types[node].dtype))
+        load_ahead("tl.minimum(n + 1, count - 1)")
+        set_clocks("", "n")
+
+    def compute(self, nodes: Sequence[Node], stores: Iterable[tuple[Node, Place, str]]) -> None:
+        """Takes the nodes in stages: all that follow from one exchange among the threads come before the next exchange.
+        A value is stored as soon as it is known."""
+        stages, waiting = dict[Node, int](), defaultdict(list)
+        for node in nodes:
+            stages[node] = max((stages.get(arg, 0) for arg in node.args), default=0) + (node.op in ACROSS_THREADS)
+        for node, place, condition in stores:
+            waiting[node].append((place, condition))
+        for node in [*sorted(stages, key=stages.__getitem__), *waiting]:
+            if node.op != "constant":
+                self.value(node)
+            for place, condition in waiting.pop(node, ()):
+                self.store(place, self.value(node), condition)
+
+    def end_loop(self, carried: dict[str, str]) -> None:
+        if carried:
+            self.add(f"{', '.join(carried)} = {', '.join(carried.values())}")
+        self.indent = "    "
+
+    def finished(self, name: str) -> KernelSource:
+        header = f"def {name}({', '.join([*self.tensors, *NUMBERS[name]])}):"
+        return KernelSource(name, list(self.tensors), "\n".join([header, *self.lines]) + "\n")

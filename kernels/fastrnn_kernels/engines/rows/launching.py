@@ -1,0 +1,51 @@
+"""Compiles a generated kernel, and launches it with little work for the host."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import linecache
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ... import _compat, notice
+from ..._compat.triton import jit, tl
+from ...device import axes, math
+from .kernels import NUMBERS, KernelSource
+from .tiling import Tiling
+
+
+class Kernel:
+    def __init__(self, source: KernelSource, tiling: Tiling) -> None:
+        self.source, self._grid = source, (tiling.programs, 1, 1)
+        self._function = _define(source.name, source.text)
+        checks_indices = "tl.device_assert" in source.text
+        self._options = {"num_warps": tiling.warps, "enable_reflect_ftz": False}
+        self._options |= {"debug": True, "sanitize_overflow": False} if checks_indices else {}
+        self._handles: dict[Any, Callable[..., None]] = {}
+
+    def __call__(self, tensors: Mapping[str, Tensor], *numbers: int) -> None:
+        """Triton picks a kernel by the device, and by which tensors are aligned to 16 bytes."""
+        given = [tensors[name] for name in self.source.tensors]
+        addresses = list(map(Tensor.data_ptr, given))
+        key = given[0].get_device(), *[address % 16 > 0 for address in addresses]
+        if handle := self._handles.get(key):
+            return handle(*addresses, *numbers)
+        run = functools.partial(self._function.run, *given, *numbers, grid=self._grid, **self._options)
+        with _compat.triton.without_slp_vectorizer(), notice.compiling():
+            kernel = run(warmup=False)
+        if _compat.triton.can_relaunch(kernel):
+            self._handles[key] = _compat.triton.relauncher(kernel, self._grid)
+        return None
+
+
+@functools.lru_cache(maxsize=256)
+def _define(name: str, text: str) -> Any:
+    """Triton reads a function's source back, which it finds in `linecache` as it would in a file."""
+    digest = hashlib.sha256(text.encode()).hexdigest()[:24]
+    file, namespace = f"<rows {digest}>", {"tl": tl, "math": math, "axes": axes, "__name__": f"rows_{digest}"}
+    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
+    exec(compile(text, file, "exec"), namespace)
+    return jit(namespace[name], do_not_specialize=NUMBERS[name])

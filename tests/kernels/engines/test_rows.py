@@ -1,0 +1,300 @@
+"""The rows engine runs steps on small tensors of any rank, with the loop's results and gradients."""
+
+import math
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fastrnn_kernels as fk
+from fastrnn_kernels.engines.rows import engine, tiling
+from fastrnn_kernels.nn import scan_capture
+from fastrnn_kernels.planning.scans import Bids
+from tests.kernels.cells import SigmoidSpike
+from tests.kernels.helpers import assert_close
+from tests.kernels.scan_helpers import (
+    assert_as_accurate_as_the_loop,
+    assert_is_the_loop,
+    converted,
+    ragged,
+    run_exact,
+    run_scan,
+    under_autocast,
+)
+from tests.kernels.stub_driver import GPUS, pretend
+
+B, H, WIDE = 3, 6, 35
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::RuntimeWarning"
+)  # NumPy's, of what the interpreter computes in padding
+
+
+class Written(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.gru, self.up, self.down = nn.GRUCell(H, H), nn.Linear(H, 5 * WIDE), nn.Linear(5 * WIDE, H)
+        self.words, self.table = nn.Embedding(H, H, padding_idx=1), nn.Parameter(torch.randn(5 * WIDE, H))
+        self.W, self.memory = nn.Parameter(torch.randn(H, H) / 2), nn.Parameter(torch.randn(B, 4, H))
+        self.gain = nn.Parameter(torch.randn(H))
+
+    def forward(self, x, state):
+        return self.function(self, x, state)
+
+
+class Clipped(torch.autograd.Function):
+    """Its gradient is not linear, and reads across units."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / grad.norm(dim=-1, keepdim=True).clamp(min=1)
+
+
+def attention(p, x, h):
+    weights = (p.memory @ (h @ p.W)[:, :, None]).softmax(1)
+    return p.gru(x + (weights * p.memory).sum(1), h)
+
+
+def delta_rule(p, x, S):
+    key, value = F.normalize(x.view(B, 2, 3), dim=-1), (x @ p.table.T)[:, :10].view(B, 2, 5)
+    S = 0.9 * S + key[..., None] * (value - torch.einsum("bnk,bnkv->bnv", key, S))[..., None, :]
+    return torch.einsum("bnk,bnkv->bnv", x.view(B, 2, 3), S).flatten(1), S
+
+
+def mlstm(p, x, state):
+    C, n, m = state
+    key, value = x[:, :3], x @ p.W
+    top = torch.maximum(m + x[:, 3:4], x[:, 4:5])
+    forget, write = (m + x[:, 3:4] - top).exp(), (x[:, 4:5] - top).exp()
+    C, n = forget[..., None] * C + (write * key)[..., None] * value[:, None], forget * n + write * key
+    return (x[:, None, 1:4] @ C)[:, 0] / (n * x[:, 1:4]).sum(1, keepdim=True).abs().clamp(min=1), (C, n, top)
+
+
+def kalman(p, x, state):
+    mean, P = state
+    A = p.W[:3, :3]
+    mean, P = mean @ A.T, A @ P @ A.T + torch.eye(3, device=x.device) * p.gain[:3].exp()
+    gain = P[:, :, 0] / (P[:, 0, 0, None] + 1)
+    mean, P = mean + gain * (x[:, :1] - mean[:, :1]), P - gain[:, :, None] * P[:, None, 0]
+    return (mean, P.diagonal(0, 1, 2)), (mean, (P + P.mT) / 2)
+
+
+def viterbi(p, x, scores):
+    best, pointers = (scores[:, :, None] + p.W).max(1)
+    return pointers, best + x
+
+
+def sampler(p, x, state):
+    h, token = state
+    h = p.gru(x + p.W[token] + p.words(token), h)
+    logits = h @ p.W
+    return logits, (h, torch.where(x[:, 0] > 1, token, logits.argmax(1)))
+
+
+def straight_through(p, x, h):
+    groups = p.up(h + x).view(B, 5, WIDE).softmax(-1)
+    picked = F.one_hot(groups.argmax(-1), WIDE) + groups - groups.detach()
+    return p.down(picked.flatten(1)) + p.table[groups.flatten(1).argmin(1) - 5 * WIDE]
+
+
+def flag(p, x, state):
+    h, done, count = state
+    done = done | ((h + x).amax(1) > 1.5) | (h < -1).all(1)
+    return h, (torch.where(done[:, None], h, h.softmax(1) + x), done, count + (h > 0).sum(1) * 2 - done.long())
+
+
+def rows(*shape):
+    return lambda: torch.randn(B, *shape) / 2
+
+
+def tokens():
+    return torch.randint(H, (B,))
+
+
+STEPS = {
+    "crf": (lambda p, x, alpha: (alpha[:, :, None] + p.W).logsumexp(1) + x, rows(H)),
+    "delta rule": (delta_rule, rows(2, 3, 5)),
+    "attention": (attention, rows(H)),
+    "mlstm": (mlstm, lambda: (rows(3, H)(), rows(3)(), rows(1)())),
+    "kalman": (kalman, lambda: (rows(3)(), torch.eye(3).repeat(B, 1, 1))),
+    "viterbi": (viterbi, rows(H)),
+    "sampler": (sampler, lambda: (rows(H)(), tokens())),
+    "straight through": (straight_through, rows(H)),
+    "flag": (flag, lambda: (rows(H)(), torch.zeros(B, dtype=torch.bool), tokens() + 2**40)),
+    "one weight twice": (lambda p, x, h: p.down(p.up(p.down(p.up(h).softmax(1)) + x).tanh()), rows(H)),
+    "surrogate": (lambda p, x, h: SigmoidSpike.apply(h.roll(1, 1) - p.gain, 2.0) * x + h / 2, rows(H)),
+    "clipped": (lambda p, x, S: Clipped.apply(S.amax(1))[:, None] * x[..., None] + S / 2, rows(H, 2)),
+    "overlapping": (lambda p, x, h: (h * x[:, :4] + x[:, 1:5] * p.gain[2:] - p.gain[:4]).softmax(1), rows(4)),
+}
+QUICK = ["crf", "delta rule", "sampler", "straight through"]
+
+# Each takes a tensor [B, 2, 3, 5], and gives one that broadcasts against it.
+OPERATORS = {
+    "log_softmax": lambda h: h.log_softmax(2),
+    "logsumexp over two": lambda h: h.logsumexp((1, 3), keepdim=True),
+    "ties of amax": lambda h: h.clamp(max=0.1).amax((2, 3), keepdim=True) + h.relu().amin(1, keepdim=True),
+    "ties of min": lambda h: h.abs().clamp(min=0.5).min(3, keepdim=True).values,
+    "argmax of everything": lambda h: h.argmax() / 90 + h.argmin(2, keepdim=True) * h,
+    "any": lambda h: (h > 1).any(3, keepdim=True) * h,
+    "statistics": lambda h: h.std(1, keepdim=True) + h.norm(1, 2, keepdim=True) + h.mean(0),
+    "var_mean": lambda h: torch.sub(*torch.var_mean(h, (2, 3), keepdim=True)),
+    "layer norm": lambda h: F.layer_norm(h, (3, 5)) + F.group_norm(h.flatten(1, 2), 2).view_as(h),
+    "transpose": lambda h: (h @ h.mT @ h).tanh() + h.permute(0, 3, 1, 2).reshape(B, 5, 6).sum(2)[:, None, None],
+    "slices": lambda h: torch.cat([h[..., 3:], h[..., 1:2], h[..., :4:2]], 3) + h[:, 1:, 2:],
+    "slices of several axes": lambda h: h.flatten(1).roll(7, 1).flip(1).view_as(h) * h.sum(3, keepdim=True),
+    "rows of the batch": lambda h: h.roll(1, 0) + h[-1],
+    "pad": lambda h: F.pad(h, (2, -2, -1, 1), value=0.5),
+    "cumsum": lambda h: h.cumsum(2) + (h > 0).cumsum(3),
+    "triangles": lambda h: h.tril(1) - h.triu() + h[..., 0].diag_embed().sum(3, keepdim=True),
+    "gather": lambda h: h.gather(3, h[..., :2].argmax(3, keepdim=True).expand_as(h)),
+    "index_select": lambda h: h.index_select(2, h[0, 0, :, :3].argmax(0)),
+    "scatter": lambda h: h.scatter(2, h.argmin(2, keepdim=True), 0.5),
+    "cast": lambda h: (3 * h).long().maximum(h.argmax(3, keepdim=True) - 2) + h,
+    "booleans": lambda h: torch.stack([h[..., 0] > 0] * 2 + [h[..., 1] > 0] * 3, 3).mT.contiguous().mT * h,
+}
+
+
+@pytest.fixture(autouse=True)
+def winning_every_bid(monkeypatch):
+    """At these sizes, some steps could also be unrolled into cells."""
+    monkeypatch.setattr(scan_capture, "_fusions", {})
+    monkeypatch.setattr(Bids, "of_cell", lambda bids, own: math.inf)
+
+
+def case(name, device, T=4):
+    step, state = STEPS[name]
+    return Written(step).to(device), *converted((torch.randn(T, B, H), state()), device, torch.float32)
+
+
+def assert_runs_as_the_loop(*arguments, **options):
+    with fk.record_routes() as routes:
+        assert_is_the_loop(*arguments, **options)
+    assert "triton-rows" in [part.backend for part in routes[0].parts]
+
+
+@pytest.fixture
+def any_tiling(monkeypatch):
+    """The planner's choice is then any that fits."""
+    rng = random.Random(torch.initial_seed())
+    monkeypatch.setattr(tiling.Work, "microseconds", lambda work, own, sms: rng.random() + (own.warps > 4))
+
+
+def marked(names, quick):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
+
+
+@pytest.mark.parametrize("name", marked(STEPS, QUICK))
+def test_a_step_is_its_loop(name, device, poisoned_memory):
+    assert_runs_as_the_loop(*case(name, device))
+
+
+@pytest.mark.parametrize("name", marked(STEPS, ["viterbi"]))
+def test_with_lengths_and_resets_in_reverse_and_cut_anyhow(name, device, any_tiling):
+    assert_runs_as_the_loop(*case(name, device), reverse=True, **ragged(4, B, device))
+
+
+@pytest.mark.parametrize("name", marked(OPERATORS, ["slices"]))
+def test_an_operator_has_torch_s_value_and_gradient(name, device, any_tiling):
+    operator = OPERATORS[name]
+    xs, state = torch.randn(3, B, 2, 3, 5, device=device), torch.randn(B, 2, 3, 5, device=device)
+    assert_runs_as_the_loop(lambda x, h: operator(h + x) / 4 + h.softmax(-1).detach(), xs, state)
+
+
+@pytest.mark.slow
+def test_nan_and_infinity_go_where_torch_s_do(device):
+    def cell(x, h):
+        v = x + h
+        return (v.logsumexp(1), v.softmax(1), v.amax(1), *v.min(1), v.argmax(1)), v.amin(1, keepdim=True).sign() * h
+
+    inf, nan = math.inf, math.nan
+    xs = torch.tensor([[[1, inf, 2], [-inf] * 3, [-inf, 0, 0], [3, nan, nan], [inf, inf, -inf]]], device=device)
+    results = [run_scan(cell, xs, torch.zeros_like(xs[0]), name) for name in ("triton", "torch")]
+    torch.testing.assert_close(*results, equal_nan=True)
+
+
+@pytest.mark.parametrize("reverse", marked([False, True], [True]))
+def test_a_large_state_is_saved_only_now_and_then(reverse, device, monkeypatch):
+    monkeypatch.setattr(engine, "SEGMENT_BYTES", 0)
+    monkeypatch.setattr(engine, "MIN_SEGMENT", 3)
+    xs, state, sizes = torch.randn(8, 2, 12, device=device), torch.randn(2, 12, 12, device=device), []
+
+    def cell(x, S):
+        S = (S + x[:, None]).softmax(2)
+        return S.amax(1), S
+
+    assert_runs_as_the_loop(cell, xs, state, reverse=reverse)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.numel()) or x, lambda x: x):
+        fk.scan(cell, xs.requires_grad_(), state, reverse=reverse)
+    assert sum(sizes) < 7 * state.numel()
+    compiled = torch.compile(fk.scan, fullgraph=True, backend="aot_eager", dynamic=True)
+    assert_close(run_scan(cell, xs, state, scan=compiled), run_exact(cell, xs, state), 3e-5)
+
+
+@pytest.mark.parametrize("T", marked([1, 2, 13], [13]))
+def test_what_the_loss_leaves_out_adds_nothing_in_any_block_of_steps(T, device, monkeypatch):
+    """The last input is NaN, and reaches only the last state. The second output has an infinite slope."""
+    monkeypatch.setattr(engine, "MIN_BLOCK_BYTES", 0)
+    cell = Written(lambda p, x, h: ((h * p.gain, (h - h).sqrt()), p.down(p.up(h * x).softmax(1)))).to(device)
+    xs, state = torch.randn(T, B, H, device=device), torch.randn(B, H, device=device)
+    xs[-1] = math.nan
+
+    def gradients(name):
+        (ys, _), _ = fk.scan(cell, xs, state, engine=name)
+        return torch.autograd.grad(ys.square().sum(), [cell.up.weight, cell.down.bias, cell.gain], allow_unused=True)
+
+    torch.testing.assert_close(gradients("triton"), gradients("torch"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["attention", "one weight twice"])
+def test_autocast(name, device):
+    calls = [(*case(name, device)[1:], {}) for _ in range(6)]
+    dtype = torch.bfloat16 if device == "cuda" else torch.float16
+    precision = "bf16" if device == "cuda" else "fp16"
+    assert_as_accurate_as_the_loop(case(name, device)[0], calls, precision, under_autocast(dtype))
+
+
+def test_a_row_that_no_multiprocessor_holds_goes_to_the_general_engine(device):
+    layer = fk.Scan(lambda x, h: (h[:, :, None] * x[:, None]).logsumexp((1, 2))[:, None] * h)
+    route = fk.explain(layer, torch.randn(2, B, 400, device=device), torch.randn(B, 400, device=device))
+    assert route.backend == "cuda-graph" and "a multiprocessor holds" in route.reason
+
+
+@pytest.mark.gpu
+def test_an_index_out_of_range_raises():
+    """As after torch's own check, the process cannot use the GPU again."""
+    code = f"""
+from {__name__} import *
+cell, xs, (h, token) = case("sampler", "cuda")
+print(fk.scan(cell, xs, (h, token), engine="triton")[0].isfinite().all().item())
+print(fk.scan(cell, xs, (h, token + H), engine="triton")[0].sum().item())
+"""
+    finished = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert finished.returncode and finished.stdout.startswith("True") and "index out of range" in finished.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("gpu", "name"), list(zip(GPUS, [*QUICK, "kalman", "flag"], strict=True)))
+def test_the_kernels_compile_for_every_architecture(gpu, name, uninterpreted, monkeypatch):
+    cell, xs, state = case(name, "cpu")
+    driver = pretend(GPUS[gpu], "fp32", monkeypatch)
+    run_scan(cell, xs, state)
+    assert {"forward", "backward"} <= {launch.function for launch in driver.launches}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["delta rule", "straight through", "crf"])
+def test_a_thousand_repeats_give_the_same_bits(name):
+    arguments = case(name, "cuda", 9)
+    first = run_scan(*arguments)
+    for _ in range(1000):
+        assert all(map(torch.equal, first.values(), run_scan(*arguments).values()))
