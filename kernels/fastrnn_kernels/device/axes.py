@@ -28,9 +28,6 @@ def vector_product(x, matrix):
 
 
 @jit
-def product(x, matrix, PRECISION: tl.constexpr):
-    """[M, K] times [K, N]. The tensor cores need 16 of each."""
-    if x.shape[0] >= 16 and x.shape[1] >= 16 and matrix.shape[1] >= 16:
-        return tl.dot(x, matrix, input_precision=PRECISION)
-    else:
-        return tl.sum(x[:, :, None] * matrix[None, :, :], 1)
+def product(x, matrix):
+    """[M, K] times [K, N], for an M under 16. From there on, Triton would make a `tl.dot` of it, which spills."""
+    return tl.sum(x[:, :, None] * matrix[None, :, :], 1)

@@ -22,7 +22,7 @@ class Kernel:
         self.source, self._grid = source, (tiling.programs, 1, 1)
         self._function = _define(source.name, source.text)
         checks_indices = "tl.device_assert" in source.text
-        self._options = {"num_warps": tiling.warps, "enable_reflect_ftz": False}
+        self._options = {"num_warps": tiling.warps, "enable_fp_fusion": True, "enable_reflect_ftz": False}
         self._options |= {"debug": True, "sanitize_overflow": False} if checks_indices else {}
         self._handles: dict[Any, Callable[..., None]] = {}
 

@@ -216,7 +216,7 @@ class Source:
         if M == 1:
             product = f"axes.vector_product(tl.reshape({operand}, [{K}]), {matrix})"
         else:
-            product = f'axes.product(tl.reshape({operand}, [{M}, {K}]), {matrix}, "{self.tiling.precision}")'
+            product = f"axes.product(tl.reshape({operand}, [{M}, {K}]), {matrix})"
         return f"tl.reshape({product}, {self.shape(rows + columns)})"
 
     def _lookup(self, node: Node) -> str:

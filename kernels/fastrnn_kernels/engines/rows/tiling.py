@@ -39,7 +39,6 @@ class Tiling(NamedTuple):
     warps: int
     microseconds: float = 0.0  # of a step, in both passes
     stages: int = 0
-    precision: str = "ieee"
 
     @property
     def programs(self) -> int:
@@ -105,6 +104,7 @@ class Work:
         params = [load.axes for load in lowered.params]
         self.held = Counter([*params, *(params[n] for n in gradients.params), *matrices.values(), *lowered.states * 3])
         self.held[self.largest] += 3
+        self.terms = {each.rows + each.summed + each.columns for each in lowered.products}
         self.sizes = {types[node].axes for node in (*passes.forward, *passes.backward)}
 
     def _spanned(self, node: Node) -> Axes:
@@ -115,7 +115,7 @@ class Work:
 
     def live(self, tiling: Tiling) -> int:
         held = sum(count * tiling.elements(axes) for axes, count in self.held.items())
-        return max(held, 4 * max(map(tiling.elements, self.sizes)))
+        return max(held, 4 * max(map(tiling.elements, self.sizes)), *(tiling.elements(x) // 2 for x in self.terms))
 
     def microseconds(self, tiling: Tiling, multiprocessors: int) -> float:
         threads = 32 * tiling.warps
