@@ -11,6 +11,7 @@ from torch import Tensor
 from .. import _compat, executor
 from ..compiler.frontend import axes
 from ..compiler.frontend.aliasing import viewed
+from ..compiler.frontend.aten.checks import checked
 from ..compiler.frontend.aten.graph import Graph, Value, reached_by_gradients
 from ..compiler.frontend.cutting import CutStep, GeneralLoop, KernelLoop, cut_step
 from ..compiler.frontend.general import GeneralStep
@@ -88,7 +89,8 @@ class Fusion:
         results = with_edges(run_program, arguments, edges) if edges else run_program(arguments)
         if self._watched and is_recorded:
             refuse_changes_before_backward([tensors[index] for index in self._watched], results)
-        return results[: len(self._graph.outputs)], results[len(self._graph.outputs) :]
+        outputs = results[: len(self._graph.outputs)]
+        return checked(outputs, self._graph) if self._graph.checks else outputs, results[len(outputs) :]
 
     def _edges_at(self, ragged: bool, engine: str, T: int) -> list[list[int]] | None:
         key = ragged, engine, self._reaches[ragged].shortest_like(T)

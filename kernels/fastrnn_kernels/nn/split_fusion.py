@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..compiler.frontend.aten.checks import with_checks_as_outputs
 from ..compiler.frontend.aten.complex_states import split_complex_states
 from ..compiler.frontend.aten.graph import Graph
 from ..compiler.frontend.aten.unstacking import is_stacked, unstack_states
@@ -27,6 +28,7 @@ _COMPLEX = _Split(
 
 def fusions_of(graph: Graph) -> tuple[Fusion, Fusion]:
     """For calls without and with masks. With lengths or resets, the first axis of every state is the batch."""
+    graph = with_checks_as_outputs(graph)
     if real := split_complex_states(graph):
         fusion = _SplitFusion(real, [_COMPLEX if state.dtype.is_complex else _WHOLE for state in graph.states])
         return fusion, fusion

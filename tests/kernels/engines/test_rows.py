@@ -88,6 +88,16 @@ def kalman(p, x, state):
     return (mean, P.diagonal(0, 1, 2)), (mean, (P + P.mT) / 2)
 
 
+def linear_systems(p, x, P):
+    C, y = p.W[:2, :3], x[:, :2]
+    S = C @ P @ C.T + torch.linalg.inv(p.W[2:4] @ p.W[2:4].T)
+    factor = torch.linalg.cholesky(S)
+    gain = torch.linalg.solve(S, P @ C.T, left=False) + torch.cholesky_solve(C @ P, factor).mT
+    white = torch.linalg.solve_triangular(factor, y[..., None], upper=False)
+    mixed = torch.linalg.solve(P / 9 + p.W[:3, :3].softmax(1) + torch.eye(3, device=x.device).flip(0), x[:, 3:]).tanh()
+    return white, P - gain @ C @ P / 2 + (white.mT @ white + mixed[:, None] * mixed[..., None]) * P / 9
+
+
 def viterbi(p, x, scores):
     best, pointers = (scores[:, :, None] + p.W).max(1)
     return pointers, best + x
@@ -133,6 +143,7 @@ STEPS = {
     "one weight twice": (lambda p, x, h: p.down(p.up(p.down(p.up(h).softmax(1)) + x).tanh()), rows(H)),
     "surrogate": (lambda p, x, h: SigmoidSpike.apply(h.roll(1, 1) - p.gain, 2.0) * x + h / 2, rows(H)),
     "clipped": (lambda p, x, S: Clipped.apply(S.amax(1))[:, None] * x[..., None] + S / 2, rows(H, 2)),
+    "linear systems": (linear_systems, lambda: torch.eye(3).repeat(B, 1, 1)),
     "overlapping": (lambda p, x, h: (h * x[:, :4] + x[:, 1:5] * p.gain[2:] - p.gain[:4]).softmax(1), rows(4)),
 }
 QUICK = ["crf", "delta rule", "sampler", "straight through"]
@@ -261,6 +272,17 @@ def test_autocast(name, device):
     dtype = torch.bfloat16 if device == "cuda" else torch.float16
     precision = "bf16" if device == "cuda" else "fp16"
     assert_as_accurate_as_the_loop(case(name, device)[0], calls, precision, under_autocast(dtype))
+
+
+@pytest.mark.parametrize("name", marked(["triton", "graph"], ["triton"]))
+def test_a_singular_matrix_raises_as_in_the_loop_and_a_zero_on_the_diagonal_does_not(name, device):
+    xs = torch.tensor([[0.0, 2], [1, 0]], device=device).repeat(3, B, 1, 1)
+    layer, state = fk.Scan(lambda x, P: torch.linalg.inv(P @ x), engine=name), torch.eye(2).repeat(B, 1, 1).to(device)
+    assert torch.equal(layer(xs, state)[0], fk.scan(layer.cell, xs, state, engine="torch")[0])
+    xs[2, 1] = 0
+    layer(xs, state, lengths=[3, 2, 3])
+    with pytest.raises(torch.linalg.LinAlgError, match=r"linalg\.inv"):
+        layer(xs, state)
 
 
 def test_a_row_that_no_multiprocessor_holds_goes_to_the_general_engine(device):

@@ -96,6 +96,7 @@ class Graph(NamedTuple):
     outputs: list[Value]
     new_states: list[Value]
     read_by_backward: frozenset[Value] = frozenset()  # the operands in the backward of each autograd.Function
+    checks: tuple[tuple[Value, str], ...] = ()  # the `info` of each call of torch.linalg that may raise, and its name
 
 
 def has_gradient(dtype: torch.dtype) -> bool:

@@ -68,6 +68,7 @@ class Recorder(_compat.dynamo.DispatchMode):
         super().__init__()
         self._aliases: dict[int, tuple[Tensor, Alias]] = {}  # holding the tensor keeps its id from being reused
         self.always_tracks = False  # gradients, even under no_grad
+        self.checks: list[tuple[Value, str]] = []
 
     def bind(self, tensor: Tensor, value: Value, protected: str = "") -> None:
         self._aliases[id(tensor)] = tensor, Alias(value, protected=protected)
@@ -90,6 +91,8 @@ class Recorder(_compat.dynamo.DispatchMode):
             return op(*args, **kwargs)
         if op.namespace != "aten":
             raise Refusal(f"{op.namespace}::{name} is not one of torch's own operators")
+        if name == "_linalg_check_errors":
+            return self.checks.append((self.value_of(args[0]), args[1]))
         with self:
             result = DECOMPOSITIONS.get(name, op.decompose)(*args, **kwargs)
         if result is not NotImplemented:

@@ -88,7 +88,7 @@ def record(module: fx.GraphModule, inputs: Sequence[Row], states: Sequence[Row],
         with recorder:
             results = _run(module, trees.leaves(arguments), recorder, needs_data)
         values: Any = [[recorder.value_of(x) for x in xs if isinstance(x, Tensor)] for xs in (*arguments, *results)]
-        step = Graph._make([*values, frozenset(recorder.read_by_backward)])
+        step = Graph._make([*values, frozenset(recorder.read_by_backward), tuple(recorder.checks)])
         _rehearse(step)
     return step
 
@@ -140,7 +140,7 @@ def _run(module: fx.GraphModule, tensors: list[Any], recorder: GradientRecorder,
 
 def _rehearse(step: Graph) -> None:
     """Refuses an operator that `torch.vmap` cannot run for all steps at once."""
-    for value in graph.ancestors([*step.outputs, *step.new_states]):
+    for value in graph.ancestors([*step.outputs, *step.new_states, *(info for info, _ in step.checks)]):
         if value.kind != Kind.FIXED and not isinstance(value.op, str) and not graph.is_pointwise(value):
             tensors = {
                 x: torch.empty((2, *x.shape)[x.kind == Kind.FIXED :], dtype=x.dtype, device=x.device)

@@ -1,6 +1,7 @@
 """Lowers a recurrence on tensors of any rank to the IR with axes.
 
 primitives.py    says how to write an ATen operator as views, pointwise operators, sums and maxima
+linalg.py        says so for small linear systems
 rewrite.py       does that to a step
 unification.py   finds the axes, so that no reshape is left
 lower.py         makes the IR

@@ -359,7 +359,7 @@ def _of_integers(value: Value, node_of: Any) -> Node:
         node: Node = node_of(x)
         return node if _is_integer(x) else Node("to_int", (node,))
 
-    if value.dtype not in (torch.int64, torch.bool):
+    if value.op == "cast" and value.dtype != torch.int64:
         raise Refusal(f"a cast to {value.dtype} cannot run inside the kernels")
     if value.name in ("where", "masked_fill"):
         mask, *choices = value.args if value.name == "where" else (value.args[1], value.args[2], value.args[0])

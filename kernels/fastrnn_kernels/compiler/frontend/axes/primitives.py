@@ -73,11 +73,11 @@ def arange(like: Value, dim: int) -> Value:
     return graph.derive("arange", (), shape, torch.int64, like.device)
 
 
-def _insert(x: Value, dim: int) -> Value:
+def insert(x: Value, dim: int) -> Value:
     return graph.reshape(x, (*x.shape[:dim], 1, *x.shape[dim:]))
 
 
-def _with_gradient(result: Value, x: Value, gradient: Callable[[Value], Value]) -> Value:
+def with_gradient(result: Value, x: Value, gradient: Callable[[Value], Value]) -> Value:
     """The gradient must be linear in the one that arrives."""
     cotangent = Value("cotangent", (), result.shape, result.dtype, result.device, Kind.RECURRENT)
     custom = graph.derive("custom", (result, (x,), ()), result.shape, kwargs={"is_linear": True})
@@ -98,11 +98,11 @@ def _amax(x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
     number = _as_number(x)
     top = _largest(number, dims)
     is_top = graph.cast(compare("eq", number, top), number.dtype)
-    shared = _with_gradient(top, number, lambda g: apply("mul", apply("div", g, total(is_top, dims)), is_top))
+    shared = with_gradient(top, number, lambda g: apply("mul", apply("div", g, total(is_top, dims)), is_top))
     return graph.cast(shared, x.dtype)
 
 
-def _argmax(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+def argmax(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     """The first of the largest, or the first NaN."""
     x, dim = (graph.reshape(x, (x.numel,)), 0) if dim is None or not x.shape else (x, dim)
     x = graph.detach(_as_number(x))
@@ -116,9 +116,9 @@ def _max(x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
     if dim is None and x.differentiable:
         raise Refusal("the gradient of max over a whole tensor differs from that of amax (Use amax)")
     if dim is None or not x.shape:
-        return _amax(x) if dim is None else (x, _argmax(x))
-    number, index = _as_number(x), _argmax(x, dim)
-    top = _with_gradient(_largest(number, dim), number, lambda g: where(compare("eq", arange(x, dim), index), g, 0))
+        return _amax(x) if dim is None else (x, argmax(x))
+    number, index = _as_number(x), argmax(x, dim)
+    top = with_gradient(_largest(number, dim), number, lambda g: where(compare("eq", arange(x, dim), index), g, 0))
     return graph.cast(top, x.dtype), index
 
 
@@ -197,7 +197,7 @@ def _mm(left: Value, right: Value) -> Value:
     if matrix and is_weight and matrix.numel > MAX_SUMMED_MATRIX and min(matrix.shape) > 1:
         return graph.derive("matmul", (left, matrix), (left.shape[0], right.shape[1]))
     rank = len(left.shape)
-    terms = apply("mul", _insert(left, rank), _insert(right, rank - 2))
+    terms = apply("mul", insert(left, rank), insert(right, rank - 2))
     return graph.reshape(total(terms, rank - 1), (*left.shape[:-1], right.shape[-1]))
 
 
@@ -223,7 +223,7 @@ def _gather(x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Valu
     dim %= len(x.shape)
     for other, size in enumerate(index.shape):
         x = x if other == dim else narrow(x, other, 0, size)
-    return _pick(_insert(x, dim), dim + 1, _insert(index, dim + 1))
+    return _pick(insert(x, dim), dim + 1, insert(index, dim + 1))
 
 
 def _index_select(x: Value, dim: int, indices: Value, padding: int = -1) -> Value:
@@ -304,7 +304,7 @@ def _cumsum(x: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
     if not x.shape:
         return x
     dim %= len(x.shape)
-    ends, terms = arange(_insert(x, dim + 1), dim), _insert(x, dim)
+    ends, terms = arange(insert(x, dim + 1), dim), insert(x, dim)
     return total(where(compare("le", arange(terms, dim + 1), ends), terms, 0), dim + 1)
 
 
@@ -320,7 +320,7 @@ def _diag_embed(x: Value, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Va
     rank = len(x.shape)
     if offset or {dim1 % (rank + 1), dim2 % (rank + 1)} != {rank - 1, rank}:
         raise Refusal("the kernels embed only a main diagonal in the last two dims")
-    rows, columns = _insert(x, rank), _insert(x, rank - 1)
+    rows, columns = insert(x, rank), insert(x, rank - 1)
     return where(compare("eq", arange(rows, -2), arange(columns, -1)), rows, 0)
 
 
@@ -333,11 +333,11 @@ def _triangle(keeps: str) -> Callable[..., Value]:
 
 RULES: dict[str, Callable[..., Any]] = {
     "amax": _amax,
-    "argmax": _argmax,
+    "argmax": argmax,
     "max": _max,
     "any": _any,
     "amin": _smallest(_amax),
-    "argmin": _smallest(_argmax),
+    "argmin": _smallest(argmax),
     "min": _smallest(_max),
     "all": lambda x, *args, **options: _smallest(_any)(graph.cast(x, torch.bool), *args, **options),
     "logsumexp": _logsumexp,

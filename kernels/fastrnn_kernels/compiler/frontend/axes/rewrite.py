@@ -14,7 +14,7 @@ from ..aten import graph
 from ..aten.graph import Backward, Value
 from ..lowering import pointwise, reductions
 from ..refusal import Refusal, Refusals
-from . import primitives
+from . import linalg, primitives
 
 if TYPE_CHECKING:
     from ..general import GeneralStep
@@ -39,7 +39,7 @@ def to_primitives(step: GeneralStep) -> dict[Value, Value]:
 
 
 def has_rule(value: Value) -> bool:
-    """Whether the value's operator is known, at least in its usual forms."""
+    """Whether the value's operator is known, at least in its usual forms, and is not unrolled."""
     is_known = value.name in (*STRUCTURAL, "getitem", *primitives.RULES) or reductions.reduction_of(value)
     return bool(is_known or _is_pointwise(value)) and value.dtype != torch.float64 and not value.dtype.is_complex
 
@@ -83,8 +83,8 @@ class _Rewriter:
             return tuple(primitives.statistic(reductions.reduction_of(item), value.dtype) for item in items)  # type: ignore[arg-type]
         if value.op != "getitem" and (reduction := reductions.reduction_of(copy)):
             return _like(primitives.statistic(reduction, value.dtype), value)
-        if value.name in primitives.RULES:
-            result = primitives.RULES[value.name](*args, **kwargs)
+        if rule := primitives.RULES.get(value.name) or linalg.RULES.get(value.name):
+            result = rule(*args, **kwargs)
             return result if isinstance(result, tuple) else _like(result, value)
         if value.op in (*STRUCTURAL, "getitem") or _is_pointwise(copy):
             return copy
@@ -92,15 +92,16 @@ class _Rewriter:
 
 
 def _like(result: Value, value: Value) -> Value:
-    """A rule may leave dims of size 1 in or out, and a narrower dtype."""
-    return graph.cast(graph.reshape(result, value.shape), value.dtype)
+    """A rule may leave dims of size 1 in or out, and give another dtype. Its small integers stay in int64."""
+    result = graph.reshape(result, value.shape)
+    return result if value.dtype == torch.int32 and value.op == "getitem" else graph.cast(result, value.dtype)
 
 
 def _is_pointwise(value: Value) -> bool:
     if value.dtype.is_floating_point or value.dtype == torch.bool:
         return pointwise.has_rule(value)
     has_alpha = value.kwargs or (value.name in ("add", "sub", "rsub") and len(value.args) > 2)
-    return value.dtype == torch.int64 and value.name in OF_INTEGERS and not has_alpha
+    return value.name == "where" or (value.dtype == torch.int64 and value.name in OF_INTEGERS and not has_alpha)
 
 
 def _no_rule(value: Value) -> str:
