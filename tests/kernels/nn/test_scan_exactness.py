@@ -77,12 +77,12 @@ def test_a_number_is_rounded_to_the_16_bit_state_that_it_meets(dtype, marker, dr
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-def test_large_integers_stay_exact_or_are_refused(draw):
+def test_large_integers_stay_exact(draw):
     state = draw(B, H)
     ids = torch.randint(2**30, 2**31, (T, B, 1), device=state.device)
     assert_is_the_loop(lambda x, h: (torch.where(h > 0, x, 0), -h), ids, state, [state], lambda ys, last: last.sum())
-    with pytest.raises(RuntimeError, match=r"cannot serve this call: (where|sub)"):
-        fk.scan(lambda x, h: h + (torch.where(h > 0, x, 0) - x), ids, state, engine="triton")
+    arguments = lambda x, h: h + (torch.where(h > 0, x + 1, x) - x), ids, state.detach()
+    torch.testing.assert_close(*(fk.scan(*arguments, engine=engine) for engine in ("triton", "torch")))
 
 
 @pytest.mark.parametrize("change", [lambda x: x.pow_(2), lambda x: x.detach().gt_(0)], ids=["pow_", "gt_"])

@@ -19,6 +19,7 @@ from fastrnn_kernels.compiler.frontend.lowering.lower import lower
 from fastrnn_kernels.compiler.frontend.lowering.packing import pack
 from fastrnn_kernels.compiler.frontend.program import CallKind, scan_program
 from fastrnn_kernels.compiler.frontend.refusal import Refusal
+from fastrnn_kernels.planning.scans import Bids
 
 B, H = 3, 4
 CPU = torch.device("cpu")
@@ -153,7 +154,7 @@ def test_packing_merges_gates_and_blocks():
 
 
 def test_a_projection_and_the_recurrence_that_it_feeds_are_one_chain():
-    step = cut_step(recorded(gated), False, lambda *_: "", "triton")
+    step = cut_step(recorded(gated), False, "triton", lambda *_: "", Bids())
     (chain,) = scan_program(step, CallKind((True,), True, False, False), None).chains
     assert [type(stage).__name__ for stage in chain.stages] == ["Projection", "Recurrence"]
 

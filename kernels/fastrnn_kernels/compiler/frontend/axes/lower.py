@@ -77,10 +77,10 @@ class _Viewed(NamedTuple):
 
 def lower(step: GeneralStep, precisions: Collection[torch.dtype]) -> StepWithAxes:
     """A cast to one of `precisions` is left out, since the kernels compute in fp32. Raises a `Refusal`."""
-    new = to_primitives(step)
+    new, arguments = to_primitives(step)
     states, new_states, outputs = ([new[x] for x in group] for group in (step.states, step.new_states, step.outputs))
     values = _in_order([*states, *new_states, *outputs])
-    lowering = _Lowering(find_axes(values, zip(states, new_states, strict=True)), step, new, precisions)
+    lowering = _Lowering(find_axes(values, zip(states, new_states, strict=True)), step, arguments, precisions)
     for value in values:
         try:
             lowering.viewed[value] = lowering.lower(value)
@@ -114,10 +114,14 @@ def _in_order(results: Iterable[Value]) -> list[Value]:
 
 class _Lowering:
     def __init__(
-        self, dims: dict[Value, list[Axes]], step: GeneralStep, new: dict[Value, Value], precisions: Collection[Any]
+        self,
+        dims: dict[Value, list[Axes]],
+        step: GeneralStep,
+        arguments: dict[Value, Value],
+        precisions: Collection[Any],
     ) -> None:
         self.dims, self.step, self.precisions = dims, step, precisions
-        self.arguments = {new[argument]: argument for argument in step.arguments}
+        self.arguments = arguments
         self.viewed: dict[Value, _Viewed] = {}
         self.loads: dict[str, dict[Load, int]] = {"input": {}, "param": {}}
         self.products: list[Product] = []

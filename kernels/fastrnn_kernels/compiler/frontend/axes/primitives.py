@@ -11,6 +11,8 @@ What is left are views, `cat`, pointwise operators, `custom` values, and these:
 | matmul   | operand, matrix            | operand @ matrix.T, for an argument with many elements     |
 | lookup   | indices, table, padding    | Rows of such an argument. Row `padding` gets no gradient   |
 
+An argument has its `role` among its `kwargs`: input, state, param or matrix.
+
 A rule takes the arguments of the operator of its name. It returns a tuple if the operator does, with None for a result
 that it lacks. It raises a `Refusal` for a form that it does not cover.
 """
@@ -193,8 +195,7 @@ def _mm(left: Value, right: Value) -> Value:
     if not left.dtype.is_floating_point:
         raise Refusal("the kernels multiply no matrices of integers")
     matrix = right.args[0] if right.op == "permute" else None
-    is_weight = matrix and matrix.op == "argument" and matrix.kwargs.get("is_matrix")
-    if matrix and is_weight and matrix.numel > MAX_SUMMED_MATRIX and min(matrix.shape) > 1:
+    if matrix and matrix.kwargs.get("role") == "matrix" and matrix.numel > MAX_SUMMED_MATRIX and min(matrix.shape) > 1:
         return graph.derive("matmul", (left, matrix), (left.shape[0], right.shape[1]))
     rank = len(left.shape)
     terms = apply("mul", insert(left, rank), insert(right, rank - 2))
@@ -229,7 +230,7 @@ def _gather(x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Valu
 def _index_select(x: Value, dim: int, indices: Value, padding: int = -1) -> Value:
     """The indices may have any shape, which takes the place of the dim."""
     dim %= max(1, len(x.shape))
-    is_table = x.op == "argument" and x.kwargs.get("is_fixed") and len(x.shape) == 2 and x.dtype.is_floating_point
+    is_table = x.kwargs.get("role") == "param" and len(x.shape) == 2 and x.dtype.is_floating_point
     if is_table and dim == 0 and (x.numel > MAX_SUMMED_MATRIX or padding >= 0):
         rows = graph.reshape(_checked(indices, x.shape[0]), (indices.numel,))
         return graph.derive("lookup", (rows, x, padding), (indices.numel, x.shape[1]), x.dtype)

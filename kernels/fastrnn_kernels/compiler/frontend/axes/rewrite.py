@@ -23,19 +23,20 @@ STRUCTURAL = (*graph.VIEWS, "argument", "full", "cat", "cast", "detach", "custom
 OF_INTEGERS = ("add", "sub", "rsub", "mul", "neg", "where", "masked_fill", "maximum", "minimum")
 
 
-def to_primitives(step: GeneralStep) -> dict[Value, Value]:
-    """What stands for each value of the step. Raises `Refusals`."""
+def to_primitives(step: GeneralStep) -> tuple[dict[Value, Value], dict[Value, Value]]:
+    """What stands for each value of the step, and for which of its arguments each new one stands. Raises `Refusals`."""
     for value in graph.ancestors([*step.states, *step.results]):
         if value.dtype.is_complex or value.dtype == torch.float64:
             raise Refusal(with_advice(f"the kernels have no {value.dtype}"), value.line)
     rewriter = _Rewriter()
     for argument in step.arguments:
-        marks = {"is_matrix": argument in step.matrices, "is_fixed": argument in step.fixed}
-        rewriter.new[argument] = replace(argument, kwargs=marks)
+        role = "input" if argument in step.inputs else "matrix" if argument in step.matrices else "param"
+        rewriter.new[argument] = replace(argument, kwargs={"role": "state" if argument in step.states else role})
+        rewriter.arguments[rewriter.new[argument]] = argument
     rewriter.rewrite(step.results)
     if rewriter.refusals:
         raise Refusals(rewriter.refusals)
-    return rewriter.new
+    return rewriter.new, rewriter.arguments
 
 
 def has_rule(value: Value) -> bool:
@@ -47,6 +48,7 @@ def has_rule(value: Value) -> bool:
 class _Rewriter:
     def __init__(self) -> None:
         self.new: dict[Value, Any] = {}
+        self.arguments: dict[Value, Value] = {}
         self.refusals: list[Refusal] = []
 
     def rewrite(self, results: Iterable[Value]) -> None:
@@ -60,11 +62,23 @@ class _Rewriter:
             finally:
                 graph.current_line.reset(token)
 
+    def _operand(self, value: Any) -> Any:
+        """Each use of an input gets its own copy, and so its own axes. Keys and values are often slices of one input,
+        and a sum over a key's axis must not keep that of the values from being cut."""
+        if not isinstance(value, Value):
+            return value
+        if value.op in graph.VIEWS and (source := self._operand(value.args[0])) is not value.args[0]:
+            return replace(value, args=(source, *value.args[1:]))
+        if value.kwargs.get("role") != "input":
+            return value
+        self.arguments[copy := replace(value)] = self.arguments[value]
+        return copy
+
     def _rewritten(self, value: Value) -> Any:
         if not value.numel:
             raise Refusal(f"{value.name} gives an empty tensor")
         args, kwargs = trees.map_leaves(
-            lambda x: self.new[x] if isinstance(x, Value) else x, (value.args, value.kwargs)
+            lambda x: self._operand(self.new[x]) if isinstance(x, Value) else x, (value.args, value.kwargs)
         )
         if value.op == "getitem" and isinstance(args[0], tuple):
             if (item := args[0][args[1]]) is None:
