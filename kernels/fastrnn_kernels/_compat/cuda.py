@@ -11,7 +11,8 @@ from .lookup import find
 # Up to 2.14, torch binds a workspace to the cuBLAS handle that it gives out.
 BLAS_HANDLE_HAS_WORKSPACE = torch.__version__ < "2.15.0.dev0"
 
-# The public function first makes sure that CUDA is initialised, which takes most of its time.
+# The public functions first make sure that CUDA is initialised, which takes much of their time.
+current_blas_handle: Callable[[], int] = find(torch, "_C._cuda_getCurrentBlasHandle", torch.cuda.current_blas_handle)
 current_device: Callable[[], int] = find(torch, "_C._cuda_getDevice", torch.cuda.current_device)
 
 current_stream: Callable[[int], int] = find(

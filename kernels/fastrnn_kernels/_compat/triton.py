@@ -103,7 +103,7 @@ _KNOWS_LAUNCHER = _launch_knobs is not None and triton.__version__.startswith(("
 
 
 def relauncher(kernel: Any, grid: tuple[int, int, int]) -> Callable[..., None]:
-    """`kernel[grid]` for the current device. It calls the kernel's launcher directly, which saves some 3 µs.
+    """`kernel[grid]` for the current device. It skips most of Triton's Python.
 
     Profilers set hooks on Triton's launches. While there is one, a launch goes the public way, which calls it.
     """
@@ -114,15 +114,27 @@ def relauncher(kernel: Any, grid: tuple[int, int, int]) -> Callable[..., None]:
     knobs: Any = _launch_knobs
     driver, (x, y, z) = triton.runtime.driver.active, grid
     device, stream_of = driver.get_current_device(), driver.get_current_stream
+    launch_in_c, settings = _launcher_in_c(run, metadata)
 
     def launch(*args: Any) -> None:
         enter, leave = knobs.launch_enter_hook, knobs.launch_exit_hook
         if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
             public(*args)
+        elif launch_in_c:
+            launch_in_c(x, y, z, stream_of(device), function, *settings, args)
         else:
             run(x, y, z, stream_of(device), function, metadata, None, None, None, *args)
 
     return launch
+
+
+def _launcher_in_c(run: Any, metadata: Any) -> tuple[Any, tuple[Any, ...]]:
+    """What Triton 3.9's launcher calls for a kernel without scratch memory, and the arguments that never change."""
+    extras = (getattr(run, name, True) for name in ("global_scratch_size", "profile_scratch_size", "gsan_enabled"))
+    if not triton.__version__.startswith("3.9.") or any(extras):
+        return None, ()
+    flags, hooks_and_scratch = (run.launch_cooperative_grid, run.launch_pdl), (None,) * 5
+    return run.launch, (*flags, metadata, *hooks_and_scratch, run.arg_annotations, run.kernel_signature)
 
 
 _llvm = None if TRITON_MISSING else find(triton, "_C.libtriton.llvm")

@@ -16,7 +16,7 @@ from torch import Tensor
 from .. import _compat
 from ..sizes import MB
 from . import cublas_lt
-from .cublas_lt import COMPUTE_FP32, DATA_TYPES, ONE, ZERO
+from .cublas_lt import COMPUTE_FP32, DATA_TYPES, ONE, ZERO, Operands
 from .split_k import tail_at_risk
 
 # From cublas_api.h.
@@ -32,62 +32,69 @@ _Address = ctypes.c_void_p  # the other arguments are C ints. Declaring their ty
 Gemm = Callable[[Any, Tensor, bool, int, Tensor, bool, int, Tensor, int, int, int, int, bool], None]
 
 
-def take_handle() -> Any:
+def take_handle() -> int:
     """torch's handle for this thread and stream. It serves until torch takes it back, which resets its math mode."""
-    handle = _Address(torch.cuda.current_blas_handle())
-    if status := _library().cublasSetMathMode(handle, _REDUCE_IN_FP32):
+    handle = _compat.cuda.current_blas_handle()
+    if status := _library().cublasSetMathMode(_Address(handle), _REDUCE_IN_FP32):
         raise RuntimeError(f"cuBLAS failed with status {status} to set its math mode")
     return handle
 
 
 def prepare_gemm(dtype: torch.dtype, out_dtype: torch.dtype, tf32: bool, device: int) -> Gemm:
     """The GEMM for factors of `dtype`. The device must be the current one when it runs."""
-    kind, out_kind, compute = DATA_TYPES[dtype], DATA_TYPES[out_dtype], _COMPUTE_TF32 if tf32 else COMPUTE_FP32
-    cublas, allocate, itemsize = _library(), _compat.cuda.allocator(device, may_skip_dispatcher=True), dtype.itemsize
-
-    def multiply(
-        handle: Any, a: int, a_transposed: bool, a_stride: int, b: int, b_transposed: bool, b_stride: int,
-        out: int, out_stride: int, M: int, N: int, K: int, add: bool,
-    ) -> int:  # fmt: skip
-        """One call of cuBLAS, on addresses. It returns the status."""
-        if itemsize == 2 and not (a | b | out) % cublas_lt.ALIGNMENT:
-            layout = a_transposed, a_stride, b_transposed, b_stride, out_stride
-            if matmul := cublas_lt.find(cublas_lt.Operands(device, handle.value, dtype, out_dtype, *layout), M, N, K):
-                return matmul.run(a, b, out, add)
-        status, size = 0, 0 if _compat.cuda.BLAS_HANDLE_HAS_WORKSPACE else _workspace_bytes(M, N, K)
-        if size:  # without a workspace, cuBLAS allocates memory of its own, which adds nodes to a captured graph
-            workspace = allocate((size,), (1,), torch.uint8)
-            status = cublas.cublasSetWorkspace_v2(handle, _Address(workspace.data_ptr()), ctypes.c_size_t(size))
-        # cuBLAS is column-major, so it computes b.T @ a.T.
-        status = status or cublas.cublasGemmEx(
-            handle, b_transposed, a_transposed, N, M, K, ONE, _Address(b), kind, b_stride, _Address(a), kind, a_stride,
-            ONE if add else ZERO, _Address(out), out_kind, out_stride, compute, _DEFAULT_ALGORITHM,
-        )  # fmt: skip
-        if size:  # setting the stream, even to the same one, gives the handle its default workspace back
-            status = cublas.cublasSetStream_v2(handle, _Address(_compat.cuda.current_stream(device))) or status
-        return status
 
     def gemm(
-        handle: Any, a: Tensor, a_transposed: bool, a_stride: int, b: Tensor, b_transposed: bool, b_stride: int,
+        handle: int, a: Tensor, a_transposed: bool, a_stride: int, b: Tensor, b_transposed: bool, b_stride: int,
         out: Tensor, out_stride: int, M: int, N: int, K: int, add: bool,
     ) -> None:  # fmt: skip
-        if M > MAX_SIZE or N > MAX_SIZE or K > MAX_SIZE:
-            raise ValueError(
-                f"cuBLAS takes sizes below 2**31, but this call needs a {M} x {K} by {K} x {N} matmul. "
-                "Split the sequence or the batch, so that T * B is smaller."
-            )
-        tail = tail_at_risk(M, N, K, itemsize)
-        for first, count in ((K - tail, tail), (0, K - tail)) if tail else ((0, K),):
-            a_first = a.data_ptr() + first * itemsize * (a_stride if a_transposed else 1)
-            b_first = b.data_ptr() + first * itemsize * (1 if b_transposed else b_stride)
-            if status := multiply(
-                handle, a_first, a_transposed, a_stride, b_first, b_transposed, b_stride,
-                out.data_ptr(), out_stride, M, N, count, add,
-            ):  # fmt: skip
+        a_start, b_start, out_start = a.data_ptr(), b.data_ptr(), out.data_ptr()
+        operands = device, handle, dtype, out_dtype, a_transposed, a_stride, b_transposed, b_stride, out_stride
+        is_aligned = not (a_start | b_start | out_start) % cublas_lt.ALIGNMENT
+        for multiply, a_offset, b_offset in _calls(operands, tf32, is_aligned, M, N, K):
+            if status := multiply(a_start + a_offset, b_start + b_offset, out_start, add):
                 raise RuntimeError(f"cuBLAS failed with status {status} on a {M} x {K} by {K} x {N} matmul in {dtype}")
             add = True
 
     return gemm
+
+
+@functools.lru_cache(maxsize=4096)
+def _calls(fields: tuple[Any, ...], tf32: bool, is_aligned: bool, M: int, N: int, K: int) -> list[tuple[Any, int, int]]:
+    """The calls of cuBLAS that make up a GEMM, each with the bytes by which it starts into `a` and `b`."""
+    if max(M, N, K) > MAX_SIZE:
+        raise ValueError(
+            f"cuBLAS takes sizes below 2**31, but this call needs a {M} x {K} by {K} x {N} matmul. "
+            "Split the sequence or the batch, so that T * B is smaller."
+        )
+    operands, calls = Operands(*fields), []
+    itemsize = operands.dtype.itemsize
+    a_step = itemsize * (operands.a_stride if operands.a_transposed else 1)
+    b_step = itemsize * (1 if operands.b_transposed else operands.b_stride)
+    tail = tail_at_risk(M, N, K, itemsize)
+    for first, count in ((K - tail, tail), (0, K - tail)) if tail else ((0, K),):
+        matmul = cublas_lt.find(operands, M, N, count) if itemsize == 2 and is_aligned else None
+        multiply = matmul.run if matmul else functools.partial(_multiply, operands, tf32, M, N, count)
+        calls.append((multiply, first * a_step, first * b_step))
+    return calls
+
+
+def _multiply(operands: Operands, tf32: bool, M: int, N: int, K: int, a: int, b: int, out: int, add: bool) -> int:
+    """One call of cuBLAS, on addresses, in which it chooses the kernel. It returns the status."""
+    device, address, dtype, out_dtype, a_transposed, a_stride, b_transposed, b_stride, out_stride = operands
+    cublas, handle, kind = _library(), _Address(address), DATA_TYPES[dtype]
+    status, size = 0, 0 if _compat.cuda.BLAS_HANDLE_HAS_WORKSPACE else _workspace_bytes(M, N, K)
+    if size:  # without a workspace, cuBLAS allocates memory of its own, which adds nodes to a captured graph
+        workspace = cublas_lt.new_workspace(size, device)
+        status = cublas.cublasSetWorkspace_v2(handle, _Address(workspace.data_ptr()), ctypes.c_size_t(size))
+    # cuBLAS is column-major, so it computes b.T @ a.T.
+    status = status or cublas.cublasGemmEx(
+        handle, b_transposed, a_transposed, N, M, K, ONE, _Address(b), kind, b_stride, _Address(a), kind, a_stride,
+        ONE if add else ZERO, _Address(out), DATA_TYPES[out_dtype], out_stride,
+        _COMPUTE_TF32 if tf32 else COMPUTE_FP32, _DEFAULT_ALGORITHM,
+    )  # fmt: skip
+    if size:  # setting the stream, even to the same one, gives the handle its default workspace back
+        status = cublas.cublasSetStream_v2(handle, _Address(_compat.cuda.current_stream(device))) or status
+    return status
 
 
 def prefers_transposed(device: int) -> bool:
@@ -95,12 +102,12 @@ def prefers_transposed(device: int) -> bool:
     return torch.cuda.get_device_capability(device) == (9, 0)
 
 
-def transposed(handle: Any, matrix: Tensor, rows: int, columns: int, stride: int) -> Tensor:
+def transposed(handle: int, matrix: Tensor, rows: int, columns: int, stride: int) -> Tensor:
     """A contiguous copy of the transpose of an fp32 [rows, columns]. torch's own copy takes three times as long."""
     out = matrix.new_empty(columns, rows)
     source, target = _Address(matrix.data_ptr()), _Address(out.data_ptr())
     status = _library().cublasSgeam(
-        handle, True, False, rows, columns, ONE, source, stride, ZERO, target, rows, target, rows
+        _Address(handle), True, False, rows, columns, ONE, source, stride, ZERO, target, rows, target, rows
     )
     if status:
         raise RuntimeError(f"cuBLAS failed with status {status} to transpose a {rows} x {columns} matrix")

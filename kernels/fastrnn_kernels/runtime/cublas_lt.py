@@ -92,7 +92,7 @@ class Matmul:
     def run(self, a: int, b: int, out: int, add: bool) -> int:
         """Takes the matrices' addresses, and returns cuBLAS's status."""
         size, result = self._kernel.workspace_bytes, c_void_p(out)
-        workspace = _allocator(self._device, True)((size,), (1,), torch.uint8) if size else None
+        workspace = new_workspace(size, self._device) if size else None
         status: int = _library().cublasLtMatmul(
             self._handle, self._operation, ONE, c_void_p(b), self._b, c_void_p(a), self._a, ONE if add else ZERO,
             result, self._out, result, self._out, byref(self._kernel),
@@ -108,7 +108,6 @@ class Matmul:
         return not status
 
 
-@functools.lru_cache(maxsize=4096)
 def find(operands: Operands, M: int, N: int, K: int) -> Matmul | None:
     """None where cuBLAS should choose for the true size itself. In a weight's gradient, the rows are K."""
     if not 0 < M * N * K < MAX_WORK:
@@ -116,6 +115,10 @@ def find(operands: Operands, M: int, N: int, K: int) -> Matmul | None:
     kernel = _kernel(operands, *((M, N, rounded(K)) if operands.a_transposed else (rounded(M), N, K)))
     matmul = Matmul(operands, M, N, K)
     return matmul if kernel is not None and matmul.adopt(kernel) else None
+
+
+def new_workspace(size: int, device: int) -> torch.Tensor:
+    return _allocator(device, True)((size,), (1,), torch.uint8)
 
 
 def rounded(rows: int) -> int:

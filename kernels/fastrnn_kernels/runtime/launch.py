@@ -5,16 +5,16 @@ So this module remembers each compiled kernel, and passes it bare addresses.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
 
 from .. import _compat, notice
 from ..device.spec import Spec
-from .prepared import Part, PassBuilder, Ref, items_at
+from .prepared import Part, PassBuilder, Ref
 
 # One direction's tensors, some of them None, in groups. Triton 3.6 mistypes a tuple that holds both tensors and tuples.
 KernelArgs = Sequence[Sequence[Any]]
@@ -37,8 +37,22 @@ def launch(
     Which kernel Triton picks depends on the device, on the constants, and on which tensors are absent or not aligned to
     16 bytes. So the dtypes must follow from `S`, and the function must not be specialised to any of its numbers.
     """
-    launcher = Launcher(function, grid, directions, len(numbers), constants, S, builder.device)
-    builder.call(launcher.run, *numbers, *launcher.tensors)
+    refs = dict.fromkeys(ref for groups in directions for group in groups for ref in group if ref is not None)
+    addresses = {ref: builder.address(ref) for ref in refs}
+    args = _replaced(directions, addresses), *numbers, *constants, S.constants
+    wholes = tuple([ref.whole if isinstance(ref, Part) else ref for ref in refs])
+    launcher = Launcher(function, grid, directions, list(refs), constants, S, builder.device)
+    builder.call(launcher.run, args, tuple(addresses.values()), wholes)
+
+
+def _replaced(directions: Sequence[KernelArgs], values: dict[Any, Any], with_names: bool = False) -> tuple[Any, ...]:
+    """The groups as tuples, with each tensor's value in its place. A kernel reads a NamedTuple by name."""
+
+    def replaced(group: Sequence[Any]) -> Any:
+        make = getattr(group, "_make", tuple) if with_names else tuple
+        return make(map(values.get, group or (None,)))  # Triton's launcher takes no empty tuple
+
+    return tuple(tuple(map(replaced, groups)) for groups in directions)
 
 
 class Launcher:
@@ -49,46 +63,23 @@ class Launcher:
         function: Any,
         grid: Grid,
         directions: Sequence[KernelArgs],
-        numbers: int,
+        refs: Sequence[Ref | Part],
         constants: tuple[int, ...],
         S: Spec,
         device: int,
     ) -> None:
-        self._function, self._grid, self._numbers, self._spec = function, grid, numbers, S
-        self._constants = *constants, S.constants
-        size, count = len(directions[0]), len(directions)
-        by_direction = [slice(n * size, (n + 1) * size) for n in range(count)]
-        self._split: Any = itemgetter(*by_direction) if count > 1 else lambda groups: (groups,)
-        groups = [group for each in directions for group in each]
-        self._types = [getattr(group, "_make", tuple) for group in groups]  # a kernel reads a NamedTuple by name
-        # Each place is an index into the tensors that are present, or -1 for one that is absent.
-        given, places, slices = list[Ref | Part](), list[int](), []
-        for group in groups:
-            start = len(places)
-            for ref in group or (None,):  # Triton's launcher takes no empty tuple
-                if ref is not None:
-                    given.append(ref)
-                places.append(-1 if ref is None else len(given) - 1)
-            slices.append(slice(start, len(places)))
-        self._spread, self._cut = items_at(places), itemgetter(*slices)
-        self.tensors = [ref.whole if isinstance(ref, Part) else ref for ref in given]
-        self._parts = {index: ref for index, ref in enumerate(given) if isinstance(ref, Part)}
-        self._offsets = [(index, part.offset) for index, part in self._parts.items() if part.offset]
-        self._key = id(function), device, S, constants, tuple(places)
+        self._function, self._grid, self._refs, self._spec = function, grid, refs, S
+        self._directions = _replaced(directions, {ref: ref for ref in refs}, with_names=True)
+        self._key = id(function), device, S, constants, _replaced(directions, dict(zip(refs, itertools.count())))
         self._handles: dict[tuple[bool, ...], Callable[..., None]] = {}
 
-    def run(self, *args: Any) -> None:
-        """Takes the numbers, and then the `tensors`."""
-        numbers, tensors = args[: self._numbers], args[self._numbers :]
-        addresses = list(map(Tensor.data_ptr, tensors))
-        for index, offset in self._offsets:
-            addresses[index] += offset
+    def run(self, args: tuple[Any, ...], addresses: Sequence[int], tensors: Sequence[Tensor]) -> None:
+        """`args` are the kernel's, with addresses for tensors. The other two have an entry for each of the `refs`."""
         misaligned = () if math.gcd(16, *addresses) == 16 else tuple([address % 16 > 0 for address in addresses])
         if handle := self._handles.get(misaligned) or self._find_handle(misaligned):
-            groups = self._cut(self._spread((*addresses, None)))
-            handle(self._split(groups), *numbers, *self._constants)
+            handle(*args)
         else:  # the interpreter compiles nothing, so it always comes here
-            _kernels[self._key, misaligned] = self._run_through_triton(numbers, tensors)
+            _kernels[self._key, misaligned] = self._run_through_triton(args, tensors)
 
     def _find_handle(self, misaligned: tuple[bool, ...]) -> Callable[..., None] | None:
         kernel: Any = _kernels.get((self._key, misaligned))
@@ -96,14 +87,13 @@ class Launcher:
             return None
         return self._handles.setdefault(misaligned, _compat.triton.relauncher(kernel, self._grid))
 
-    def _run_through_triton(self, numbers: Sequence[int], tensors: Sequence[Tensor]) -> Any:
+    def _run_through_triton(self, args: tuple[Any, ...], tensors: Sequence[Tensor]) -> Any:
         """Compiles the kernel if need be, launches it, and returns it."""
-        views = [self._parts[n].view(tensor) if n in self._parts else tensor for n, tensor in enumerate(tensors)]
-        pairs = zip(self._types, self._cut(self._spread((*views, None))), strict=True)
-        S, groups = self._spec, tuple([make(group) for make, group in pairs])
+        pairs, S = zip(self._refs, tensors, strict=True), self._spec
+        views = {ref: ref.view(tensor) if isinstance(ref, Part) else tensor for ref, tensor in pairs}
         options = {"num_warps": S.shape.warps, "launch_cooperative_grid": S.config.needs_sync, "enable_fp_fusion": True}
         options["enable_reflect_ftz"] = not S.cell.signature.is_users  # whether libdevice takes denormals for zero
-        args = self._split(groups), *numbers, *self._constants
+        args = _replaced(self._directions, views, with_names=True), *args[1:]
         run = functools.partial(self._function.run, *args, grid=self._grid, **options)
         with _compat.triton.without_slp_vectorizer():
             with notice.compiling():

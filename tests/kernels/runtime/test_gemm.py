@@ -16,10 +16,12 @@ from tests.kernels.stub_driver import STREAM
 def stub_cublas(monkeypatch):
     stub = StubCublas()
     monkeypatch.setattr(cublas, "_library", lambda: stub)
-    monkeypatch.setattr(torch.cuda, "current_blas_handle", lambda: 1)
+    monkeypatch.setattr(_compat.cuda, "current_blas_handle", lambda: 1)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(_compat.cuda, "current_stream", lambda device: STREAM)
-    return stub
+    cublas._calls.cache_clear()
+    yield stub
+    cublas._calls.cache_clear()
 
 
 @pytest.mark.parametrize("torch_binds_a_workspace", [False, True])
@@ -44,7 +46,8 @@ def test_a_linear_map_s_gemms_at_each_length_in_a_gpu_s_pass(precision, in_piece
         monkeypatch.setattr(gemm, f"MIN_PADDED_{threshold}", value)
         monkeypatch.setattr(gemm, f"MIN_TRANSPOSED_{threshold}", 1000 if threshold == "WORK" else value)
     allocator = _compat.cuda.allocator
-    monkeypatch.setattr(_compat.cuda, "allocator", lambda device, **options: allocator(-1, **options))
+    for module, name in (_compat.cuda, "allocator"), (cublas_lt, "_allocator"):
+        monkeypatch.setattr(module, name, lambda device, may_skip_dispatcher: allocator(-1, may_skip_dispatcher))
     builder = prepared.PassBuilder([True] * 3, 0, False)
     (x, weight, d), M = builder.inputs, builder.rows(2)
     linear = gemm.Linear(builder, 5, 3, 8, torch.float32, precision)
@@ -59,7 +62,7 @@ def test_a_linear_map_s_gemms_at_each_length_in_a_gpu_s_pass(precision, in_piece
     for T in 4, 270:
         x, weight, d = (torch.randint(-3, 4, shape).float() for shape in ((T, 2, 3), (5, 3), (T, 2, 5)))
         stub_cublas.math_mode = None  # as torch leaves it
-        y, dx, d_weight, again = gemms.run([x, weight, gemm.zero_padded(d, 8)], T)
+        y, dx, d_weight, again = gemms([x, weight, gemm.zero_padded(d, 8)], T)
         expected = x @ weight.T, d @ weight, d.flatten(0, 1).T @ x.flatten(0, 1)
         torch.testing.assert_close((y[..., :5], dx, d_weight), expected, rtol=0, atol=0)
         assert torch.equal(again, d_weight)
@@ -142,6 +145,7 @@ def test_a_kernel_for_a_rounded_number_of_rows_is_exact_at_each_true_one(N, K, d
     d, x, weight = (torch.randint(-1, 2, size, device="cuda").to(dtype) for size in ((9000, N), (9000, K), (N, K)))
     x *= torch.rand_like(x) < 0.15
     multiply, handle = cublas.prepare_gemm(dtype, dtype, False, 0), cublas.take_handle()
+    cublas._calls.cache_clear()
     cublas_lt._kernel.cache_clear()
     for M in *range(1, 40), *range(40, len(x), 61):
         y, dx, d_weight = (torch.full_like(like, torch.nan) for like in (d[: M + 1], x[: M + 1], weight))

@@ -48,9 +48,9 @@ def addresses(value):
 def test_direct_launches_pass_the_arguments_that_triton_passes(name, B, H, options, knows_launcher, monkeypatch):
     driver, launcher_run, counts = pretend(GPUS["H100"], "fp16", monkeypatch), launch.Launcher.run, []
 
-    def both_ways(launcher, *args):
-        launcher._run_through_triton(args[: launcher._numbers], args[launcher._numbers :])
-        launcher_run(launcher, *args)
+    def both_ways(launcher, args, addresses, tensors):
+        launcher._run_through_triton(args, tensors)
+        launcher_run(launcher, args, addresses, tensors)
 
     monkeypatch.setattr(launch.Launcher, "run", both_ways)
     monkeypatch.setattr(_compat.triton, "_KNOWS_LAUNCHER", knows_launcher and _compat.triton._KNOWS_LAUNCHER)
