@@ -26,18 +26,13 @@ class RowMasks(NamedTuple):
     resets: Tensor | None  # [T, B] bool: the state is zeroed before that step
 
 
-# A layer has one or two directions. Each has its weights, and in training a zoneout mask [T, B, H] of the units that
-# take their new value. The second runs in reverse time, and fills the second half of each output.
-Direction = tuple[Weights, Tensor | None]
-
-
 class LayerConfig(NamedTuple):
     """The settings of a layer that its tensors do not tell."""
 
     cell: str
-    directions: int = 1
+    directions: int = 1  # the second runs in reverse time, and fills the second half of each output
     carries_norm: bool = False  # the next step gets the normalised c, rather than only the output
     eps: float = 1e-5
     zoneout: float = 0.0  # zoneout in eval: the share of the old h that every unit keeps
-    has_zoneout_mask: bool = False
+    has_zoneout_mask: bool = False  # in training: [T, B, H], true for the units that take their new value
     outputs_every_state: bool = False  # c is an output at every step, as h is

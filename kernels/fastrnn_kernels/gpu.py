@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import os
 from typing import Any, NamedTuple
 
 import torch
@@ -22,9 +21,9 @@ class Gpu(NamedTuple):
 
 def available(device: torch.device) -> Gpu:
     """The part of the GPU that a launch on the current stream may use."""
-    whole = describe(device)
-    count = min(whole.multiprocessors, _context_multiprocessors(device) or whole.multiprocessors)
-    if reserved := os.environ.get(RESERVED_SMS):
+    whole, in_context = describe(device), _context_multiprocessors(device)
+    count = min(whole.multiprocessors, in_context) if in_context else whole.multiprocessors
+    if reserved := _compat.environment.get(RESERVED_SMS):
         if not reserved.strip().isdecimal() or int(reserved) >= count:
             raise ValueError(f"{RESERVED_SMS} must be a whole number from 0 to {count - 1}, got {reserved!r}")
         return whole._replace(multiprocessors=count - int(reserved), has_reserved=int(reserved) > 0)
@@ -42,15 +41,13 @@ def describe(device: torch.device) -> Gpu:
 def _context_multiprocessors(device: torch.device) -> int:
     """How many the current stream's context has, which in a green context is only a part of the GPU.
 
-    It is 0 where there can be no green context: before CUDA 12.4, and on a thread that has no context yet.
+    It is 0 where there is no green context: in torch's own, before CUDA 12.4, and on a thread that has no context yet.
     """
     if (driver := _driver()) is None:
         return 0
-    error, context = driver.cuStreamGetCtx(_compat.cuda.current_stream(device.index))
-    if error:
+    error, context = driver.cuStreamGetCtx(_compat.cuda.current_stream(index := device.index))
+    if error or int(context) == _primary_context(index):  # The query below takes longer than a launch.
         return 0
-    if int(context) == _primary_context(device.index):  # The query below takes longer than a launch.
-        return describe(device).multiprocessors
     error, resource = driver.cuCtxGetDevResource(context, driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
     return 0 if error else int(resource.sm.smCount)
 

@@ -62,6 +62,7 @@ def strict_and_seeded():
 @pytest.fixture(autouse=True)
 def without_prepared_passes():
     """A plan or a prepared pass would repeat what an earlier test had patched."""
+    route._cached_obstacle.cache_clear()
     route._planned.cache_clear()
     prepared.prepare.cache_clear()
 

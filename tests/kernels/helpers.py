@@ -14,6 +14,7 @@ import fastrnn_kernels as fk
 from fastrnn_kernels.arguments import LayerConfig
 from fastrnn_kernels.cells.compiled import layer_cell
 from fastrnn_kernels.device.spec import Problem
+from fastrnn_kernels.nn.setup import setup_of
 
 MODULES = {
     "lstm": fk.LSTM,
@@ -48,9 +49,8 @@ def build(name, I, H, device, precision="fp32", recurrent_gain=0.1, **options):
 
 
 def problem_of(name, H, precision, directions=1):
-    module = MODULES[name](1, H, bidirectional=directions == 2, device="meta")
-    gains = module._gains + ("gain_c",) * (module.cell_norm is not None)
-    return Problem(layer_cell(LayerConfig(*module._layer_config()), H, 0, gains, DTYPES[precision]).cell, precision)
+    setup = setup_of(MODULES[name](1, H, bidirectional=directions == 2, device="meta"))
+    return Problem(layer_cell(LayerConfig(*setup.config), H, 0, setup.kinds, DTYPES[precision]).cell, precision)
 
 
 def run_python(program, *args, **environment):

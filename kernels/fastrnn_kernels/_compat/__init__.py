@@ -4,6 +4,6 @@ Each name has a fallback, so its removal upstream costs speed or memory, but nev
 functions as `_compat.cuda.name()`, because the tests reload these modules with one name after another taken away.
 """
 
-from . import autograd, cuda, dynamo, inductor, modules, triton
+from . import autograd, cuda, dynamo, environment, inductor, modules, triton
 
-__all__ = ["autograd", "cuda", "dynamo", "inductor", "modules", "triton"]
+__all__ = ["autograd", "cuda", "dynamo", "environment", "inductor", "modules", "triton"]

@@ -17,12 +17,12 @@ class LayerCell(NamedTuple):
 
     step: ir.Step
     cell: Cell
-    params: tuple[str, ...]  # names of `Weights`. A bias that is None counts as zeros
+    params: tuple[str, ...]  # names of `Weights`. A bias that the module lacks counts as zeros
     matrices: tuple[str, ...]
 
 
 @functools.cache
-def layer_cell(config: LayerConfig, H: int, proj_size: int, gains: tuple[str, ...], dtype: torch.dtype) -> LayerCell:
+def layer_cell(config: LayerConfig, H: int, proj_size: int, kinds: tuple[str, ...], dtype: torch.dtype) -> LayerCell:
     builtin, h_width = CELLS[config.cell], proj_size or H
     gates, units = ir.Param(H, builtin.gates), ir.Param(H)
     params, matrices = {"bias_ih": gates, "bias_hh": gates}, {}
@@ -32,9 +32,9 @@ def layer_cell(config: LayerConfig, H: int, proj_size: int, gains: tuple[str, ..
         matrices["weight_hh"] = ir.Weight(h_width, H, builtin.gates)
     if proj_size:
         matrices["weight_hr"] = ir.Weight(H, proj_size, 1)
-    if "gain_hh" in gains:
+    if "gain_hh" in kinds:
         params["gain_hh"] = gates
-    if "gain_c" in gains:
+    if "gain_c" in kinds:
         params |= {"gain_c": units, "bias_c": units}
     inputs = [ir.Input(H, builtin.gates)] + [ir.Input(h_width, is_bool=True)] * config.has_zoneout_mask
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..arguments import LayerConfig, Weights
+from ..arguments import LayerConfig
 from ..compiler.program import Map, Name, Program, Projection, Recurrence, Tensors
 from .compiled import LayerCell, layer_cell
 
@@ -19,26 +19,27 @@ class Stack(NamedTuple):
     input_size: int
     hidden_size: int
     proj_size: int
-    gains: tuple[str, ...]  # those of the `Weights` that the module has
+    kinds: tuple[str, ...]  # those of the `Weights` that the module has
+    dropout: float  # between the layers
     dtype: torch.dtype
     has_lengths: bool
-    dropout: float  # between the layers
     is_split: bool  # each layer goes through autograd by itself, as it must with dropout or with every state an output
 
 
 @functools.lru_cache(maxsize=1024)
 def stack_program(layer_fields: tuple[Any, ...], stack_fields: tuple[Any, ...]) -> Program:
-    """It takes x, h0, c0, lengths and resets, and then each direction's `Weights` and zoneout mask.
+    """It takes x, h0, c0, lengths and resets, then each direction's weights, and then any zoneout masks.
 
     It returns y and the states, which are the last ones [L*D, B, width], or all of them [L*D, T, B, width].
     """
     config, stack = LayerConfig(*layer_fields), Stack(*stack_fields)
-    own = layer_cell(config, stack.hidden_size, stack.proj_size, stack.gains, stack.dtype)
+    own = layer_cell(config, stack.hidden_size, stack.proj_size, stack.kinds, stack.dtype)
     D, states = config.directions, "hc"[: len(own.step.new_states)]
     arguments: list[Name] = ["x", "h0", "c0", "lengths", "resets"]
-    arguments += [(kind, index) for index in range(stack.layers * D) for kind in (*Weights._fields, "zoneout_mask")]
+    arguments += [(kind, index) for index in range(stack.layers * D) for kind in stack.kinds]
+    arguments += [("zoneout_mask", index) for index in range(stack.layers * D) if config.has_zoneout_mask]
 
-    stages: list[Any] = []
+    stages: list[Any] = [Map(kind, lambda tensors, T: None) for kind in own.params if kind not in stack.kinds]
     unread: set[Name] = {"h0", "c0"}
     for layer in range(stack.layers):
         if stack.is_split:
@@ -63,14 +64,14 @@ def _direction(own: LayerCell, config: LayerConfig, stack: Stack, layer: int, di
         N=own.cell.buffers[0].used,
         K=own.cell.outputs.items[0].row_width if layer else stack.input_size,
         dtype=stack.dtype,
-        gain=("gain_ih", index) if "gain_ih" in stack.gains else None,
+        gain=("gain_ih", index) if "gain_ih" in stack.kinds else None,
         eps=config.eps,
     )
     recurrence = Recurrence(
         step=own.step,
         cell=own.cell,
         inputs=(("wx", index), ("zoneout_mask", index))[: len(own.step.inputs)],
-        params=tuple((kind, index) for kind in own.params),
+        params=tuple((kind, index) if kind in stack.kinds else kind for kind in own.params),
         matrices=tuple((kind, index) for kind in own.matrices),
         first_states=tuple((f"{state}0", layer) if stack.is_split else f"{state}0" for state in states),
         lengths="lengths" if stack.has_lengths else None,

@@ -68,7 +68,7 @@ def _key(chain: Chain) -> str:
 
 
 def _plan(chain: Chain, T: int, like: Tensor, is_trained: bool) -> ChainPlan:
-    return chains.plan_chain(chain, chains.conditions(chain, T, chain.rows(like), like.device, is_trained))
+    return chains.plan_chain(chain, chains.conditions(chain, T, chain.rows(like), like, is_trained))
 
 
 _ARGUMENTS = "Tensor?[] tensors, str chain, SymInt T"

@@ -2,17 +2,11 @@
 
 import math
 from numbers import Real
-from typing import Any
 
 import torch
 from torch import nn
 
-from .. import _compat
-from ..arguments import Weights
-from ..cells import CELLS
 from .route import check_engine
-
-_PLACES = {kind: place for place, kind in enumerate(Weights._fields)}
 
 
 class RecurrentBase(nn.RNNBase):
@@ -68,53 +62,3 @@ class RecurrentBase(nn.RNNBase):
 
     def _cell(self) -> str:
         return self.mode.lower().removeprefix("rnn_")
-
-    def _layer_config(self) -> tuple[Any, ...]:
-        """The fields of a `LayerConfig`. A plain tuple is several times quicker to make."""
-        directions, zoneout = 2 if self.bidirectional else 1, 0.0 if self.training else float(self.zoneout)
-        flags = self.training and self.zoneout > 0, self.return_state_sequence
-        return self._cell(), directions, self.cell_norm == "carried", float(self.eps), zoneout, *flags
-
-    def _suffixes(self) -> list[str]:
-        """The parameter names' endings, in the order of the states: layer * directions + direction."""
-        directions = ("", "_reverse") if self.bidirectional else ("",)
-        return [f"_l{layer}{direction}" for layer in range(self.num_layers) for direction in directions]
-
-    def _parameter_kinds(self) -> list[str]:
-        return ["weight_ih", "weight_hh"] + ["bias_ih", "bias_hh"] * self.bias + ["weight_hr"] * (self.proj_size > 0)
-
-    def _shapes(self, index: int) -> tuple[tuple[int, ...], ...]:
-        """The shape of each of the `Weights` that the layer and direction with this index may have."""
-        cell, H, directions = CELLS[self._cell()], self.hidden_size, 2 if self.bidirectional else 1
-        rows, width = cell.gates * H, self.proj_size or H
-        weight_ih = rows, self.input_size if index < directions else directions * width
-        weight_hh = (H,) if cell.diagonal else (rows, width)
-        return weight_ih, weight_hh, (rows,), (rows,), (rows,), (rows,), (H,), (H,), (self.proj_size, H)
-
-    def _check_weights(self, layers: list[Weights]) -> None:
-        """The kernels and cuBLAS take bare pointers, so nothing further down would notice a stray parameter."""
-        dtype, device, shapes = layers[0].weight_ih.dtype, layers[0].weight_ih.device, self._shapes(0)
-        for index, layer in enumerate(layers):
-            if index == (2 if self.bidirectional else 1):  # all layers above the first are alike
-                shapes = self._shapes(index)
-            for n, weight in enumerate(layer):
-                if weight is None or (weight.dtype is dtype and weight.device == device and weight.shape == shapes[n]):
-                    continue
-                raise RuntimeError(
-                    f"{Weights._fields[n]}{self._suffixes()[index]} is {weight.dtype} {list(weight.shape)} on "
-                    f"{weight.device}, but should be {dtype} {list(shapes[n])} on {device}"
-                )
-
-    def _weights_of(self, suffixes: list[str]) -> list[Weights]:
-        """Looked up at every call, so that no way of replacing a parameter leaves a stale one."""
-        table, kinds, layers = _compat.modules.own_parameters(self), self._parameter_kinds(), []
-        for suffix in suffixes:
-            found: list[Any] = [None] * len(_PLACES)
-            for kind in kinds:
-                if (weight := table.get(kind + suffix)) is None:
-                    weight = getattr(self, kind + suffix)
-                    if weight is None and kind.startswith("bias"):  # directions that share a launch must look alike
-                        weight = found[0].new_zeros(self._shapes(0)[_PLACES[kind]])
-                found[_PLACES[kind]] = weight
-            layers.append(Weights(*found))
-        return layers

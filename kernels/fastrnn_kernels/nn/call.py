@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from .setup import Setup
+
 
 @dataclass(slots=True)
 class Call:
@@ -15,7 +17,9 @@ class Call:
     x: Tensor  # [T, B, I], or the rows of `packed`
     packed: PackedSequence | None
     batched: bool
+    steps: int
     batch: int
+    device: torch.device
     states: list[Tensor]  # [L*D, B, width] each, in packed order; empty for zeros
     lengths: Tensor | None  # [B] int64
     resets: Tensor | None  # [T, B] bool
@@ -23,7 +27,7 @@ class Call:
     autocast: bool
 
 
-def read_call(module: nn.RNNBase, weight: Tensor, input: Any, hx: Any, lengths: Any, resets: Any) -> Call:
+def read_call(module: nn.RNNBase, setup: Setup, weight: Tensor, input: Any, hx: Any, lengths: Any, resets: Any) -> Call:
     """Raises what torch.nn's modules raise for the same mistake."""
     name = type(module).__name__
     packed = input if isinstance(input, PackedSequence) else None
@@ -32,41 +36,43 @@ def read_call(module: nn.RNNBase, weight: Tensor, input: Any, hx: Any, lengths: 
         if isinstance(x, torch.fx.Proxy):
             raise TypeError(f"torch.fx cannot trace into this {name}. Call fastrnn_kernels.revert(model) first.")
         raise TypeError(f"{name}: expected a tensor or a PackedSequence as input, got {type(x).__name__}")
-    if packed is None and x.dim() not in (2, 3):
+    shape, device, dtype = x.shape, x.device, weight.dtype
+    if packed is not None:
+        if len(shape) != 2:
+            raise RuntimeError(f"{name}: a packed input must have 2 dimensions, got {x.dim()}")
+        if lengths is not None or resets is not None:
+            raise ValueError(f"{name}: a PackedSequence takes no lengths or resets. Pass the padded tensor with them.")
+    elif len(shape) not in (2, 3):
         got = f"{x.dim()}D tensor" if module.mode.startswith("RNN") else f"{x.dim()}D"
         raise ValueError(f"{name}: Expected input to be 2D or 3D, got {got} instead")
-    if packed is not None and x.dim() != 2:
-        raise RuntimeError(f"{name}: a packed input must have 2 dimensions, got {x.dim()}")
-    if packed is not None and (lengths is not None or resets is not None):
-        raise ValueError(f"{name}: a PackedSequence takes no lengths or resets. Pass the padded tensor with them.")
-    if x.device != weight.device:
-        raise RuntimeError(f"{name}: the input is on {x.device}, but the weights are on {weight.device}")
-    kind = "cuda" if x.is_cuda else x.device.type  # the first is quicker
+    if device != weight.device:
+        raise RuntimeError(f"{name}: the input is on {device}, but the weights are on {weight.device}")
+    kind = "cuda" if x.is_cuda else device.type  # the first is quicker
     autocast = kind != "meta" and torch.is_autocast_enabled(kind) and _is_cast(weight)
-    if x.dtype != weight.dtype and not (autocast and _is_cast(x)):
+    if x.dtype != dtype and not (autocast and _is_cast(x)):
         raise ValueError(
-            f"RNN input dtype ({x.dtype}) does not match weight dtype ({weight.dtype}). "
-            f"Convert input: input.to({weight.dtype}), or convert model: model.to({x.dtype})"
+            f"RNN input dtype ({x.dtype}) does not match weight dtype ({dtype}). "
+            f"Convert input: input.to({dtype}), or convert model: model.to({x.dtype})"
         )
-    if x.shape[-1] != module.input_size:
-        raise RuntimeError(
-            f"input.size(-1) must be equal to input_size. Expected {module.input_size}, got {x.shape[-1]}"
-        )
+    if shape[-1] != setup.input_size:
+        raise RuntimeError(f"input.size(-1) must be equal to input_size. Expected {setup.input_size}, got {shape[-1]}")
 
-    batched = packed is not None or x.dim() == 3
+    batched = packed is not None or len(shape) == 3
     if resets is not None:
         resets = _time_first(module, _read_resets(module, resets, x), batched)
     if packed is None:
         x = _time_first(module, x, batched)
-    if x.shape[0] == 0:
+        steps, batch, _ = x.shape
+    else:
+        steps, batch = (len(packed.batch_sizes), int(packed.batch_sizes[0])) if shape[0] else (0, 0)
+    if steps == 0:
         raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
-    batch = x.shape[1] if packed is None else int(packed.batch_sizes[0])
-    states = [] if hx is None else _read_states(module, hx, x, batch if batched else None, autocast)
+    states = [] if hx is None else _read_states(module, setup, hx, x, batch if batched else None, autocast)
     if packed is not None and packed.sorted_indices is not None:
         states = [state.index_select(1, packed.sorted_indices) for state in states]
     lengths = None if lengths is None else read_lengths(lengths, x, batched)
-    dtype = torch.get_autocast_dtype(kind) if autocast else weight.dtype
-    return Call(x, packed, batched, batch, states, lengths, resets, dtype, autocast)
+    dtype = torch.get_autocast_dtype(kind) if autocast else dtype
+    return Call(x, packed, batched, steps, batch, device, states, lengths, resets, dtype, autocast)
 
 
 def format_results(module: nn.RNNBase, call: Call, y: Tensor, states: list[Tensor]) -> tuple[Any, Any]:
@@ -85,15 +91,15 @@ def format_results(module: nn.RNNBase, call: Call, y: Tensor, states: list[Tenso
     return output, tuple(states) if len(states) == 2 else states[0]
 
 
-def unpack(packed: PackedSequence, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the rows as [T, B, I] with zero padding, the lengths, and each row's place among the T * B.
+def unpack(call: Call, batch_sizes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns a packed x as [T, B, I] with zero padding, the lengths, and each row's place among the T * B.
 
     This is one scatter, where pad_packed_sequence would make a copy for each distinct length.
     """
-    T, B = len(packed.batch_sizes), int(packed.batch_sizes[0])
-    present = torch.arange(B, device="cpu") < packed.batch_sizes[:, None]
-    both = torch.cat([present.sum(0), present.flatten().nonzero()[:, 0]]).to(rows.device, non_blocking=True)
-    lengths, places = both[:B], both[B:]
+    rows, T, B = call.x, call.steps, call.batch
+    present = torch.arange(B, device="cpu") < batch_sizes.unsqueeze(1)
+    both = torch.cat([present.sum(0), present.view(-1).nonzero().view(-1)]).to(call.device, non_blocking=True)
+    lengths, places = both.tensor_split([B])
     return rows.new_zeros(T * B, rows.shape[1]).index_copy(0, places, rows).view(T, B, -1), lengths, places
 
 
@@ -107,28 +113,28 @@ def _time_first(module: nn.RNNBase, tensor: Tensor, batched: bool) -> Tensor:
     return tensor.transpose(0, 1) if module.batch_first else tensor
 
 
-def _read_states(module: nn.RNNBase, hx: Any, x: Tensor, batch: int | None, autocast: bool) -> list[Tensor]:
-    pair = module.mode == "LSTM"
+def _read_states(module: nn.Module, setup: Setup, hx: Any, x: Tensor, batch: int | None, autocast: bool) -> list[Any]:
+    pair = len(setup.state_widths) == 2
     states = list(hx) if pair and isinstance(hx, (tuple, list)) else [hx]
     if len(states) != 1 + pair or not (isinstance(states[0], Tensor) and isinstance(states[-1], Tensor)):
         wanted = "a pair of tensors (h, c)" if pair else "one tensor"
         raise TypeError(f"{type(module).__name__}: expected {wanted} as the state, got {type(hx).__name__}")
-    count, dims = module.num_layers * (2 if module.bidirectional else 1), 2 if batch is None else 3
-    if states[0].dim() != dims or states[-1].dim() != dims:
+    dims = 2 if batch is None else 3
+    if states[0].ndim != dims or states[-1].ndim != dims:
         kind, names = "unbatched" if batch is None else "batched", "hx and cx" if pair else "hx"
         got = f"({states[0].dim()}-D, {states[1].dim()}-D) tensors" if pair else f"{states[0].dim()}-D tensor"
         raise RuntimeError(f"For {kind} {dims}-D input, {names} should also be {dims}-D but got {got}")
     if batch is None:
         states, batch = [state.unsqueeze(1) for state in states], 1
+    device, dtype = x.device, x.dtype
     for index, state in enumerate(states):
-        name, width = ("c", module.hidden_size) if index else ("h", module.proj_size or module.hidden_size)
-        if state.shape != (count, batch, width):
+        if state.shape != (shape := (len(setup.suffixes), batch, setup.state_widths[index])):
             hidden = f"hidden[{index}]" if pair else "hidden"
-            raise RuntimeError(f"Expected {hidden} size {(count, batch, width)}, got {list(state.shape)}")
-        if state.device != x.device:
-            raise RuntimeError(f"The input is on {x.device}, but the state {name} is on {state.device}")
-        if state.dtype != x.dtype and not (autocast and _is_cast(state)):
-            raise RuntimeError(f"The input's dtype is {x.dtype}, but that of the state {name} is {state.dtype}")
+            raise RuntimeError(f"Expected {hidden} size {shape}, got {list(state.shape)}")
+        if state.device != device:
+            raise RuntimeError(f"The input is on {device}, but the state {'hc'[index]} is on {state.device}")
+        if state.dtype != dtype and not (autocast and _is_cast(state)):
+            raise RuntimeError(f"The input's dtype is {dtype}, but that of the state {'hc'[index]} is {state.dtype}")
     return states
 
 

@@ -7,36 +7,33 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import cells
-from ..arguments import Direction, LayerConfig, RowMasks, Weights
+from ..arguments import LayerConfig, RowMasks, Weights
+from .setup import Setup
 
 
 def run_layers(
-    config: LayerConfig,
-    dropout: float,
+    setup: Setup,
     x: Tensor,
     first_states: Sequence[Tensor],
     masks: RowMasks,
-    directions: Sequence[Direction],
+    weights: Sequence[Tensor],
+    zoneout_masks: Sequence[Tensor],
 ) -> list[Tensor]:
     """Computes what `cells.stack.stack_program` does. No `first_states` means zeros."""
-    results = []
+    config, directions, results = LayerConfig(*setup.config), setup.by_direction(weights), []
+    first_states = first_states or [x.new_zeros(len(directions), x.shape[1], width) for width in setup.state_widths]
     for first in range(0, len(directions), config.directions):
-        if first and dropout:
-            x = functional.dropout(x.contiguous(), dropout)
+        if first and setup.dropout:
+            x = functional.dropout(x.contiguous(), setup.dropout)
         halves = []
         for index in range(first, first + config.directions):
-            states = tuple([state[index] for state in first_states]) or _zeros(config, x, directions[index][0])
-            sequences, states = _run_direction(config, x, states, masks, *directions[index], reverse=index > first)
+            states = tuple([state[index] for state in first_states])
+            mask = zoneout_masks[index] if zoneout_masks else None
+            sequences, states = _run_direction(config, x, states, masks, directions[index], mask, index > first)
             halves.append(sequences[0])
             results.append(sequences if config.outputs_every_state else states)
         x = halves[0] if len(halves) == 1 else torch.cat(halves, -1)
     return [x, *(torch.stack([result[n] for result in results]) for n in range(len(results[0])))]
-
-
-def _zeros(config: LayerConfig, x: Tensor, weights: Weights) -> tuple[Tensor, ...]:
-    cell = cells.CELLS[config.cell]
-    widths = weights.weight_hh.shape[-1], weights.weight_hh.shape[0] // cell.gates
-    return tuple([x.new_zeros(x.shape[1], width) for width in widths[: cell.states]])
 
 
 def _run_direction(

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from .. import _compat
-from ..arguments import Weights
 from .drop_in import DropIn
 from .recurrent import Recurrent
+from .setup import setup_of
 
 CELL_NORMS = ("carried", "output", None)
 
@@ -131,18 +131,11 @@ class _OwnCell(Recurrent):
         self._set_extras(num_layers, zoneout, dropconnect, engine, return_state_sequence)
         stack = num_layers, bias, batch_first, dropout, bidirectional
         super().__init__(self._torch_mode, input_size, hidden_size, *stack, 0, "meta", dtype)
-        names = []
-        for index, suffix in enumerate(self._suffixes()):
-            shapes = dict(zip(Weights._fields, self._shapes(index), strict=True))
-            for kind in self._parameter_kinds():
-                setattr(self, kind + suffix, nn.Parameter(torch.empty(shapes[kind], device=device, dtype=dtype)))
-            names.append([kind + suffix for kind in self._parameter_kinds()])
-        _compat.modules.register_weights(self, names)
+        setup = setup_of(self)
+        for name, shape in zip(setup.names, setup.shapes, strict=True):
+            setattr(self, name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
+        _compat.modules.register_weights(self, [[kind + suffix for kind in setup.kinds] for suffix in setup.suffixes])
         self.reset_parameters()
-
-    def _parameter_kinds(self) -> list[str]:
-        cell_norm = [] if self.cell_norm is None else ["gain_c"] + ["bias_c"] * self.bias
-        return [*super()._parameter_kinds(), *self._gains, *cell_norm]
 
 
 class _LayerNormCell(_OwnCell):

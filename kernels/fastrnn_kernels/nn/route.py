@@ -73,6 +73,17 @@ def refused(engine: str, cause: object) -> RuntimeError:
 
 def obstacle(device: torch.device, dtype: torch.dtype = torch.float32) -> str:
     """Why the kernels cannot run here and now. It is empty if they can."""
+    find_lasting = _lasting_obstacle if torch.compiler.is_dynamo_compiling() else _cached_obstacle
+    if cause := find_lasting(device, dtype):
+        return cause
+    if is_transformed():
+        return "the kernels do not run under torch.func's transforms"
+    if _compat.autograd.is_exporting() or _compat.autograd.is_jit_tracing():
+        return "an exported or traced program could not differentiate the kernels"
+    return ""
+
+
+def _lasting_obstacle(device: torch.device, dtype: torch.dtype) -> str:
     on_gpu = device.type == "cuda"
     if not on_gpu and not (device.type == "cpu" and _compat.triton.INTERPRETED):
         return f"the tensors are on the {device.type} device, and the kernels need a GPU"
@@ -84,20 +95,17 @@ def obstacle(device: torch.device, dtype: torch.dtype = torch.float32) -> str:
         return cublas.MISSING
     if on_gpu and capability(device) < 80:
         return "the kernels need compute capability 8.0 or later"
-    if on_gpu and not torch.compiler.is_dynamo_compiling() and (cause := _compat.triton.cannot_compile()):
-        return cause
-    if is_transformed():
-        return "the kernels do not run under torch.func's transforms"
-    if _compat.autograd.is_exporting() or _compat.autograd.is_jit_tracing():
-        return "an exported or traced program could not differentiate the kernels"
-    return ""
+    return _compat.triton.cannot_compile() if on_gpu and not torch.compiler.is_dynamo_compiling() else ""
+
+
+_cached_obstacle = functools.cache(_lasting_obstacle)
 
 
 def plan_route(program: Program, T: int, B: int, like: Tensor, is_trained: bool) -> tuple[Route, Plans | None]:
     """The route through the kernels, and its plans. `like` is one of the call's tensors."""
     if is_traced(like):
         return TRACED, None
-    return _planned(program, conditions(program, T, B, like.device, is_trained))
+    return _planned(program, conditions(program, T, B, like, is_trained))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .modules import GRU, LSTM, IndRNN, LayerNormGRU, LayerNormIndRNN, LayerNormLSTM
 from .recurrent import Recurrent
+from .setup import setup_of
 
 State = dict[str, Tensor]
 
@@ -56,6 +57,11 @@ def _require(condition: object, layout: str, needed: str) -> None:
         raise ValueError(f"The {layout} layout needs a module with {needed}: any other computes a different function")
 
 
+def _layers(module: Recurrent) -> list[Any]:
+    setup = setup_of(module)
+    return setup.by_direction(setup.weights_of(module))
+
+
 def _reorder(tensor: Any, order: tuple[int, ...]) -> Tensor:
     """Reorders the gates along the last axis. Each order here is its own inverse."""
     blocks = tensor.chunk(len(order), -1)
@@ -71,7 +77,7 @@ def _export_haste(module: Recurrent) -> State:
     _require(isinstance(module, known), "haste", "an LSTM, GRU or IndRNN cell")
     _require(module.num_layers == 1 and not module.bidirectional, "haste", "one layer and one direction")
     _require(not isinstance(module, LayerNormLSTM) or module.cell_norm == "output", "haste", 'cell_norm="output"')
-    w: Any = module._weights_of(["_l0"])[0]
+    (w,) = _layers(module)
     gated = {"kernel": w.weight_ih.T}
     gated |= {"recurrent_scale": w.weight_hh} if w.weight_hh.dim() == 1 else {"recurrent_kernel": w.weight_hh.T}
     gated |= (
@@ -92,7 +98,7 @@ def _read_haste(module: Recurrent, state: State) -> State:
     ours["bias_ih"], ours["bias_hh"] = biases
     if "gamma" in state:
         ours["gain_ih"], ours["gain_hh"] = state["gamma"]
-    return {f"{kind}_l0": ours[kind] for kind in module._parameter_kinds()}
+    return {f"{kind}_l0": ours[kind] for kind in setup_of(module).kinds}
 
 
 _DI_ORDER = (0, 1, 3, 2)
@@ -105,7 +111,7 @@ _DI_SCRATCH_BUFFERS = (
 def _export_di_engine(module: Recurrent) -> State:
     same_form = isinstance(module, LayerNormLSTM) and module.cell_norm is None and not module.bidirectional
     _require(same_form, "di-engine", "a LayerNormLSTM cell, cell_norm=None and one direction")
-    layers: list[Any] = module._weights_of(module._suffixes())
+    layers = _layers(module)
     state = {"bias": torch.stack([w.bias_ih + w.bias_hh for w in layers])}
     for layer, w in enumerate(layers):
         state |= {f"wx.{layer}": w.weight_ih.T, f"wh.{layer}": w.weight_hh.T}
@@ -170,7 +176,7 @@ def _fastrnns_names(module: Recurrent) -> dict[str, str]:
     _require(module.cell_norm == "carried", "fastrnns", 'a LayerNormLSTM cell and cell_norm="carried"')
     directions = ["directions.0.", "directions.1."] if module.bidirectional else [""]
     cells = [f"layers.{layer}.{direction}cell." for layer in range(module.num_layers) for direction in directions]
-    pairs = zip(cells, module._suffixes(), strict=True)
+    pairs = zip(cells, setup_of(module).suffixes, strict=True)
     return {cell + theirs: kind + suffix for cell, suffix in pairs for theirs, kind in _FASTRNNS_KINDS.items()}
 
 

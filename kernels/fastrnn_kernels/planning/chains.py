@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
+from torch import Tensor
 
 from ..compiler.program import Chain, Program
 from ..device.spec import Problem
@@ -38,10 +38,11 @@ Plans = dict[Chain, ChainPlan]
 _chain_plan = functools.lru_cache(maxsize=4096)(ChainPlan)
 
 
-def conditions(owner: Program | Chain, T: int, B: int, device: torch.device, is_trained: bool) -> Conditions:
-    on_gpu, of_matmul = device.type == "cuda", not owner.follows_cudnn
+def conditions(owner: Program | Chain, T: int, B: int, like: Tensor, is_trained: bool) -> Conditions:
+    """`like` is one of the call's tensors."""
+    on_gpu, of_matmul = like.is_cuda, not owner.follows_cudnn
     precisions = tuple([planner.precision(dtype, on_gpu, of_matmul) for dtype in owner.dtypes])
-    return Conditions(T, B, planner.gpu_for(device), precisions, is_trained)
+    return Conditions(T, B, planner.gpu_for(like.device), precisions, is_trained)
 
 
 def plan_chain(chain: Chain, now: Conditions) -> ChainPlan:

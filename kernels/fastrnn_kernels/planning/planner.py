@@ -5,11 +5,11 @@ Each engine bids with its best plan and an estimate of that plan's time. The lea
 
 import functools
 import math
-import os
 
 import torch
 
 from .. import gpu as gpus
+from .._compat import environment
 from .._compat.triton import INTERPRETED
 from ..device.spec import Problem
 from ..engines.diagonal import DIAGONAL
@@ -27,7 +27,7 @@ def precision(dtype: torch.dtype, on_gpu: bool, of_matmul: bool = False) -> str:
     """fp32 tensors use TF32 exactly when nn.LSTM would, or with `of_matmul`, when torch.matmul would."""
     if dtype != torch.float32:
         return "fp16" if dtype == torch.float16 else "bf16"
-    if not on_gpu or os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
+    if not on_gpu or environment.get("NVIDIA_TF32_OVERRIDE") == "0":
         return "fp32"
     follows_cudnn = torch.backends.cudnn.enabled and not of_matmul
     switch = torch.backends.cudnn.rnn if follows_cudnn else torch.backends.cuda.matmul  # type: ignore[attr-defined]
