@@ -56,8 +56,9 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 def not_a_view(tensor: Tensor) -> Tensor:
     """The contiguous tensor, which autograd then treats as the owner of its memory. Nothing else may use that."""
-    unsafe_view = find(torch, "ops.aten._unsafe_view", lambda tensor, shape: tensor.clone())
-    return tensor if getattr(tensor, "_base", tensor) is None else unsafe_view(tensor, tensor.shape)
+    if getattr(tensor, "_base", tensor) is None:
+        return tensor
+    return find(torch, "ops.aten._unsafe_view", lambda tensor, shape: tensor.clone())(tensor, tensor.shape)
 
 
 def release_saved_tensors(ctx: Any) -> None:

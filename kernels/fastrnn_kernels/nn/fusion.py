@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Collection, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -59,13 +58,13 @@ class Fusion:
                 self._programs[key] = scan_program(step, CallKind(*kind), self._make_engine)
         return self._programs[key]
 
-    def route(self, call: ScanCall) -> tuple[route.Route, Plans | None]:
+    def route(self, program: Program, call: ScanCall) -> tuple[route.Route, Plans | None]:
         first = call.sequences[0]  # Each recurrence knows its own batch.
-        return route.plan_route(self.program(call), first.shape[0], 1, first, self._is_trained(call))
+        return route.plan_route(program, first.shape[0], 1, first, self._is_trained(call))
 
-    def run(self, captured: Sequence[Any], call: ScanCall) -> tuple[list[Tensor], list[Tensor]]:
-        """The leaves of the outputs, and those of the last state."""
-        chosen, plans = self.route(call)
+    def run(self, program: Program, captured: Sequence[Any], call: ScanCall) -> tuple[list[Tensor], list[Tensor]]:
+        """The leaves of the outputs, and those of the last state. The program is the call's."""
+        chosen, plans = self.route(program, call)
         route.record(chosen)
         if self._engines and plans is not None:
             self._release_with(captured)
@@ -76,12 +75,15 @@ class Fusion:
             for index in self._cut_off:
                 states[index] = states[index].detach()
         tensors = [x for x in captured if isinstance(x, Tensor)]
-        program, T, device = self.program(call), call.sequences[0].shape[0], call.sequences[0].device.type
+        first = call.sequences[0]
+        T, device = first.shape[0], "cuda" if first.is_cuda else "cpu"
 
         def run_program(arguments: list[Tensor]) -> list[Tensor]:
-            # The graph already holds autocast's casts.
-            with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
-                return executor.run(program, plans, [*arguments, call.lengths, call.resets], T)
+            given = [*arguments, call.lengths, call.resets]
+            if not torch.is_autocast_enabled(device):
+                return executor.run(program, plans, given, T)
+            with torch.autocast(device, enabled=False):  # the graph already holds autocast's casts
+                return executor.run(program, plans, given, T)
 
         # A tracer makes its own edges.
         arguments, is_recorded = [*call.sequences, *states, *tensors], plans is not None and torch.is_grad_enabled()

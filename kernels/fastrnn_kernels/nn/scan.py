@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from ..compiler.frontend import trees
 from .route import LOOP, SCAN_ENGINES, Route, check_engine
 from .scan_call import read_scan_call
-from .scan_route import fusion_or_reason, run_scan
+from .scan_capture import Fused
+from .scan_route import fused_or_reason, run_scan
 
 
 def scan(
@@ -59,14 +60,12 @@ class Scan(nn.Module):
     def triton_source(self, xs: Any, state: Any = None, *, steps: int | None = None) -> str:
         """The Triton code of the step and its gradient, as generated for these arguments. Nothing is launched."""
         nesting, call = read_scan_call(xs, state, None, None, self.reverse, self.engine, self.batch_first, steps)
-        fusion, call = fusion_or_reason(self.cell, nesting, call)
-        if isinstance(fusion, str):
-            raise RuntimeError(f"this call has no Triton code: {fusion}")
-        chains = fusion.program(call).chains
+        fused = fused_or_reason(self.cell, nesting, call)
+        chains = [] if isinstance(fused, str) else fused.program.chains
         compiled = [each for chain in chains for each in (*chain.cells, *(stage.engine for stage in chain.general))]
         if sources := [each.source for each in compiled if each.source]:
             return "\n\n".join(sources)
-        raise RuntimeError(f"this call has no Triton code: {fusion.route(call)[0].reason}")
+        raise RuntimeError(f"this call has no Triton code: {_route_of(fused).reason}")
 
     def extra_repr(self) -> str:
         return f"batch_first={self.batch_first}, reverse={self.reverse}, engine={self.engine!r}"
@@ -74,8 +73,13 @@ class Scan(nn.Module):
 
 def explain_scan(layer: Scan, xs: Any, state: Any, lengths: Any, resets: Tensor | None, steps: int | None) -> Route:
     nesting, call = read_scan_call(xs, state, lengths, resets, layer.reverse, layer.engine, layer.batch_first, steps)
-    fusion, call = fusion_or_reason(layer.cell, nesting, call)
-    return Route(LOOP, fusion) if isinstance(fusion, str) else fusion.route(call)[0]
+    return _route_of(fused_or_reason(layer.cell, nesting, call))
+
+
+def _route_of(fused: Fused | str) -> Route:
+    if isinstance(fused, str):
+        return Route(LOOP, fused)
+    return fused.recording.fusion_for(fused.call).route(fused.program, fused.call)[0]
 
 
 def scan_sequence(

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from ..compiler.frontend import padding, trees
+from . import route
 from .call import read_lengths, read_resets
 
 Results = tuple[Any, list[Tensor]]  # the outputs, nested as the cell nests them, and the leaves of the last state
@@ -37,14 +38,14 @@ def read_scan_call(
     if state is None and resets is not None:
         raise ValueError("scan: resets zero the state that is passed to scan, and this call has none")
     is_masked = lengths is not None or resets is not None
-    states = [] if state is None else _tensors_in(state, "the state")
+    states, state_nesting = ([], trees.nesting_of(None)) if state is None else _tensors_in(state, "the state")
     if xs is None:
         sequences, nesting = [_clock(steps, states, is_masked, batch_first)], trees.NO_INPUT
     else:
-        sequences, nesting = _tensors_in(xs, "xs"), trees.nesting_of(xs)
+        sequences, nesting = _tensors_in(xs, "xs")
     first, shared = sequences[0], 2 if is_masked or batch_first else 1
     for x in sequences:
-        if x.dim() < shared or x.shape[:shared] != first.shape[:shared]:
+        if x.ndim < shared or (x is not first and x.shape[:shared] != first.shape[:shared]):
             shapes, axes = [list(x.shape) for x in sequences], "B, T" if batch_first else "T, B" if is_masked else "T"
             raise ValueError(f"scan: every tensor in xs must be [{axes}, ...] with the same {axes}, got {shapes}")
     if resets is not None:
@@ -61,15 +62,16 @@ def read_scan_call(
                 f"scan: with lengths or resets, a state must start with the batch of {sequences[0].shape[1]}, "
                 f"got shape {list(tensor.shape)}"
             )
-    for tensor in (*sequences, *states):
-        if tensor.device != first.device:
-            raise RuntimeError(f"scan: xs and the state must be on one device, got {first.device} and {tensor.device}")
+    device = first.device
+    for tensor in sequences[1:] + states:
+        if tensor.device != device:
+            raise RuntimeError(f"scan: xs and the state must be on one device, got {device} and {tensor.device}")
     if lengths is not None:
         lengths = read_lengths(lengths, sequences[0], batched=True)
         padded = padding.Padding(lengths, T, reverse) if T and len(lengths) else None
         sequences = [padded.fill(x) for x in sequences] if padded else sequences
     call = ScanCall(sequences, states, lengths, resets, reverse, engine)
-    return (tuple, None, [nesting, trees.nesting_of(state)]), call
+    return (tuple, None, [nesting, state_nesting]), call
 
 
 def _clock(steps: Any, states: list[Tensor], is_masked: bool, batch_first: bool) -> Tensor:
@@ -106,7 +108,10 @@ def run_loop(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Results:
 def start_in_python(
     cell: Callable[..., Any], nesting: Any, call: ScanCall, steps: int, run_rest: Callable[[ScanCall], Results]
 ) -> Results:
-    """Takes that many steps as the loop, and leaves the others, of which there is at least one, to `run_rest`."""
+    """Takes that many steps as the loop, and leaves any others to `run_rest`."""
+    if len(call.sequences[0]) <= steps:
+        route.record(route.Route(route.LOOP, "the call ends before the cell's steps become alike"))
+        return run_loop(cell, nesting, call)
     cut = len(call.sequences[0]) - steps if call.reverse else steps
     sizes = [cut, len(call.sequences[0]) - cut]
     sequences = zip(*[x.split(sizes) for x in call.sequences], strict=True)
@@ -128,10 +133,15 @@ def _select(active: Tensor, new_states: Sequence[Tensor], states: Sequence[Tenso
     return [torch.where(padding.aligned(active, old), new, old.to(new.dtype)) for new, old in pairs]
 
 
-def _tensors_in(tree: Any, name: str) -> list[Tensor]:
+def _tensors_in(tree: Any, name: str) -> tuple[list[Tensor], trees.Nesting]:
+    """The leaves and their nesting. The two usual forms take no walk through the tree."""
+    if type(tree) is Tensor:
+        return [tree], None
+    if type(tree) is tuple and len(tree) == 2 and type(tree[0]) is Tensor and type(tree[1]) is Tensor:
+        return list(tree), (tuple, None, [None, None])
     leaves = trees.leaves(tree)
     if not leaves or not all(isinstance(leaf, Tensor) for leaf in leaves):
         raise TypeError(
             f"scan: {name} must be a tensor, a tuple or dict of tensors, or None, got {trees.outline(tree)}"
         )
-    return leaves
+    return leaves, trees.nesting_of(tree)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from .. import _compat
 from ..compiler.frontend import trees
@@ -21,6 +21,7 @@ from ..compiler.frontend.aten.graph import Graph, Row, ancestors
 from ..compiler.frontend.aten.replay import record
 from ..compiler.frontend.attributes import Assigns, WithSlots
 from ..compiler.frontend.refusal import Refusal
+from ..compiler.program import Program
 from .backward_reads import refuse_assignments_before_backward
 from .fusion import Fusion
 from .scan_call import Results, ScanCall
@@ -31,23 +32,28 @@ if TYPE_CHECKING:
 
 
 class Fused(NamedTuple):
-    fusion: Fusion
-    captured: list[Any]  # the tensors that the cell reads, as they are now
-    output_nesting: Any
-    states: list[Tensor]  # the call's, and then those in the cell's attributes
+    """A cell as it is for one call."""
+
     recording: Recording
+    program: Program
+    call: ScanCall  # whose states are the caller's, and then those in the cell's attributes
+    captured: list[Any]  # the tensors that the cell reads
+    output_nesting: Any
     unlike_steps: int  # the first ones, for which the capture does not hold
     assigning: WithSlots | None = None
 
-    def run(self, call: ScanCall) -> Results:
-        if self.assigning is None:
-            outputs, leaves = self.fusion.run(self.captured, call)
-        else:
-            outputs, leaves = self.fusion.run(self.captured, call._replace(states=self.states))
-            self.assigning.write(leaves)
+    def run(self) -> Results:
+        outputs, leaves = self.recording.fusion_for(self.call).run(self.program, self.captured, self.call)
         if self.recording.backward_reads:
             refuse_assignments_before_backward(self.recording.backward_reads, [*outputs, *leaves])
-        return trees.nest(self.output_nesting, iter(outputs)), leaves[: len(call.states)]
+        if self.assigning is not None:
+            self.assigning.write(leaves)
+            leaves = leaves[: self.assigning.own]
+        return trees.nest(self.output_nesting, iter(outputs)), leaves
+
+    def run_rest(self, rest: ScanCall) -> Results:
+        """Runs the steps that follow the unlike ones."""
+        return self._replace(program=self.recording.fusion_for(rest).program(rest), call=rest).run()
 
 
 @dataclass
@@ -55,8 +61,12 @@ class Recording:
     graph: Graph
     fusions: tuple[Fusion, Fusion]  # for calls without and with masks
     draws: bool  # random numbers
-    backward_reads: list[Any] | None = None  # which the check finds
+    is_checked: bool = False
+    backward_reads: Sequence[Any] = ()  # which the check finds
     unlike_steps: dict[Hashable, int | str] = field(default_factory=dict)  # or why all are, by the call's `_traits`
+
+    def fusion_for(self, call: ScanCall) -> Fusion:
+        return self.fusions[call.lengths is not None or call.resets is not None]
 
 
 # For each captured step, and each variant of a call that its guards do not tell apart: its fusion, or why it has none.
@@ -70,17 +80,18 @@ def fuse_cell(cell: Callable[..., Any], nesting: Any, call: ScanCall, retry: boo
     undo: list[Callable[[], None]] = []
     try:
         found, captured, output_nesting = capture.capture(cell, nesting, *_rows(call), retry, undo)
-        recording = record_step(found.step, captured, None, call)
+        recording = record_step(found.step, captured, None)
+        program = recording.fusion_for(call).program(call)
         unlike = recording.unlike_steps.get(traits := _traits(call))
         if unlike is None and call.sequences[0].is_cuda and torch.cuda.is_current_stream_capturing():
             raise Refusal("a cell's first call checks its capture, which cannot be done in a CUDA graph")
-        if recording.backward_reads is None:
+        if not recording.is_checked:
             try:
                 reads = capture.check(cell, nesting, found, recording.graph, call.sequences, call.states, captured)
             except Refusal as refusal:
                 _fusions[found.step.module][None] = refusal.reason, refusal.line
                 raise
-            recording.backward_reads = reads
+            recording.backward_reads, recording.is_checked = reads, True
         if unlike is None:
             try:
                 unlike = capture.count_unlike_steps(cell, nesting, recording.graph, *call[:2], captured)
@@ -89,7 +100,7 @@ def fuse_cell(cell: Callable[..., Any], nesting: Any, call: ScanCall, retry: boo
             recording.unlike_steps[traits] = unlike
         if isinstance(unlike, str):
             raise Refusal(unlike)
-        return Fused(recording.fusions[call.is_masked], captured, output_nesting, call.states, recording, unlike)
+        return Fused(recording, program, call, captured, output_nesting, unlike)
     except Refusal as refusal:
         for step in undo:
             step()
@@ -135,7 +146,7 @@ def capture_package() -> Any:
     return capture
 
 
-def record_step(step: StepModule, captured: Sequence[Any], variant: Any, call: ScanCall) -> Recording:
+def record_step(step: StepModule, captured: Sequence[Any], variant: Any) -> Recording:
     fusions = _fusions.setdefault(step.module, {})
     if variant not in fusions:
         try:
@@ -148,5 +159,4 @@ def record_step(step: StepModule, captured: Sequence[Any], variant: Any, call: S
     found = fusions[variant]
     if not isinstance(found, Recording):
         raise Refusal(*found)
-    found.fusions[call.is_masked].program(call)
     return found

@@ -17,7 +17,6 @@ from ..compiler.frontend.aten.graph import Row
 from ..compiler.frontend.attributes import Assigns
 from ..compiler.frontend.refusal import Refusal
 from . import route
-from .fusion import Fusion
 from .scan_attributes import AssigningCell, is_known_to_assign
 from .scan_call import Results, ScanCall, run_loop, start_in_python
 from .scan_capture import Fused, capture_package, fuse_cell, record_step, rehearsed
@@ -39,30 +38,29 @@ def run_scan(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Results:
         except Refusal as error:
             refusal = _final(error, call)
         else:
-            return _run_fused(cell, nesting, fused, call)
+            return _run_fused(cell, nesting, fused)
         if refusal:
             _report(refusal, call.engine)
             return run_loop(cell, nesting, call)
     return _run_assigning(AssigningCell(cell, nesting), call)
 
 
-def fusion_or_reason(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> tuple[Fusion | str, ScanCall]:
-    """What `run_scan` would run, and the call with the states that it would get. Raises what `run_scan` would."""
+def fused_or_reason(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Fused | str:
+    """What `run_scan` would run. Raises what `run_scan` would."""
     if reason := NO_STEPS if call.sequences[0].shape[0] == 0 else loop_reason(call):
-        return reason, call
+        return reason
     try:
         try:
-            return fuse_cell(cell, nesting, call, retry=True).fusion, call
+            return fuse_cell(cell, nesting, call, retry=True)
         except Refusal as error:
             if refusal := _final(error, call):
                 raise refusal from None
         with rehearsed(cell, nesting, call) as (_, states):
-            fused = AssigningCell(cell, nesting).fuse(call._replace(states=states), retry=True)
-        return fused.fusion, call._replace(states=fused.states)
+            return AssigningCell(cell, nesting).fuse(call._replace(states=states), retry=True)
     except Refusal as refusal:
         if call.engine != "auto":
             raise route.refused(call.engine, refusal) from refusal
-        return str(refusal), call
+        return str(refusal)
 
 
 def _final(refusal: Refusal, call: ScanCall) -> Refusal | None:
@@ -74,26 +72,20 @@ def _final(refusal: Refusal, call: ScanCall) -> Refusal | None:
     return None
 
 
-def _run_fused(cell: Callable[..., Any], nesting: Any, fused: Fused, call: ScanCall) -> Results:
-    if not fused.unlike_steps:
-        return fused.run(call)
-    if fused.unlike_steps < len(call.sequences[0]):
-        return start_in_python(cell, nesting, call, fused.unlike_steps, fused.run)
-    route.record(route.Route(route.LOOP, "the call ends before the cell's steps become alike"))
-    return run_loop(cell, nesting, call)
+def _run_fused(cell: Callable[..., Any], nesting: Any, fused: Fused) -> Results:
+    if fused.unlike_steps:
+        return start_in_python(cell, nesting, fused.call, fused.unlike_steps, fused.run_rest)
+    return fused.run()
 
 
 def _run_assigning(assigning: AssigningCell, call: ScanCall) -> Results:
     # Whether the first step runs in Python depends on earlier calls. Draws and a checkpoint's tensors must not.
     fused = None if _compat.autograd.may_hook_saved_tensors() else assigning.fuse_as_before(call)
     if fused and not fused.recording.draws:
-        return fused.run(call)
+        return fused.run()
     cell, nesting = assigning.cell, assigning.nesting
     if call.engine != "auto" and not is_known_to_assign(cell):
-        fusion_or_reason(cell, nesting, call)  # which raises before the first step has changed anything
-    if len(call.sequences[0]) == 1:
-        route.record(route.Route(route.LOOP, "the only step gives the cell's attributes their shapes"))
-        return run_loop(cell, nesting, call)
+        fused_or_reason(cell, nesting, call)  # which raises before the first step has changed anything
 
     def run_rest(rest: ScanCall) -> Results:
         try:
@@ -101,7 +93,7 @@ def _run_assigning(assigning: AssigningCell, call: ScanCall) -> Results:
         except Refusal as refusal:
             _report(refusal, call.engine)
             return run_loop(cell, nesting, rest)
-        return _run_fused(cell, nesting, fused, rest)
+        return _run_fused(cell, nesting, fused)
 
     return start_in_python(cell, nesting, call, 1, run_rest)
 
@@ -177,8 +169,6 @@ def _run_in_graph(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Res
     if all(last.dtype == first.dtype for last, first in zip(last_states, states, strict=True)):
         return trees.nest(output_nesting, iter(results)), last_states
     # The step has been captured for the dtypes that the states have later.
-    if len(sequences[0]) == 1:
-        return run_loop(cell, nesting, call)
     return start_in_python(cell, nesting, call, 1, lambda rest: _run_in_graph(cell, nesting, rest))
 
 
@@ -205,7 +195,8 @@ def _scan_graph(traced: Callable[..., Any], reverse: bool, engine: str) -> Calla
         specs = [(*map(int, x.shape), x.requires_grad) if isinstance(x, Tensor) else x for x in captured]
         variant = *specs, torch.is_grad_enabled()
         try:
-            fusion = record_step(step, captured, variant, call).fusions[call.is_masked]
+            fusion = record_step(step, captured, variant).fusion_for(call)
+            program = fusion.program(call)
         except Refusal as refusal:
             _report(refusal, call.engine)
             states = [state.to(dtype) for state, (_, dtype, _) in zip(call.states, step.states, strict=True)]
@@ -218,7 +209,7 @@ def _scan_graph(traced: Callable[..., Any], reverse: bool, engine: str) -> Calla
                 cell, trees.nesting_of((call.sequences, states or None)), call._replace(states=states)
             )
         else:
-            outputs, states = fusion.run(captured, call)
+            outputs, states = fusion.run(program, captured, call)
         return *outputs, *states
 
     return scan

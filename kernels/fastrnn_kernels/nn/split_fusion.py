@@ -10,6 +10,7 @@ from ..compiler.frontend.aten.checks import with_checks_as_outputs
 from ..compiler.frontend.aten.complex_states import split_complex_states
 from ..compiler.frontend.aten.graph import Graph
 from ..compiler.frontend.aten.unstacking import is_stacked, unstack_states
+from ..compiler.program import Program
 from .fusion import Fusion
 from .scan_call import ScanCall
 
@@ -45,8 +46,9 @@ class _SplitFusion(Fusion):
         super().__init__(graph)
         self._splits = splits
 
-    def run(self, captured: Sequence[Any], call: ScanCall) -> tuple[list[Tensor], list[Tensor]]:
+    def run(self, program: Program, captured: Sequence[Any], call: ScanCall) -> tuple[list[Tensor], list[Tensor]]:
         parts = [split.take_apart(state) for split, state in zip(self._splits, call.states, strict=True)]
-        outputs, last_parts = super().run(captured, call._replace(states=[part for own in parts for part in own]))
+        split_call = call._replace(states=[part for own in parts for part in own])
+        outputs, last_parts = super().run(program, captured, split_call)
         last = iter(last_parts)
         return outputs, [split.join([next(last) for _ in own]) for split, own in zip(self._splits, parts, strict=True)]
