@@ -39,6 +39,15 @@ def test_new_lengths_times_each_case_of_the_mean(tmp_path):
 
 
 @pytest.mark.slow
+def test_host_time_times_each_case_in_each_precision():
+    command = [sys.executable, SCRIPTS / "host_time.py", "--device", "cpu", "--rounds", "1", "--calls", "1"]
+    rows = list(csv.DictReader(subprocess.check_output(command, text=True, env=UNINSTALLED).splitlines()))
+    assert len({(row["case"], row["pass"], row["precision"]) for row in rows}) == 14
+    for row in rows:
+        assert float(row["ratio"]) == pytest.approx(float(row["us"]) / float(row["torch_us"]), abs=0.02)
+
+
+@pytest.mark.slow
 def test_the_sm80_plugin_selects_ampere_s_code():
     finished = run_python(PLAN_WITH_THE_PLUGIN, str(SCRIPTS / "sm80/as_rtx_4090.py"))
     assert finished.stdout.split() == ["sm80", "triton-gluon"], finished.stderr
