@@ -11,10 +11,9 @@ import torch
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import fastrnn_kernels as fk
-from fastrnn_kernels.arguments import LayerConfig
 from fastrnn_kernels.cells.compiled import layer_cell
+from fastrnn_kernels.cells.setup import setup_of
 from fastrnn_kernels.device.spec import Problem
-from fastrnn_kernels.nn.setup import setup_of
 
 MODULES = {
     "lstm": fk.LSTM,
@@ -50,7 +49,7 @@ def build(name, I, H, device, precision="fp32", recurrent_gain=0.1, **options):
 
 def problem_of(name, H, precision, directions=1):
     setup = setup_of(MODULES[name](1, H, bidirectional=directions == 2, device="meta"))
-    return Problem(layer_cell(LayerConfig(*setup.config), H, 0, setup.kinds, DTYPES[precision]).cell, precision)
+    return Problem(layer_cell(setup.config, H, 0, setup.kinds, DTYPES[precision]).cell, precision)
 
 
 def run_python(program, *args, **environment):

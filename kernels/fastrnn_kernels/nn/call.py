@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from .setup import Setup
+from ..cells.setup import Setup
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from .. import cells
 from ..arguments import LayerConfig, RowMasks, Weights
-from .setup import Setup
+from ..cells.setup import Setup
 
 
 def run_layers(
@@ -20,7 +20,7 @@ def run_layers(
     zoneout_masks: Sequence[Tensor],
 ) -> list[Tensor]:
     """Computes what `cells.stack.stack_program` does. No `first_states` means zeros."""
-    config, directions, results = LayerConfig(*setup.config), setup.by_direction(weights), []
+    config, directions, results = setup.config, setup.by_direction(weights), []
     first_states = first_states or [x.new_zeros(len(directions), x.shape[1], width) for width in setup.state_widths]
     for first in range(0, len(directions), config.directions):
         if first and setup.dropout:

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from .. import _compat
+from ..cells.setup import setup_of
 from .drop_in import DropIn
 from .recurrent import Recurrent
-from .setup import setup_of
 
 CELL_NORMS = ("carried", "output", None)
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from .. import _compat, executor
 from ..arguments import RowMasks
+from ..cells.setup import Setup, cached_setup, settings_of, setup_of
 from ..cells.stack import stack_program
 from ..executor.function import is_differentiated
 from . import fallback, loop, route
@@ -17,7 +18,6 @@ from .base import RecurrentBase
 from .call import Call, format_results, read_call, unpack
 from .route import BUILTIN, CUDNN, LOOP, Route
 from .scan import Scan, explain_scan
-from .setup import Setup, setup_of
 
 RunKernels = Callable[[list[Any], int], list[Tensor]]  # takes the arguments of a `stack_program`, and T
 
@@ -64,10 +64,10 @@ class Recurrent(RecurrentBase):
             return Route(fallback.backend(self, call), cause), None
         has_lengths = call.lengths is not None or call.packed is not None
         is_split = setup.is_split or (setup.layers > 1 and _gains_from_splitting(call, weights))
-        stack = *setup.stack, call.dtype, has_lengths, is_split
+        kind = call.dtype, has_lengths, is_split
         if torch.compiler.is_dynamo_compiling():
-            return route.TRACED, lambda arguments, T: run_traced(setup.config, stack, arguments)
-        program, is_trained = stack_program(setup.config, stack), is_differentiated([*weights, call.x, *call.states])
+            return route.TRACED, lambda arguments, T: run_traced(settings_of(self), kind, arguments)
+        program, is_trained = stack_program(setup, *kind), is_differentiated([*weights, call.x, *call.states])
         chosen, plans = route.plan_route(program, call.steps, call.batch, call.x, is_trained)
         plan = plans[program.chains[0]].plans[0] if plans else None
         same_dtype = not call.autocast or call.dtype == torch.float16  # under autocast, cuDNN may pick fp16 regardless
@@ -89,9 +89,9 @@ class Recurrent(RecurrentBase):
             x = torch.where((torch.arange(x.shape[0], device=x.device)[:, None] < lengths)[..., None], x, 0)
         # The masks are drawn here, so the kernels and the reference loop get the same ones from one seed.
         zoneout_masks = []
-        if setup.has_zoneout_mask or (self.training and self.dropconnect > 0):
+        if setup.config.has_zoneout_mask or (self.training and self.dropconnect > 0):
             for index in range(1, len(weights), len(setup.kinds)):  # of each weight_hh
-                if setup.has_zoneout_mask:
+                if setup.config.has_zoneout_mask:
                     mask = x.new_empty((call.steps, call.batch, setup.state_widths[0]), dtype=torch.bool)
                     zoneout_masks.append(mask.bernoulli_(1 - self.zoneout))
                 if self.dropconnect > 0:
@@ -114,10 +114,10 @@ def _gains_from_splitting(call: Call, weights: list[Tensor]) -> bool:
 
 
 @_compat.modules.allow_in_graph
-def run_traced(config: tuple[Any, ...], stack: tuple[Any, ...], arguments: list[Any]) -> list[Tensor]:
+def run_traced(settings: tuple[Any, ...], kind: tuple[Any, ...], arguments: list[Any]) -> list[Tensor]:
     """Dynamo keeps this call whole, so it never sees a program. The tracer behind it sees the custom operators."""
-    config, stack = (tuple(map(executor.specialised, settings)) for settings in (config, stack))
-    return executor.run(stack_program(config, stack), None, arguments, arguments[0].shape[0])
+    setup = cached_setup(*map(executor.specialised, settings))
+    return executor.run(stack_program(setup, *kind), None, arguments, arguments[0].shape[0])
 
 
 def explain(

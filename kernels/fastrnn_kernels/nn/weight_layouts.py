@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..cells.setup import setup_of
 from .modules import GRU, LSTM, IndRNN, LayerNormGRU, LayerNormIndRNN, LayerNormLSTM
 from .recurrent import Recurrent
-from .setup import setup_of
 
 State = dict[str, Tensor]
 

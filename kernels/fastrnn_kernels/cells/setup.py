@@ -8,32 +8,29 @@ import torch
 from torch import Tensor, nn
 
 from .. import _compat
-from ..arguments import Weights
-from ..cells import CELLS
+from ..arguments import LayerConfig, Weights
+from .steps import CELLS
 
 
-def setup_of(module: Any) -> "Setup":
-    """The settings are read at every call, since a user may assign to any of them."""
-    make = Setup if torch.compiler.is_dynamo_compiling() else _cached_setup
-    return make(
-        (module.num_layers, module.input_size, module.hidden_size, module.proj_size),
-        module._cell(),
-        2 if module.bidirectional else 1,
-        module.bias,
-        module._gains,
-        module.cell_norm,
-        float(module.eps),
-        float(module.zoneout),
-        float(module.dropout),
-        module.return_state_sequence,
-        module.training,
-    )
+def settings_of(module: Any) -> tuple[Any, ...]:
+    """The arguments of its `Setup`. They are read at every call, since a user may assign to any of them."""
+    sizes = module.num_layers, module.input_size, module.hidden_size, module.proj_size
+    form = module._cell(), 2 if module.bidirectional else 1, module.bias, module._gains, module.cell_norm
+    numbers = float(module.eps), float(module.zoneout), float(module.dropout)
+    return sizes + form + numbers + (module.return_state_sequence, module.training)
+
+
+def setup_of(module: nn.Module) -> "Setup":
+    return (Setup if torch.compiler.is_dynamo_compiling() else cached_setup)(*settings_of(module))
 
 
 class Setup:
     def __init__(
         self,
-        sizes: tuple[int, int, int, int],
+        layers: int,
+        input_size: int,
+        H: int,
+        proj_size: int,
         cell: str,
         directions: int,
         bias: bool,
@@ -45,15 +42,18 @@ class Setup:
         outputs_every_state: bool,
         training: bool,
     ) -> None:
-        self.layers, self.input_size, H, proj_size = sizes
-        self.dropout = dropout if training and self.layers > 1 else 0.0
+        self.layers, self.input_size, self.H, self.proj_size = layers, input_size, H, proj_size
+        self.dropout = dropout if training and layers > 1 else 0.0
         self.is_split = outputs_every_state or self.dropout > 0
-        self.has_zoneout_mask = training and zoneout > 0
+        zoneouts = (0.0, zoneout > 0) if training else (zoneout, False)
+        self.config = LayerConfig(
+            cell, directions, cell_norm == "carried", eps, *zoneouts, outputs_every_state
+        )
 
         # Which of the `Weights` each direction has. They are in the order of the states: layer * directions + direction
         kinds = ["weight_ih", "weight_hh"] + ["bias_ih", "bias_hh"] * bias + ["weight_hr"] * (proj_size > 0)
         self.kinds = (*kinds, *gains, *([] if cell_norm is None else ["gain_c"] + ["bias_c"] * bias))
-        self.suffixes = [f"_l{n}{end}" for n in range(self.layers) for end in ("", "_reverse")[:directions]]
+        self.suffixes = [f"_l{n}{end}" for n in range(layers) for end in ("", "_reverse")[:directions]]
         self.names = [kind + suffix for suffix in self.suffixes for kind in self.kinds]
 
         rows, width = CELLS[cell].gates * H, proj_size or H
@@ -62,13 +62,8 @@ class Setup:
         shapes = {"weight_hh": (H,) if CELLS[cell].diagonal else (rows, width), "weight_hr": (proj_size, H)}
         shapes["gain_c"] = shapes["bias_c"] = (H,)
         for index in range(len(self.suffixes)):
-            shapes["weight_ih"] = rows, self.input_size if index < directions else directions * width
+            shapes["weight_ih"] = rows, input_size if index < directions else directions * width
             self.shapes += [shapes.get(kind, (rows,)) for kind in self.kinds]
-
-        # The fields of a `LayerConfig`, and the first of a `Stack`. Dynamo hands only plain tuples on to a tracer.
-        mixed_in, flags = 0.0 if training else zoneout, (self.has_zoneout_mask, outputs_every_state)
-        self.config = cell, directions, cell_norm == "carried", eps, mixed_in, *flags
-        self.stack = *sizes, self.kinds, self.dropout
 
     def weights_of(self, module: nn.Module) -> list[Tensor]:
         """One for each of the names. They are looked up at every call, so that none is stale after it was replaced."""
@@ -96,4 +91,4 @@ class Setup:
         return [Weights(**{kind: weights[start + n] for n, kind in enumerate(self.kinds)}) for start in starts]
 
 
-_cached_setup = functools.lru_cache(maxsize=1024)(Setup)
+cached_setup = functools.lru_cache(maxsize=1024)(Setup)
