@@ -69,8 +69,8 @@ def check(
         generator = torch.Generator().manual_seed(trial)
         rows = zip([*(x[trial % len(x)] for x in sequences), *states], arguments, strict=False)
         given = [*(_telling(x.detach().to(value.dtype), generator) for x, value in rows), *tensors]
-        given = [x.detach().requires_grad_(v.differentiable)[...] for x, v in zip(given, arguments, strict=True)]
-        try:
+        given = stand_ins_for(given, arguments)
+        with refusing_errors("the captured step" if run is run_recording else "the cell"):
             with SameDraws():
                 ys = run(given)
             names = _names("output", step.outputs) + _names("new state", step.new_states)
@@ -80,11 +80,6 @@ def check(
                 if value.differentiable and value not in hidden
             }
             return dict(zip(names, ys, strict=True)), _gradients(ys, leaves, generator)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            who = "the captured step" if run is run_recording else "the cell"
-            raise Refusal(f"{who} raises {summary(error)} in the check of the capture") from error
 
     with isolated_from_the_call():
         watched = functools.partial(run_cell, as_recorded=True)
@@ -102,6 +97,20 @@ def check(
                 found.watch.set(unguarded)
                 return frames.backward_reads()
     raise Refusal(f"the captured step differs from the cell in {differences[0]}")
+
+
+def stand_ins_for(tensors: Sequence[Tensor], values: Sequence[Value]) -> list[Tensor]:
+    return [x.detach().requires_grad_(value.differentiable)[...] for x, value in zip(tensors, values, strict=True)]
+
+
+@contextmanager
+def refusing_errors(who: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise Refusal(f"{who} raises {summary(error)} in the check of the capture") from error
 
 
 @contextmanager

@@ -16,8 +16,8 @@ from torch import Tensor
 from .... import _compat
 from .. import trees
 from ..aten.graph import Graph
-from ..refusal import Refusal, summary
-from .check import SameDraws, StandIns, isolated_from_the_call
+from ..refusal import Refusal
+from .check import SameDraws, StandIns, isolated_from_the_call, refusing_errors, stand_ins_for
 
 MAX_STEPS = 8
 
@@ -34,29 +34,18 @@ def count_unlike_steps(
     tensors, unlike, returned = [x for x in captured if isinstance(x, Tensor)], 0, None
     steps = min(len(states) + 1, MAX_STEPS)  # in which a dtype or a gradient can pass from each state to the next
     with isolated_from_the_call(), SameDraws():
-        stand_ins = [
-            x.detach().requires_grad_(v.differentiable)[...] for x, v in zip(tensors, step.captured, strict=True)
-        ]
+        stand_ins = stand_ins_for(tensors, step.captured)
         for t in range(steps):
-            given = [*(x[0] for x in sequences), *states]
-            plain = [
-                x.detach()
-                .to(v.dtype, memory_format=torch.contiguous_format, copy=True)
-                .requires_grad_(v.differentiable)
-                for x, v in zip(given, [*step.inputs, *step.states], strict=True)
-            ]
+            given, values = [*(x[0] for x in sequences), *states], [*step.inputs, *step.states]
+            cast = [x.to(value.dtype) for x, value in zip(given, values, strict=True)]
+            plain = [x.clone(memory_format=torch.contiguous_format) for x in stand_ins_for(cast, values)]
             # One tensor may be given twice.
             names = [next(n for n, y in enumerate([*tensors, *given]) if y is x) for x in [*tensors, *given]]
-            plain = [x.clone() for x in plain]
-            try:
+            with refusing_errors("the cell"):
                 with _Expressions([*stand_ins, *plain], names) as expected, StandIns(tensors, stand_ins):
                     wanted = trees.take_step(cell, nesting, plain, None)[:2]
                 with _Expressions([*stand_ins, *given], names) as found, StandIns(tensors, stand_ins):
                     output, states, returned = trees.take_step(cell, nesting, given, returned)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                raise Refusal(f"the cell raises {summary(error)} in the check of the capture") from error
             if trees.map_leaves(found.of, (output, states)) != trees.map_leaves(expected.of, wanted):
                 unlike = t + 1
     if unlike == steps:
