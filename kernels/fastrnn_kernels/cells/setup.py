@@ -46,9 +46,7 @@ class Setup:
         self.dropout = dropout if training and layers > 1 else 0.0
         self.is_split = outputs_every_state or self.dropout > 0
         zoneouts = (0.0, zoneout > 0) if training else (zoneout, False)
-        self.config = LayerConfig(
-            cell, directions, cell_norm == "carried", eps, *zoneouts, outputs_every_state
-        )
+        self.config = LayerConfig(cell, directions, cell_norm == "carried", eps, *zoneouts, outputs_every_state)
 
         # Which of the `Weights` each direction has. They are in the order of the states: layer * directions + direction
         kinds = ["weight_ih", "weight_hh"] + ["bias_ih", "bias_hh"] * bias + ["weight_hr"] * (proj_size > 0)

@@ -69,6 +69,7 @@ class GluonConfig(Config):
     scales: bool  # fp32 operands are scaled into the range of fp16
     pieces: int  # how many 16-bit numbers stand for each (see mma.py)
     uses_wgmma: bool
+    has_packed_max: bool  # one instruction compares both halves of a word (see polling.py)
     hides_descriptors: bool  # see `opaque_zero` in mma.py; the backward pass has few descriptors, and is faster without
     warps_per_tile_row: int
     warps_per_polled_row: int
@@ -134,6 +135,7 @@ class Gluon(CooperativeEngine):
             scales=scales,
             pieces=_pieces(shape.precision),
             uses_wgmma=shape.BB > 8,
+            has_packed_max=self.is_for_hopper,
             hides_descriptors=shape.BB > 8 and not choices["backward"],
             warps_per_tile_row=1 if (scales or shape.gathers) and shape.BH <= 64 else spare,
             warps_per_polled_row=warps_per_polled_row,
