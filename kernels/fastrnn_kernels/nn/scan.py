@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..compiler.frontend import trees
 from .route import LOOP, SCAN_ENGINES, Route, check_engine
-from .scan_call import read_scan_call
+from .scan_call import ScanCall, read_scan_call
 from .scan_capture import Fused
 from .scan_route import fused_or_reason, run_scan
 
@@ -37,7 +37,7 @@ def scan(
     `engine="auto"` takes the fastest way. `"triton"` raises unless our kernels run every recurrence, `"graph"` has the
     general engine run them all, and `"torch"` runs the loop.
     """
-    return scan_sequence(cell, xs, state, lengths, resets, reverse, engine, batch_first=False, steps=steps)
+    return _run(cell, *read_scan_call(xs, state, lengths, resets, reverse, engine, False, steps))
 
 
 class Scan(nn.Module):
@@ -55,12 +55,12 @@ class Scan(nn.Module):
     def forward(
         self, xs: Any, state: Any = None, lengths: Any = None, resets: Tensor | None = None, *, steps: int | None = None
     ) -> tuple[Any, Any]:
-        return scan_sequence(self.cell, xs, state, lengths, resets, self.reverse, self.engine, self.batch_first, steps)
+        outputs, state = _run(self.cell, *self._read_call(xs, state, lengths, resets, steps))
+        return trees.map_leaves(lambda y: y.transpose(0, 1), outputs) if self.batch_first else outputs, state
 
     def triton_source(self, xs: Any, state: Any = None, *, steps: int | None = None) -> str:
         """The Triton code of the step and its gradient, as generated for these arguments. Nothing is launched."""
-        nesting, call = read_scan_call(xs, state, None, None, self.reverse, self.engine, self.batch_first, steps)
-        fused = fused_or_reason(self.cell, nesting, call)
+        fused = fused_or_reason(self.cell, *self._read_call(xs, state, None, None, steps))
         chains = [] if isinstance(fused, str) else fused.program.chains
         compiled = [each for chain in chains for each in (*chain.cells, *(stage.engine for stage in chain.general))]
         if sources := [each.source for each in compiled if each.source]:
@@ -70,10 +70,12 @@ class Scan(nn.Module):
     def extra_repr(self) -> str:
         return f"batch_first={self.batch_first}, reverse={self.reverse}, engine={self.engine!r}"
 
+    def _read_call(self, xs: Any, state: Any, lengths: Any, resets: Any, steps: int | None) -> tuple[Any, ScanCall]:
+        return read_scan_call(xs, state, lengths, resets, self.reverse, self.engine, self.batch_first, steps)
+
 
 def explain_scan(layer: Scan, xs: Any, state: Any, lengths: Any, resets: Tensor | None, steps: int | None) -> Route:
-    nesting, call = read_scan_call(xs, state, lengths, resets, layer.reverse, layer.engine, layer.batch_first, steps)
-    return _route_of(fused_or_reason(layer.cell, nesting, call))
+    return _route_of(fused_or_reason(layer.cell, *layer._read_call(xs, state, lengths, resets, steps)))
 
 
 def _route_of(fused: Fused | str) -> Route:
@@ -82,21 +84,8 @@ def _route_of(fused: Fused | str) -> Route:
     return fused.recording.fusion_for(fused.call).route(fused.program, fused.call)[0]
 
 
-def scan_sequence(
-    cell: Callable[..., Any],
-    xs: Any,
-    state: Any,
-    lengths: Any,
-    resets: Tensor | None,
-    reverse: bool,
-    engine: str,
-    batch_first: bool,
-    steps: int | None,
-) -> tuple[Any, Any]:
-    if state is None and isinstance(cell, (nn.RNNCellBase, nn.RNNBase)):
+def _run(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> tuple[Any, Any]:
+    if not call.states and isinstance(cell, (nn.RNNCellBase, nn.RNNBase)):
         raise TypeError(f"scan: this {type(cell).__name__} needs a first state, or every step would start from zeros")
-    nesting, call = read_scan_call(xs, state, lengths, resets, reverse, engine, batch_first, steps)
     outputs, states = run_scan(cell, nesting, call)
-    if batch_first:
-        outputs = trees.map_leaves(lambda y: y.transpose(0, 1), outputs)
     return outputs, trees.nest(nesting[2][1], iter(states))
