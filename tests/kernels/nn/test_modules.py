@@ -9,7 +9,8 @@ from torch.nn.utils.rnn import pack_sequence
 
 import fastrnn_kernels as fk
 from fastrnn_kernels._compat.triton import INTERPRETED
-from tests.kernels.helpers import MODULES, assert_close, inputs_for, run
+from fastrnn_kernels.cells.setup import cached_setup
+from tests.kernels.helpers import MODULES, assert_close, flat, inputs_for, run
 
 PAIRS = [(fk.LSTM, nn.LSTM), (fk.GRU, nn.GRU), (fk.RNN, nn.RNN)]
 
@@ -187,3 +188,30 @@ def test_haste_s_positional_batch_first_is_refused():
 def test_repr_shows_a_form_that_is_not_the_default():
     assert repr(fk.LayerNormLSTM(4, 6)) == "LayerNormLSTM(4, 6)"
     assert repr(nn.utils.skip_init(fk.LayerNormLSTM, 4, 6, cell_norm=None)) == "LayerNormLSTM(4, 6, cell_norm=None)"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"eps": 0.5},
+        {"zoneout": 0.3},
+        {"dropout": 0.9},
+        {"dropconnect": 0.5},
+        {"cell_norm": "output"},
+        {"return_state_sequence": True},
+        {"num_layers": 1},
+        {"training": False},
+    ],
+    ids=str,
+)
+def test_a_setting_that_is_assigned_after_a_call_counts_in_the_next(change):
+    def results():
+        torch.manual_seed(0)
+        return [result.tolist() for result in flat(module(x)).values()]
+
+    module, x = fk.LayerNormLSTM(3, 4, 2, dropout=0.3, engine="torch"), torch.randn(5, 2, 3)
+    before = results()
+    vars(module).update(change)
+    after = results()
+    cached_setup.cache_clear()
+    assert before != after == results()

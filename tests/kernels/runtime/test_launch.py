@@ -1,12 +1,14 @@
 """The host's path to the GPU, against a stub of the driver."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from fastrnn_kernels import _compat
 from fastrnn_kernels.runtime import launch, prepared
 from tests.kernels.helpers import as_state, build, inputs_for, run
-from tests.kernels.stub_driver import GPUS, pretend
+from tests.kernels.stub_driver import GPUS, STREAM, pretend
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.usefixtures("uninterpreted")
@@ -78,3 +80,18 @@ def test_a_profiler_s_hook_sees_a_direct_launch(monkeypatch):
     monkeypatch.setattr(triton.knobs.runtime.launch_enter_hook, "calls", [lambda launch: seen.append(launch.get())])
     module(x)
     assert [launch["name"] for launch in seen] == ["forward_loop"]
+
+
+def test_triton_s_launcher_in_c_gets_what_its_wrapper_would_pass(monkeypatch):
+    from triton.backends.nvidia.driver import CudaLauncher
+
+    pretend(GPUS["H100"], "fp16", monkeypatch)
+    run, passed = object.__new__(CudaLauncher), []
+    vars(run).update(global_scratch_size=0, profile_scratch_size=0, gsan_enabled=False)
+    vars(run).update(global_scratch_align=1, profile_scratch_align=1, launch=lambda *args: passed.append(args))
+    vars(run).update({name: name for name in ("launch_cooperative_grid", "launch_pdl")})
+    vars(run).update({name: name for name in ("arg_annotations", "kernel_signature")})
+    kernel = mock.MagicMock(run=run, function="function", packed_metadata="metadata")
+    _compat.triton.relauncher(kernel, (1, 2, 3))(4, 5)
+    run(1, 2, 3, STREAM, "function", "metadata", None, None, None, 4, 5)
+    assert passed[0] == passed[1]
