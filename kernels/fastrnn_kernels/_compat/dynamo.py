@@ -326,7 +326,20 @@ def definition_for_autograd(op: Any) -> Callable[..., Any] | None:
 
 def without_tracing(function: Callable[..., Any]) -> Callable[..., Any]:
     """Runs what Dynamo has made of the function, if its guards hold, or else the function itself."""
-    return torch._dynamo.run(function)
+    frames, public = torch._dynamo.eval_frame, torch._dynamo.run(function)
+    set_callback = find(torch, "_C._dynamo.eval_frame.set_eval_frame")
+
+    def run(*args: Any) -> Any:
+        """Under the default stance, all else that the public wrapper does is for code that is compiled or run."""
+        if frames._stance.stance != "default" or getattr(frames._stance, "skip_guard_eval_unsafe", False):
+            return public(*args)
+        before = set_callback(False)
+        try:
+            return function(*args)
+        finally:
+            set_callback(before)
+
+    return run if set_callback else public
 
 
 def dynamo_error() -> type[Exception]:
