@@ -25,6 +25,7 @@ _EXPECTED_WARNINGS = (
     r".*RNN module weights are not part of single contiguous chunk",  # torch does not flatten in bf16 or under autocast
     r"Converting a tensor to a Python boolean",  # batch norm checks its input's size, also while it is being traced
     r".*Profiler clears events at the end of each cycle",
+    r"Attempting to run cuBLAS, but there was no current CUDA context",  # in autograd's thread, which then gets one
     r".*TensorFloat32 tensor cores .* available but not enabled",  # at --precision fp32
 )
 
