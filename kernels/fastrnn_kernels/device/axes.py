@@ -22,6 +22,16 @@ def _larger(a, b):
 
 
 @jit
+def select(x, DIM: tl.constexpr, INDEX: tl.constexpr):
+    """x at one index of a dim. It sums bits, which keeps the sign of a zero."""
+    bits = x.to(tl.int32, bitcast=True) if x.dtype == tl.float32 else x
+    is_selected = tl.arange(0, x.shape[DIM]) == INDEX
+    for _ in tl.static_range(DIM + 1, len(x.shape)):
+        is_selected = tl.expand_dims(is_selected, -1)
+    return tl.sum(tl.where(is_selected, bits, 0), DIM).to(x.dtype, bitcast=True)
+
+
+@jit
 def vector_product(x, matrix):
     """[K] times [K, N]."""
     return tl.sum(x[:, None] * matrix, 0)

@@ -21,9 +21,8 @@ from ..compiler.program import Program
 from ..engines.general import GeneralEngine
 from ..engines.rows import RowsEngine
 from ..executor.function import is_differentiated
-from ..planning import planner
 from ..planning.chains import Plans
-from ..planning.scans import Bids
+from ..planning.scans import Bids, conditions
 from . import route
 from .backward_reads import refuse_changes_before_backward
 from .gradient_edges import with_edges
@@ -35,6 +34,7 @@ class Fusion:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
+        self._gpu = next((state.device for state in graph.states if state.device.type == "cuda"), None)
         self._captures_trained = any(value.differentiable for value in graph.captured)
         # A state that no gradient reaches may come from a graph that has been freed.
         reached = reached_by_gradients([*graph.outputs, *graph.new_states])
@@ -43,7 +43,7 @@ class Fusion:
         self._watched = [index for index, value in enumerate(graph.captured) if value in read_by_backward]
         self._reaches = Reach(graph), Reach(graph, ragged=True)
         self._edges: dict[tuple[bool, str, int], list[list[int]] | None] = {}
-        self._steps: dict[tuple[bool, str], CutStep | tuple[str, str]] = {}
+        self._steps: dict[Any, CutStep | tuple[str, str]] = {}
         self._programs: dict[Any, Program] = {}
         self._engines: list[GeneralEngine] = []
         self._owners: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -51,7 +51,7 @@ class Fusion:
     def program(self, call: ScanCall) -> Program:
         trained_inputs = tuple([x.requires_grad and torch.is_grad_enabled() for x in call.sequences])
         kind = trained_inputs, self._is_trained(call), call.resets is not None, bool(call.reverse)
-        key = kind, call.lengths is not None, call.engine
+        key = kind, call.lengths is not None, call.engine, self._conditions()
         if key not in self._programs:
             with _compat.dynamo.without_dispatch_modes():
                 step = self._cut(call.lengths is not None, call.engine)
@@ -114,11 +114,14 @@ class Fusion:
     def _is_trained(self, call: ScanCall) -> bool:
         return self._captures_trained or is_differentiated([*call.sequences, *call.states])
 
+    def _conditions(self) -> Any:
+        return self._gpu and conditions(self._gpu)
+
     def _cut(self, ragged: bool, engine: str) -> CutStep:
-        key = ragged, engine
+        key = ragged, engine, self._conditions()
         if key not in self._steps:
             try:
-                self._steps[key] = cut_step(self._graph, *key, route.obstacle, Bids())
+                self._steps[key] = cut_step(self._graph, ragged, engine, route.obstacle, Bids())
             except Refusal as refusal:
                 self._steps[key] = refusal.reason, refusal.line
         step = self._steps[key]
@@ -128,7 +131,7 @@ class Fusion:
 
     def _make_engine(self, own: GeneralLoop, step: GeneralStep, trained: Collection[Value], reverse: bool) -> Any:
         if not own.obstacles:
-            return RowsEngine(step, trained, reverse, axes.lower(step, own.precisions), planner.gpu_for(step.device))
+            return RowsEngine(step, trained, reverse, axes.lower(step, own.precisions), *conditions(step.device))
         self._engines.append(GeneralEngine(step, trained, reverse))
         return self._engines[-1]
 

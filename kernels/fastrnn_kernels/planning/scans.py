@@ -9,6 +9,7 @@ from ..compiler.frontend.cutting import KernelLoop
 from ..compiler.frontend.general import GeneralStep
 from ..device.spec import Problem
 from ..engines.rows import estimate
+from ..gpu import Gpu
 from . import planner
 
 MANY_NODES = 80  # an sLSTM has half as many
@@ -16,11 +17,16 @@ NODE_TIME = 0.007  # microseconds in both passes, which the engines' own estimat
 BENEFIT_OF_DOUBT = 0.8  # The estimates for a cell are fitted to far more measurements.
 
 
+def conditions(device: torch.device) -> tuple[Gpu | None, str]:
+    """What the rows engine plans for, and may change from call to call: the GPU's free part, and fp32's precision."""
+    return planner.gpu_for(device), planner.precision(torch.float32, device.type == "cuda", of_matmul=True)
+
+
 class Bids:
     """Each is the microseconds of a step in both passes, if everything is trained."""
 
     def of_rows(self, step: GeneralStep, lowered: StepWithAxes) -> float:
-        return estimate(step, lowered, planner.gpu_for(step.device))
+        return estimate(step, lowered, *conditions(step.device))
 
     def of_cell(self, own: KernelLoop) -> float:
         """It is 0 unless the rows engine could be faster: where products follow one another, or a table is unrolled."""

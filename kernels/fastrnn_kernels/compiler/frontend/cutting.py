@@ -83,8 +83,10 @@ def cut_step(step: Graph, ragged: bool, engine: str, obstacle: Obstacle, bids: B
         is_long = len(draft.all_nodes(own.lowered.nodes)) > MAX_NODES
         if not outbid.isdisjoint(own.loop.indices) or not (bid := math.inf if is_long else bids.of_cell(own)):
             return False
+        group = Rows(min(own.loop.indices))  # for which the step is distributed in another way
+        loops, _ = distribute(step, groups | dict.fromkeys(own.loop.indices, group), ragged)
         try:
-            return bid_of_rows(own.loop) < bid
+            return sum(bid_of_rows(loop) for loop in loops if loop.group == group) < bid
         except Refusal:
             return False
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from ...compiler.frontend.aten.graph import Value
 from ...compiler.frontend.axes import StepWithAxes
 from ...compiler.frontend.general import GeneralStep
+from ...compiler.frontend.refusal import Refusal
 from ...compiler.program import TensorSpec
 from ...gpu import Gpu
 from ...sizes import MB, cdiv
@@ -32,6 +33,7 @@ LARGE_STATE = 4  # times the inputs and outputs of a step
 # The products' gradients are kept for a block of steps: a quarter of them, or as many as fit in this.
 BLOCKS, MIN_BLOCK_BYTES = 4, 16 * MB
 ALL_STEPS = 2**31
+GRAPH_PRODUCT_TIME = 30  # microseconds in both passes, for each large product of a step in the general engine
 
 
 class Saved(NamedTuple):
@@ -44,10 +46,15 @@ class Saved(NamedTuple):
         return (T - 1) // self.segment if self.is_checkpoint else torch.sym_min(T, self.segment)
 
 
-def estimate(step: GeneralStep, lowered: StepWithAxes, gpu: Gpu | None) -> float:
+def estimate(step: GeneralStep, lowered: StepWithAxes, gpu: Gpu | None, precision: str) -> float:
     """The microseconds of a step if all is trained. Raises a `Refusal` if the engine could not run that."""
     trained = {argument for argument in step.arguments if argument.differentiable}
-    return choose_tiling(Passes(step, lowered, trained), gpu).microseconds
+    tiling = choose_tiling(Passes(step, lowered, trained), gpu, precision)
+    if room := tiling.room:
+        products = sum(product.matrix in room.matrices for product in lowered.products)
+        if tiling.microseconds > GRAPH_PRODUCT_TIME * products:
+            raise Refusal("the batch is so large that cuBLAS is faster with the step's weights")
+    return tiling.microseconds
 
 
 class RowsEngine:
@@ -56,15 +63,23 @@ class RowsEngine:
     backend = "triton-rows"
 
     def __init__(
-        self, step: GeneralStep, trained: Collection[Value], reverse: bool, lowered: StepWithAxes, gpu: Gpu | None
+        self,
+        step: GeneralStep,
+        trained: Collection[Value],
+        reverse: bool,
+        lowered: StepWithAxes,
+        gpu: Gpu | None,
+        precision: str,
     ) -> None:
         self.step, self.reverse = step, reverse
         self.passes = passes = Passes(step, lowered, trained)
-        self.tiling = choose_tiling(passes, gpu)
+        self.tiling = choose_tiling(passes, gpu, precision)
         self.memory = memory = Memory(passes, self.tiling)
         self.microseconds = self.tiling.microseconds
         self.reason = f"each of {self.tiling.programs} programs owns a part of the step that needs no other"
         self._forward = Kernel(forward_kernel(memory, reverse), self.tiling)
+        if programs := self._forward.source.product_programs:
+            self.reason = f"{self.tiling.programs} programs own the rows, and {programs} product programs the weights"
         self._backward = functools.cache(self._backward_kernel)
         self._finisher = Finisher(memory)
         self._transposed = [

@@ -6,6 +6,7 @@ kernel writes the outputs only if it `writes`, and saves only if it `saves`, so 
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -15,6 +16,7 @@ import torch
 from ...compiler import ir
 from ...compiler.frontend.axes.lower import contiguous_strides
 from ...compiler.ir import Node
+from .exchange_source import ExchangeSource
 from .memory import Memory, Place
 from .passes import Gradients
 from .source import Source
@@ -28,10 +30,13 @@ class KernelSource(NamedTuple):
     name: str
     tensors: list[str]  # its first arguments, which the `NUMBERS` follow
     text: str
+    product_programs: int = 0  # which follow the row programs in the grid
+    mail_words: int = 0
+    narrow: tuple[str, ...] = ()  # the tensors of which a thread should load one element at a time
 
 
 def forward_kernel(memory: Memory, reverse: bool) -> KernelSource:
-    passes, lowered, kernel = memory.passes, memory.passes.lowered, _Kernel(memory)
+    passes, lowered, kernel = memory.passes, memory.passes.lowered, _Kernel(memory, memory.passes.forward)
     kernel.load_fixed(passes.forward)
     states = {node.attr: node for node in passes.forward if node.op == "state"}
     for n, (axes, state) in enumerate(zip(lowered.states, passes.step.states, strict=True)):
@@ -53,8 +58,8 @@ def forward_kernel(memory: Memory, reverse: bool) -> KernelSource:
 
 def backward_kernel(memory: Memory, reverse: bool, gradients: Gradients, used: Collection[int]) -> KernelSource:
     """Only the `used` outputs have gradients."""
-    lowered, kernel = memory.passes.lowered, _Kernel(memory)
     nodes = ir.topological_order(gradients.nodes, memory.saved)
+    lowered, kernel = memory.passes.lowered, _Kernel(memory, nodes)
     kernel.load_fixed(nodes)
     carried = {f"d_state{n}": place for n, place in memory.d_states.items()}
     carried |= {f"d_param{n}": place for n, place in memory.d_params.items()}
@@ -73,7 +78,7 @@ def backward_kernel(memory: Memory, reverse: bool, gradients: Gradients, used: C
 
     stores = [(node, memory.d_inputs[n], "") for n, node in gradients.inputs.items()]
     stores += [(node, memory.d_products[n], "") for n, node in gradients.products.items()]
-    kernel.compute(_with_a_gradient(nodes), stores)
+    kernel.compute(nodes if kernel.exchange else _with_a_gradient(nodes), stores)
     for n, term in gradients.params.items():
         kernel.add(f"d_param{n} += {kernel.value(term)}")
     kernel.end_loop({f"d_state{n}": kernel.tile(d, lowered.states[n]) for n, d in gradients.states.items()})
@@ -92,6 +97,10 @@ def _with_a_gradient(nodes: Sequence[Node]) -> list[Node]:
 
 
 class _Kernel(Source):
+    def __init__(self, memory: Memory, nodes: Sequence[Node]) -> None:
+        super().__init__(memory)
+        self.exchange = ExchangeSource(self, nodes, self.tiling.room) if self.tiling.room else None
+
     def load_fixed(self, nodes: Iterable[Node]) -> None:
         """The parameters and the matrices. The forward kernel gets each matrix transposed, so that in both passes
         neighbouring threads make neighbouring results, and sum within themselves."""
@@ -102,7 +111,7 @@ class _Kernel(Source):
                 self.names[node] = self.assign("param", loaded)
             elif node.op in ("matmul", "matmul_grad"):
                 matrix, _, summed, columns, _ = product = self.memory.passes.lowered.products[node.attr]
-                if product.is_lookup:
+                if product.is_lookup or (self.exchange and node in self.exchange.large.products):
                     continue
                 name, axes = self.memory.names[matrix], (columns, summed)
                 name, axes = (f"transposed_{name}", axes[::-1]) if node.op == "matmul" else (name, axes)
@@ -148,7 +157,8 @@ class _Kernel(Source):
             stages[node] = max((stages.get(arg, 0) for arg in node.args), default=0) + (node.op in ACROSS_THREADS)
         for node, place, condition in stores:
             waiting[node].append((place, condition))
-        for node in [*sorted(stages, key=stages.__getitem__), *waiting]:
+        ordered = sorted(stages, key=stages.__getitem__)
+        for node in itertools.chain(self.exchange.interleave(ordered) if self.exchange else ordered, [*waiting]):
             if node.op != "constant":
                 self.value(node)
             for place, condition in waiting.pop(node, ()):
@@ -160,5 +170,7 @@ class _Kernel(Source):
         self.indent = "    "
 
     def finished(self, name: str) -> KernelSource:
+        lines = self.exchange.around(self.lines) if self.exchange else self.lines
         header = f"def {name}({', '.join([*self.tensors, *NUMBERS[name]])}):"
-        return KernelSource(name, list(self.tensors), "\n".join([header, *self.lines]) + "\n")
+        sizes = (self.exchange.programs, self.exchange.mail_words, self.exchange.narrow) if self.exchange else ()
+        return KernelSource(name, list(self.tensors), "\n".join([header, *lines]) + "\n", *sizes)

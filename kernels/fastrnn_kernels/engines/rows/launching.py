@@ -8,26 +8,33 @@ import linecache
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ... import _compat, notice
 from ..._compat.triton import jit, tl
 from ...device import axes, math
+from . import exchange, product_programs
+from .exchange_source import MAIL
 from .kernels import NUMBERS, KernelSource
 from .tiling import Tiling
 
 
 class Kernel:
     def __init__(self, source: KernelSource, tiling: Tiling) -> None:
-        self.source, self._grid = source, (tiling.programs, 1, 1)
-        self._function = _define(source.name, source.text)
+        self.source, self._grid = source, (tiling.programs + source.product_programs, 1, 1)
+        self._function = _define(source.name, source.text, source.narrow)
         checks_indices = "tl.device_assert" in source.text
         self._options = {"num_warps": tiling.warps, "enable_fp_fusion": True, "enable_reflect_ftz": False}
         self._options |= {"debug": True, "sanitize_overflow": False} if checks_indices else {}
+        self._options |= {"launch_cooperative_grid": True} if source.product_programs else {}
         self._handles: dict[Any, Callable[..., None]] = {}
 
     def __call__(self, tensors: Mapping[str, Tensor], *numbers: int) -> None:
         """Triton picks a kernel by the device, and by which tensors are aligned to 16 bytes."""
+        if words := self.source.mail_words:
+            device = next(iter(tensors.values())).device
+            tensors = {**tensors, MAIL: torch.zeros(words, dtype=torch.int64, device=device)}
         given = [tensors[name] for name in self.source.tensors]
         addresses = list(map(Tensor.data_ptr, given))
         key = given[0].get_device(), *[address % 16 > 0 for address in addresses]
@@ -42,10 +49,11 @@ class Kernel:
 
 
 @functools.lru_cache(maxsize=256)
-def _define(name: str, text: str) -> Any:
+def _define(name: str, text: str, unaligned: tuple[str, ...]) -> Any:
     """Triton reads a function's source back, which it finds in `linecache` as it would in a file."""
     digest = hashlib.sha256(text.encode()).hexdigest()[:24]
     file, namespace = f"<rows {digest}>", {"tl": tl, "math": math, "axes": axes, "__name__": f"rows_{digest}"}
+    namespace |= {"exchange": exchange, "product_programs": product_programs}
     linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
     exec(compile(text, file, "exec"), namespace)
-    return jit(namespace[name], do_not_specialize=NUMBERS[name])
+    return jit(namespace[name], do_not_specialize=NUMBERS[name], do_not_specialize_on_alignment=unaligned)

@@ -189,6 +189,8 @@ class Source:
         tile = f"tl.reshape({tile}, {flat(source)})" if self.shape(outer + source + inner) else tile
         if not source:
             taken = f"tl.broadcast_to({tile}, {flat(target)})"
+        elif target and step == 1 and (aligned := self._aligned_window(node, tile)):
+            taken = aligned
         elif target:
             taken = f"tl.gather({tile}, tl.broadcast_to({index}, {flat(target)}), {dim})"
         else:
@@ -198,11 +200,27 @@ class Source:
             f"tl.reshape(tl.where({is_hit}, {taken}, 0), {self.shape(outer + target + inner)})" + " != 0" * node.is_bool
         )
 
+    def _aligned_window(self, node: Node, tile: str) -> str:
+        """One of equal blocks, such as a gate, is taken or placed without a gather, and usually within each thread."""
+        outer, source, target, inner, start, _, scatters = node.attr
+        part, whole = map(self.tiling.elements, (source, target) if scatters else (target, source))
+        if start % part or whole < part or self._has_gaps(source) or self._has_gaps(target):
+            return ""
+        before, after = self.shape(outer), self.shape(inner)
+        blocks = [*before, whole // part, part, *after]
+        if scatters:
+            repeated = f"tl.broadcast_to(tl.expand_dims({tile}, {len(before)}), {blocks})"
+            return f"tl.reshape({repeated}, {[*before, whole, *after]})"
+        return f"axes.select(tl.reshape({tile}, {blocks}), {len(before)}, {start // part})"
+
+    def _has_gaps(self, axes: Axes) -> bool:
+        return any(self.tiling.extent(axis) != axis.size for axis in axes[1:])
+
     def _renumbered(self, number: str, axes: Axes, unpads: bool) -> str:
         """Turns a count through the axes' elements into one that also counts their padding, or the other way."""
-        padded = [Axis(self.tiling.extent(axis), -1) for axis in axes]
-        if padded[1:] == [Axis(axis.size, -1) for axis in axes[1:]]:
+        if not self._has_gaps(axes):
             return number
+        padded = [Axis(self.tiling.extent(axis), -1) for axis in axes]
         old, new = (padded, axes) if unpads else (axes, padded)
         digits = zip(old, contiguous_strides(old), contiguous_strides(new), strict=True)
         return " + ".join(f"{number} // {stride} % {axis.size} * {to}" for axis, stride, to in digits)

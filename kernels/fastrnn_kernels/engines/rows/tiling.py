@@ -9,14 +9,17 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ...compiler.frontend.advice import with_advice
+from ...compiler.frontend.aten.graph import Value
 from ...compiler.frontend.refusal import Refusal
 from ...compiler.ir import Axes, Axis, Node
 from ...gpu import Gpu
 from ...sizes import cdiv, next_power_of_2
+from .exchange import WARPS
+from .large_products import LargeProducts, Room
 from .passes import Passes, numel
 
 MAX_NODES = 1500  # in both passes together
@@ -26,6 +29,7 @@ MAX_LIVE = 1.25 * REGISTERS  # numbers that a program holds at once. What the re
 CYCLES = 1700  # in a microsecond
 BYTES = 2.5e6  # that cross the memory bus in a microsecond
 SECTOR = 8  # numbers of fp32
+MIN_LARGE_MATRIX = 8192  # elements. A row program multiplies by a smaller matrix sooner than an exchange would end
 
 # The instructions that an operator takes for each element. One that is not here takes one.
 COSTS = dict.fromkeys(["expand", "item", "constant", "integer", "arange", "state", "d_state", "param"], 0)
@@ -39,6 +43,7 @@ class Tiling(NamedTuple):
     warps: int
     microseconds: float = 0.0  # of a step, in both passes
     stages: int = 0
+    room: Room | None = None  # if product programs multiply by the large matrices
 
     @property
     def programs(self) -> int:
@@ -61,17 +66,19 @@ class Tiling(NamedTuple):
         return math.prod(map(self.count, self.lacking(axes)))
 
 
-def choose_tiling(passes: Passes, gpu: Gpu | None) -> Tiling:
+def choose_tiling(passes: Passes, gpu: Gpu | None, precision: str) -> Tiling:
     """Raises a `Refusal` if no program could hold its share of the step. No `gpu` means Triton's interpreter."""
     multiprocessors = gpu.multiprocessors if gpu else 2
     if (count := len(passes.forward) + len(passes.backward)) > MAX_NODES:
         raise Refusal(f"the step and its gradient have {count} operators, whose kernels would take minutes to compile")
     work = Work(passes)
     tilings = list(candidates(work))
-    if not (fitting := [tiling for tiling in tilings if work.live(tiling) <= MAX_LIVE]):
+    fitting = [tiling for tiling in tilings if work.live(tiling) <= MAX_LIVE]
+    timed = [tiling._replace(microseconds=work.microseconds(tiling, multiprocessors)) for tiling in fitting]
+    timed += with_product_programs(passes, gpu, precision) if gpu else ()
+    if not timed:
         needs = f"needs {min(map(work.live, tilings))} numbers at once, and a multiprocessor holds {REGISTERS}"
         raise Refusal(with_advice(f"the smallest part of the step that is independent of the rest {needs}"))
-    timed = [tiling._replace(microseconds=work.microseconds(tiling, multiprocessors)) for tiling in fitting]
     return min(timed, key=lambda tiling: tiling.microseconds)
 
 
@@ -84,14 +91,37 @@ def candidates(work: Work) -> Iterator[Tiling]:
         yield Tiling({axis: block for axis, block in zip(axes, blocks, strict=True) if block < axis.size}, warps)
 
 
-class Work:
-    """What a step computes, moves and holds, by the axes of the values."""
+def with_product_programs(passes: Passes, gpu: Gpu, precision: str) -> Iterator[Tiling]:
+    """The timed tilings in which the largest matrices have programs of their own, and all programs are resident."""
+    products = [product for product in passes.lowered.products if not product.is_lookup]
+    for least in sorted({product.matrix.numel for product in products if product.matrix.numel >= MIN_LARGE_MATRIX}):
+        large = [product for product in products if product.matrix.numel >= least]
+        if len({numel(product.rows) for product in large}) > 1:
+            continue
+        matrices = frozenset(product.matrix for product in large)
+        both = [LargeProducts(nodes, passes.lowered.products, matrices) for nodes in (passes.forward, passes.backward)]
+        work = Work(passes, matrices)
+        # Only one program may use a mailbox, so no large product may have replicas.
+        axes = sorted(passes.lowered.independent.intersection(*(product.rows for product in large)))
+        for blocks in itertools.product(*([1 << n for n in range((axis.size - 1).bit_length() + 1)] for axis in axes)):
+            tiling = Tiling({axis: block for axis, block in zip(axes, blocks, strict=True) if block < axis.size}, WARPS)
+            room = Room(matrices, gpu.multiprocessors - tiling.programs, gpu.shared_bytes, precision)
+            if work.live(tiling) <= MAX_LIVE:
+                row_time, rows = work.microseconds(tiling, gpu.multiprocessors) / 2, tiling.elements(large[0].rows)
+                if (time := sum(own.microseconds(room, row_time, rows) for own in both)) < math.inf:
+                    yield tiling._replace(microseconds=time, room=room)
 
-    def __init__(self, passes: Passes) -> None:
+
+class Work:
+    """What a step computes, moves and holds, by the axes of the values. Others multiply by the `large` matrices."""
+
+    def __init__(self, passes: Passes, large: Collection[Value] = ()) -> None:
         self.passes, types, lowered, gradients = passes, passes.types, passes.lowered, passes.gradients
         self.largest = max((types[node].axes for node in passes.forward), key=numel)
         self.instructions, self.exchanges = Counter[Axes](), Counter[tuple[Axes, Axes]]()
         for node in (*passes.forward, *passes.backward):
+            if node.op in ("matmul", "matmul_grad") and lowered.products[node.attr].matrix in large:
+                continue
             spanned = self._spanned(node)
             self.instructions[spanned] += COSTS.get(node.op, 1)
             if node.op in ACROSS_THREADS:
@@ -100,6 +130,7 @@ class Work:
         kept = [types[node].axes for node in (*passes.saved, *passes.operands.values(), *gradients.products.values())]
         self.streamed = Counter([*inputs, *lowered.outputs, *kept] * 2)
         self.partial = Counter(inputs[index] for index in gradients.inputs)
+        lowered = lowered._replace(products=[each for each in lowered.products if each.matrix not in large])
         matrices = {each.matrix: each.summed + each.columns for each in lowered.products if not each.is_lookup}
         params = [load.axes for load in lowered.params]
         self.held = Counter([*params, *(params[n] for n in gradients.params), *matrices.values(), *lowered.states * 3])

@@ -1,0 +1,159 @@
+"""The programs that multiply the rows' operands by large weights. They know nothing else of the step.
+
+A product is result[N] = weight[N, K] @ operand[K]. Each program keeps one tile [BN, BK] of one weight in its registers
+for the whole launch. At each step, and for each product with that weight, it takes the rows in blocks of eight: it
+waits for their operands, multiplies, and posts their partial results (exchange.py). So one block can be at this weight
+while the next is still at the one before.
+
+Each warp has BK / 8 of the tile's columns, and polls just the numbers that its threads give to the tensor cores.
+fp32 numbers become scaled fp16 pieces, as in engines/gluon/mma.py. The tensor cores round their sums towards zero, but
+a warp's sum is short, and ordinary additions join the warps' sums, in a fixed order.
+"""
+
+from __future__ import annotations
+
+from ..._compat.triton import jit, tl
+from . import exchange
+
+BLOCK_ROWS = 8
+
+_ROWS, _WARPS = tl and tl.constexpr(BLOCK_ROWS), tl and tl.constexpr(exchange.WARPS)
+_EXPONENT = tl and tl.constexpr(0x7F800000)
+
+
+@jit
+def run(
+    weights,
+    mail,
+    T,
+    B: tl.constexpr,
+    MAILBOX: tl.constexpr,
+    BK: tl.constexpr,
+    BN: tl.constexpr,
+    PIECES: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+):
+    """Serves B rows, whose mailboxes have MAILBOX words, for T steps. PIECES is 0 for weights of 16 bits.
+
+    Each of the `weights` is its first program, its pointer, K, N, its products in a step, and the first one's place in
+    a mailbox. A product has its operand there, and then its partial results, all padded to whole tiles.
+    """
+    first_program, weight, K, N = _own(weights, 0), _own(weights, 1), _own(weights, 2), _own(weights, 3)
+    tile, products, mail = tl.program_id(0) - first_program, _own(weights, 4), mail + _own(weights, 5)
+    splits, column_tiles = (K + BK - 1) // BK, (N + BN - 1) // BN
+    split, first_column = tile // column_tiles, tile % column_tiles * BN
+    pieces, weight_scale = _load_tile(weight, K, N, split * BK, first_column, BK, BN, PIECES, TRANSPOSED)
+    # [BK / 64, warps, rows, 4] pairs of words. The default layout of this shape is that of the tensor cores' operand.
+    operand_at = 8 * tl.arange(0, BK // (8 * _WARPS))[:, None, None, None] + 2 * tl.arange(0, 4)[None, None, None, :]
+    operand_at += split * BK + tl.arange(0, _WARPS)[None, :, None, None] * (BK // _WARPS)
+    result_rows, result_columns = tl.arange(0, _ROWS * BN) // BN, tl.arange(0, _ROWS * BN) % BN
+    result_at = splits * BK + split * column_tiles * BN + first_column + result_columns
+
+    tag, product, first_row = 1, 0, 0
+    while tag <= T:  # in a `for` loop, Triton would load the tile from shared memory for each block
+        place = mail + product * splits * (BK + column_tiles * BN)
+        rows = tl.minimum(first_row + tl.arange(0, _ROWS), B - 1)[None, None, :, None]
+        even, odd = exchange.poll(place + rows * MAILBOX + operand_at, tag, 2, 1, 0)
+        result = _sum_of_warps(_product(pieces, weight_scale, even, odd, PIECES))
+        exchange.post(place + (first_row + result_rows) * MAILBOX + result_at, result, first_row + result_rows < B, tag)
+        first_row += _ROWS
+        if first_row >= B:
+            product, first_row = product + 1, 0
+        if product == products:
+            tag, product = tag + 1, 0
+
+
+@jit
+def _own(weights, FIELD: tl.constexpr):
+    """Choosing the weight at run time lets several share one compiled loop."""
+    chosen = weights[0][FIELD]
+    for n in tl.static_range(1, len(weights)):
+        chosen = tl.where(tl.program_id(0) >= weights[n][0], weights[n][FIELD], chosen)
+    return chosen
+
+
+@jit
+def _load_tile(
+    weight,
+    K,
+    N,
+    first_k,
+    first_n,
+    BK: tl.constexpr,
+    BN: tl.constexpr,
+    PIECES: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+):
+    """The tile's pieces, [warps, BN, BK / warps] each, and the factor that undoes their scaling."""
+    k = first_k + tl.arange(0, _WARPS)[:, None, None] * (BK // _WARPS) + tl.arange(0, BK // _WARPS)[None, None, :]
+    n = first_n + tl.arange(0, BN)[None, :, None]
+    if PIECES == 0:
+        return (_load(weight, k, n, K, N, TRANSPOSED),), 1.0
+    else:
+        largest = 0
+        for start in range(first_n, first_n + BN, 16):  # in parts, so that the fp32 tile need not fit in the registers
+            exponents = _exponent(_load(weight, k, start + tl.arange(0, 16)[None, :, None], K, N, TRANSPOSED))
+            largest = tl.maximum(largest, tl.max(tl.where(exponents == _EXPONENT, 0, exponents)))
+        scale, inverse = _scales(largest)
+        return _to_pieces(_load(weight, k, n, K, N, TRANSPOSED) * scale, PIECES), inverse
+
+
+@jit
+def _load(weight, k, n, K, N, TRANSPOSED: tl.constexpr):
+    return tl.load(weight + (k * N + n if TRANSPOSED else n * K + k), (k < K) & (n < N), 0.0)
+
+
+@jit
+def _product(weights, weight_scale, even, odd, PIECES: tl.constexpr):
+    """Each warp's sums, [warps, BN, rows]."""
+    if PIECES == 0:
+        return tl.dot(weights[0], _as_operand(even.to(weights[0].dtype), odd.to(weights[0].dtype)))
+    else:
+        largest = tl.max(tl.max(tl.maximum(_exponent(even), _exponent(odd)), 0), 2)
+        scale, inverse = _scales(largest)
+        scale = scale[None, :, :, None]
+        evens, odds = _to_pieces(even * scale, PIECES), _to_pieces(odd * scale, PIECES)
+        high = _as_operand(evens[0], odds[0])
+        product = tl.dot(weights[0], high)
+        if PIECES == 2:
+            small = tl.dot(weights[1], high, tl.dot(weights[0], _as_operand(evens[1], odds[1])))
+            is_finite = tl.abs(product) < float("inf")  # the low piece of an infinity is NaN
+            product = tl.where(is_finite, product + small * (1 / 2048), product)
+        return product * weight_scale * inverse[:, None, :]
+
+
+@jit
+def _as_operand(even, odd):
+    """[warps, BK / warps, rows] from the polled pairs. No number leaves its thread."""
+    return tl.reshape(tl.permute(tl.join(even, odd), (1, 0, 3, 4, 2)), (_WARPS, 8 * even.shape[0], _ROWS))
+
+
+@jit
+def _sum_of_warps(sums):
+    """[rows * BN] from [warps, BN, rows]. It passes once through shared memory, where `tl.sum` also shuffles."""
+    total = tl.reshape(tl.permute(sums, (2, 1, 0)), (_ROWS * sums.shape[1], 2, 2, 2))
+    for _ in tl.static_range(3):
+        even, odd = tl.split(total)
+        total = even + odd
+    return total
+
+
+@jit
+def _exponent(x):
+    return x.to(tl.int32, bitcast=True) & _EXPONENT
+
+
+@jit
+def _scales(largest):
+    """The power of two that brings a number with these exponent bits to between 2^14 and 2^15, and its inverse."""
+    inverse = tl.maximum(largest - (14 << 23), 1 << 23)
+    return ((254 << 23) - inverse).to(tl.float32, bitcast=True), inverse.to(tl.float32, bitcast=True)
+
+
+@jit
+def _to_pieces(x, PIECES: tl.constexpr):
+    high = x.to(tl.float16)
+    if PIECES == 1:
+        return (high,)
+    else:
+        return high, ((x - high.to(tl.float32)) * 2048.0).to(tl.float16)
