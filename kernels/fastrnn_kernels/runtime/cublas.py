@@ -7,6 +7,7 @@ thread and stream, and names the precision in the call.
 
 import ctypes
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,7 @@ _DEFAULT_ALGORITHM = -1
 MAX_SIZE = 2**31 - 1
 
 _Address = ctypes.c_void_p  # the other arguments are C ints. Declaring their types would double the cost of a call
+_this_thread = threading.local()
 
 # gemm(handle, a, a_transposed, a_stride, b, b_transposed, b_stride, out, out_stride, M, N, K, add) multiplies [M, K] by
 # [K, N] into `out`, or adds the product to it. Each stride is the distance between the rows of its tensor.
@@ -38,6 +40,14 @@ def take_handle() -> int:
     if status := _library().cublasSetMathMode(_Address(handle), _REDUCE_IN_FP32):
         raise RuntimeError(f"cuBLAS failed with status {status} to set its math mode")
     return handle
+
+
+def lasting_handle(device: int) -> int:
+    """A handle for GEMMs in 16 bits. cuBLASLt reads none of its settings, but taking it gives the thread a context."""
+    handles: dict[Any, int] = vars(_this_thread)
+    if device not in handles:
+        handles[device] = take_handle()
+    return handles[device]
 
 
 def prepare_gemm(dtype: torch.dtype, out_dtype: torch.dtype, tf32: bool, device: int) -> Gemm:
@@ -81,7 +91,7 @@ def _calls(fields: tuple[Any, ...], tf32: bool, is_aligned: bool, M: int, N: int
 def _multiply(operands: Operands, tf32: bool, M: int, N: int, K: int, a: int, b: int, out: int, add: bool) -> int:
     """One call of cuBLAS, on addresses, in which it chooses the kernel. It returns the status."""
     device, address, dtype, out_dtype, a_transposed, a_stride, b_transposed, b_stride, out_stride = operands
-    cublas, handle, kind = _library(), _Address(address), DATA_TYPES[dtype]
+    cublas, handle, kind = _library(), _Address(take_handle() if dtype.itemsize == 2 else address), DATA_TYPES[dtype]
     status, size = 0, 0 if _compat.cuda.BLAS_HANDLE_HAS_WORKSPACE else _workspace_bytes(M, N, K)
     if size:  # without a workspace, cuBLAS allocates memory of its own, which adds nodes to a captured graph
         workspace = cublas_lt.new_workspace(size, device)

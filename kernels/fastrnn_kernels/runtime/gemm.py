@@ -184,7 +184,10 @@ def _gemm_for(builder: PassBuilder, dtype: torch.dtype, out_dtype: torch.dtype, 
     """A handle and a GEMM. A pass takes the handle only once, so it must not call any of torch's own matmuls."""
     if builder.device < 0 or dtype not in cublas.DATA_TYPES:
         return None, _gemm_in_torch
-    return builder.call_once(cublas.take_handle), cublas.prepare_gemm(dtype, out_dtype, tf32, builder.device)
+    gemm = cublas.prepare_gemm(dtype, out_dtype, tf32, builder.device)
+    if dtype.itemsize == 2:
+        return builder.call_once(cublas.lasting_handle, builder.device), gemm
+    return builder.call_once(cublas.take_handle), gemm
 
 
 def _gemm_in_torch(

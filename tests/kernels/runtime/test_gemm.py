@@ -1,5 +1,6 @@
 """The GEMMs, against stubs of cuBLAS and on a GPU."""
 
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -119,6 +120,23 @@ def test_where_no_shared_kernel_serves_cublas_chooses_for_itself(cause, stub_cub
     assert stub_cublas.cublasGemmEx.call_count == 1 and not stub_cublas_lt.kernels_run
 
 
+def test_a_thread_takes_a_handle_once_for_cublas_lt_and_anew_for_cublas(stub_cublas, stub_cublas_lt, monkeypatch):
+    monkeypatch.setattr(_compat.cuda, "current_blas_handle", mock.Mock(side_effect=[1, 2, 3]))
+    monkeypatch.setattr(stub_cublas, "cublasGemmEx", mock.Mock(return_value=0))
+    multiply = cublas.prepare_gemm(torch.float16, torch.float16, False, -1)
+
+    def gemms():
+        for offset in 0, 0, 1:  # the last is not aligned
+            a = torch.ones(65).half()[offset:]
+            multiply(cublas.lasting_handle(-1), a, False, 8, a, False, 8, torch.empty(64).half(), 8, 8, 8, 8, False)
+        return cublas.lasting_handle(-1)
+
+    for function, handle in (gemms, 1), (lambda: cublas.lasting_handle(-1), 3):
+        with ThreadPoolExecutor(1) as thread:
+            assert thread.submit(function).result() == handle
+    assert len(stub_cublas_lt.kernels_run) == 2 and stub_cublas.cublasGemmEx.call_args.args[0].value == 2
+
+
 def test_any_other_failure_of_cublas_lt_is_an_error(stub_cublas_lt):
     stub_cublas_lt.check_status, a = 14, torch.ones(8, 8).half()
     with pytest.raises(RuntimeError, match="status 14 to find a kernel"):
@@ -165,6 +183,17 @@ def test_a_gemm_past_32_bit_sizes_is_refused(stub_cublas):
     with pytest.raises(ValueError, match=r"below 2\*\*31.*T \* B"):
         multiply(cublas.take_handle(), one, False, 1, one, False, 1, one, 1, 2**31, 1, 1, False)
     assert not stub_cublas.calls
+
+
+@pytest.mark.gpu
+def test_a_new_thread_and_a_new_stream_get_the_same_results_in_16_bits():
+    module = build("lstm", 64, 128, "cuda", "fp16").requires_grad_(False)
+    x, _ = inputs_for(module, 8, 8)
+    expected, stream = module(x)[0].cpu(), torch.cuda.Stream()
+    with ThreadPoolExecutor(1) as thread:
+        assert torch.equal(thread.submit(module, x).result()[0].cpu(), expected)
+    with torch.cuda.stream(stream):
+        assert torch.equal(module(x)[0].cpu(), expected)
 
 
 @pytest.mark.gpu
