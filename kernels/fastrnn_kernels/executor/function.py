@@ -27,7 +27,8 @@ def run_chain(chain: Chain, plan: ChainPlan | None, T: int, arguments: Sequence[
         plain = operators.contiguous(arguments[: len(chain.plain)])
         results: Sequence[Tensor] = FusedChain.apply(chain, plan, T, *plain, *arguments[len(plain) :])
         return results
-    return operators.forward(chain, plan, T, operators.contiguous(_operands(chain, arguments)), save=False)
+    operands = _operands(chain, arguments) if chain.packed else arguments
+    return operators.forward(chain, plan, T, operators.contiguous(operands), False)
 
 
 class FusedChain(torch.autograd.Function):

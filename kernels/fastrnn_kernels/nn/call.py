@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from ..cells.setup import Setup
+from .route import is_transformed
 
 
 @dataclass(slots=True)
@@ -100,7 +101,8 @@ def unpack(call: Call, batch_sizes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     present = torch.arange(B, device="cpu") < batch_sizes.unsqueeze(1)
     both = torch.cat([present.sum(0), present.view(-1).nonzero().view(-1)]).to(call.device, non_blocking=True)
     lengths, places = both.tensor_split([B])
-    return rows.new_zeros(T * B, rows.shape[1]).index_copy(0, places, rows).view(T, B, -1), lengths, places
+    scatter = Tensor.index_copy if is_transformed() else Tensor.index_copy_  # vmap cannot write to an unbatched tensor
+    return scatter(rows.new_zeros(T * B, rows.shape[1]), 0, places, rows).view(T, B, -1), lengths, places
 
 
 def _is_cast(tensor: Tensor) -> bool:
