@@ -16,8 +16,10 @@ def settings_of(module: Any) -> tuple[Any, ...]:
     """The arguments of its `Setup`. They are read at every call, since a user may assign to any of them."""
     sizes = module.num_layers, module.input_size, module.hidden_size, module.proj_size
     form = module._cell(), 2 if module.bidirectional else 1, module.bias, module._gains, module.cell_norm
-    numbers = float(module.eps), float(module.zoneout), float(module.dropout)
-    return sizes + form + numbers + (module.return_state_sequence, module.training)
+    zoneout, dropout = float(module.zoneout), float(module.dropout)
+    # Only what the program depends on, so that annealing zoneout makes no new one.
+    regularisation = (0.0, zoneout > 0, dropout) if module.training else (zoneout, False, 0.0)
+    return sizes + form + regularisation + (float(module.eps), module.return_state_sequence)
 
 
 def setup_of(module: nn.Module) -> "Setup":
@@ -36,17 +38,16 @@ class Setup:
         bias: bool,
         gains: tuple[str, ...],
         cell_norm: str | None,
-        eps: float,
         zoneout: float,
+        has_mask: bool,
         dropout: float,
+        eps: float,
         outputs_every_state: bool,
-        training: bool,
     ) -> None:
         self.layers, self.input_size, self.H, self.proj_size = layers, input_size, H, proj_size
-        self.dropout = dropout if training and layers > 1 else 0.0
+        self.dropout = dropout if layers > 1 else 0.0
         self.is_split = outputs_every_state or self.dropout > 0
-        zoneouts = (0.0, zoneout > 0) if training else (zoneout, False)
-        self.config = LayerConfig(cell, directions, cell_norm == "carried", eps, *zoneouts, outputs_every_state)
+        self.config = LayerConfig(cell, directions, cell_norm == "carried", eps, zoneout, has_mask, outputs_every_state)
 
         # Which of the `Weights` each direction has. They are in the order of the states: layer * directions + direction
         kinds = ["weight_ih", "weight_hh"] + ["bias_ih", "bias_hh"] * bias + ["weight_hr"] * (proj_size > 0)

@@ -84,6 +84,14 @@ def test_a_pass_serves_only_calls_like_its_own(device):
     assert_right(wider, inputs_for(wider, 2, 2)[0])
 
 
+def test_annealing_zoneout_prepares_no_new_pass(device):
+    module = build("tanh", 3, 16, device)
+    for rate in 0.5, 0.25:
+        module.zoneout = rate
+        module(inputs_for(module, 2, 2)[0])
+    assert preparations() == 1
+
+
 def test_one_tensor_for_both_states_is_not_taken_for_the_rule(device):
     module = build("lstm", 3, 16, device)
     x, (h, c) = inputs_for(module, 2, 2)
