@@ -45,6 +45,13 @@ class StubCublas:
         self.calls.append(SimpleNamespace(compute=compute, math_mode=self.math_mode, workspace=self.workspace))
         return 0
 
+    def cublasGemmStridedBatchedEx(self, *args):
+        *head, a, kind, lda, a_step, b, _, ldb, b_step, beta, c, _, ldc, c_step, count, compute, algorithm = args
+        for n in range(count):
+            own = [ctypes.c_void_p(x.value + 4 * n * step.value) for x, step in ((a, a_step), (b, b_step), (c, c_step))]
+            self.cublasGemmEx(*head, own[0], kind, lda, own[1], kind, ldb, beta, own[2], kind, ldc, compute, algorithm)
+        return 0
+
 
 class StubCublasLt:
     """Computes fp16 GEMMs in the CPU's memory. Each choice of a kernel gives a new one, which needs a workspace."""

@@ -88,7 +88,20 @@ def _calls(fields: tuple[Any, ...], tf32: bool, is_aligned: bool, M: int, N: int
     return calls
 
 
-def _multiply(operands: Operands, tf32: bool, M: int, N: int, K: int, a: int, b: int, out: int, add: bool) -> int:
+def sums_over_pieces(handle: int, a: Tensor, a_stride: int, b: Tensor, out: Tensor, size: int, add: bool) -> None:
+    """a.T @ b over each piece of `size` rows of two fp32 matrices, in one launch.
+
+    `out` is [pieces, M, N], and `size` must be whole blocks (split_k.py).
+    """
+    (pieces, M, N), fp32 = out.shape, torch.float32
+    operands = Operands(out.get_device(), handle, fp32, fp32, True, a_stride, False, b.shape[-1], N)
+    if status := _multiply(operands, False, M, N, size, a.data_ptr(), b.data_ptr(), out.data_ptr(), add, pieces):
+        raise RuntimeError(f"cuBLAS failed with status {status} on {pieces} matmuls of {M} x {size} by {size} x {N}")
+
+
+def _multiply(
+    operands: Operands, tf32: bool, M: int, N: int, K: int, a: int, b: int, out: int, add: bool, pieces: int = 0
+) -> int:
     """One call of cuBLAS, on addresses, in which it chooses the kernel. It returns the status."""
     device, address, dtype, out_dtype, a_transposed, a_stride, b_transposed, b_stride, out_stride = operands
     cublas, handle, kind = _library(), _Address(take_handle() if dtype.itemsize == 2 else address), DATA_TYPES[dtype]
@@ -97,11 +110,16 @@ def _multiply(operands: Operands, tf32: bool, M: int, N: int, K: int, a: int, b:
         workspace = cublas_lt.new_workspace(size, device)
         status = cublas.cublasSetWorkspace_v2(handle, _Address(workspace.data_ptr()), ctypes.c_size_t(size))
     # cuBLAS is column-major, so it computes b.T @ a.T.
-    status = status or cublas.cublasGemmEx(
-        handle, b_transposed, a_transposed, N, M, K, ONE, _Address(b), kind, b_stride, _Address(a), kind, a_stride,
-        ONE if add else ZERO, _Address(out), DATA_TYPES[out_dtype], out_stride,
-        _COMPUTE_TF32 if tf32 else COMPUTE_FP32, _DEFAULT_ALGORITHM,
-    )  # fmt: skip
+    first = handle, b_transposed, a_transposed, N, M, K, ONE, _Address(b), kind, b_stride
+    second = _Address(a), kind, a_stride
+    result = ONE if add else ZERO, _Address(out), DATA_TYPES[out_dtype], out_stride
+    how = _COMPUTE_TF32 if tf32 else COMPUTE_FP32, _DEFAULT_ALGORITHM
+    if pieces:
+        b_step, a_step, out_step = map(ctypes.c_longlong, (K * b_stride, K * a_stride, M * N))
+        arguments = *first, b_step, *second, a_step, *result, out_step, pieces, *how
+        status = status or cublas.cublasGemmStridedBatchedEx(*arguments)
+    else:
+        status = status or cublas.cublasGemmEx(*first, *second, *result, *how)
     if size:  # setting the stream, even to the same one, gives the handle its default workspace back
         status = cublas.cublasSetStream_v2(handle, _Address(_compat.cuda.current_stream(device))) or status
     return status

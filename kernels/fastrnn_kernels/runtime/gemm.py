@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..sizes import GEMM_ALIGN, cdiv, round_up
+from ..sizes import GEMM_ALIGN, MB, cdiv, round_up
 from . import cublas, prepared
 from .prepared import PassBuilder, Ref
-from .split_k import tail_at_risk
+from .split_k import BLOCK_BYTES, tail_at_risk
 
 MIN_PADDED_WORK = 1 << 28  # multiplications. Below this, padding costs more (about 5 µs) than the faster GEMM saves
 MIN_PADDED_ROWS = 512  # with fewer rows, copying the weight takes about as long as multiplying by it
@@ -27,6 +27,11 @@ MIN_PADDED_USES = 384  # likewise for copying the rows, if the weight has fewer 
 MIN_TRANSPOSED_WORK = 1 << 32
 MIN_TRANSPOSED_ROWS = 4096  # that the copy of a weight is multiplied by
 MIN_TRANSPOSED_USES = 1536  # likewise, rows of the weight, for a copy of the rows
+
+# A weight's gradient in strict fp32 is summed over about this many pieces of its rows, or all that fit at once.
+PIECES, MAX_PIECES, MIN_PIECE = 32, 256, 128
+MAX_PARTIAL_BYTES = 16 * MB  # and they take at most half as much as the results' gradient
+WHOLE_BLOCK = BLOCK_BYTES[-1] // 4
 
 
 class Linear:
@@ -60,7 +65,7 @@ class Linear:
         builder.call(self._input_gradient, self._handle, d, weight, out, M, add)
 
     def weight_gradient(self, builder: PassBuilder, d: Ref, rows: Ref, out: Ref, M: Ref, in_pieces: bool) -> None:
-        """out = d.T @ rows. With `in_pieces`, it is summed over up to 33 ranges of rows, for a smaller error."""
+        """out = d.T @ rows. With `in_pieces`, it is summed over many ranges of rows, for a smaller error."""
         rows = self._padded(builder, rows, M)
         if in_pieces:
             builder.call(self._weight_gradient_in_pieces, self._handle, d, rows, out, M)
@@ -114,13 +119,24 @@ class Linear:
             _trim(wide, out, add)
 
     def _weight_gradient_in_pieces(self, handle: Any, d: Tensor, rows: Tensor, out: Tensor, M: int) -> None:
-        size = max(512, M // 32)
-        if M <= size:
-            self._weight_gradient(handle, d, rows, None, out, M)
+        """A small result leaves most of the GPU idle, so several pieces are multiplied at once."""
+        d, rows, N, K = d.flatten(0, -2), rows.flatten(0, -2), self._N, self._K
+        at_once = min(MAX_PIECES, M // MIN_PIECE, min(MAX_PARTIAL_BYTES // 4, M * N // 2) // max(N * K, 1))
+        if at_once < 4 or handle is None:
+            size = max(512, M // PIECES)
+            for start in range(0, M, size):
+                piece = slice(start, start + size)
+                self._weight_gradient(handle, d[piece], rows[piece], None, out, min(size, M - start), add=start > 0)
             return
-        pieces = zip(d.flatten(0, -2).split(size), rows.flatten(0, -2).split(size), strict=True)
-        for index, (d_piece, piece) in enumerate(pieces):
-            self._weight_gradient(handle, d_piece, piece, None, out, min(size, M - index * size), add=index > 0)
+        rounds = min(cdiv(PIECES, at_once), M // (at_once * MIN_PIECE))
+        size = M // (rounds * at_once) // WHOLE_BLOCK * WHOLE_BLOCK
+        partial, done = out.new_empty(at_once, N, K), 0
+        while pieces := min(at_once, (M - done) // size):
+            cublas.sums_over_pieces(handle, d[done:], self._stride, rows[done:], partial[:pieces], size, add=done > 0)
+            done += pieces * size
+        torch.sum(partial, 0, out=out)
+        if done < M:
+            self._weight_gradient(handle, d[done:], rows[done:], None, out, M - done, add=True)
 
 
 def weight_gradient(d: Tensor, rows: Tensor, out_dtype: torch.dtype, precision: str) -> Tensor:

@@ -41,7 +41,7 @@ def test_gemms(a_transposed, b_transposed, torch_binds_a_workspace, stub_cublas,
 
 @pytest.mark.parametrize(("precision", "in_pieces"), [("fp32", False), ("fp32", True), ("tf32", False)])
 def test_a_linear_map_s_gemms_at_each_length_in_a_gpu_s_pass(precision, in_pieces, stub_cublas, monkeypatch):
-    """The last length is padded, and in TF32 transposed. In pieces, the last piece of its rows is not padded."""
+    """The last length is padded, and in TF32 transposed. In pieces, it has four at once and a rest."""
     monkeypatch.setattr(cublas, "prefers_transposed", lambda device: True)
     for threshold, value in ("WORK", 1), ("ROWS", 100), ("USES", 1):
         monkeypatch.setattr(gemm, f"MIN_PADDED_{threshold}", value)
@@ -67,7 +67,7 @@ def test_a_linear_map_s_gemms_at_each_length_in_a_gpu_s_pass(precision, in_piece
         expected = x @ weight.T, d @ weight, d.flatten(0, 1).T @ x.flatten(0, 1)
         torch.testing.assert_close((y[..., :5], dx, d_weight), expected, rtol=0, atol=0)
         assert torch.equal(again, d_weight)
-    assert [call.math_mode for call in stub_cublas.calls] == [cublas._REDUCE_IN_FP32] * (8 + 2 * in_pieces)
+    assert [call.math_mode for call in stub_cublas.calls] == [cublas._REDUCE_IN_FP32] * (8 + 8 * in_pieces)
     assert stub_cublas.transposed == [(8, 4), (540, 4)] * (precision == "tf32")
 
 
@@ -194,6 +194,14 @@ def test_a_new_thread_and_a_new_stream_get_the_same_results_in_16_bits():
         assert torch.equal(thread.submit(module, x).result()[0].cpu(), expected)
     with torch.cuda.stream(stream):
         assert torch.equal(module(x)[0].cpu(), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("T", "N", "K"), [(3, 5, 3), (700, 33, 129), (1001, 1, 1), (300, 1536, 512), (90, 2048, 1024)])
+def test_a_sum_in_pieces_has_every_row_once(T, N, K):
+    d, rows = (torch.randint(-3, 4, (T, 37, width), device="cuda").float() for width in (N, K))
+    exact = d.flatten(0, 1).double().T @ rows.flatten(0, 1).double()
+    assert torch.equal(gemm.weight_gradient(d, rows, torch.float32, "fp32").double(), exact)
 
 
 @pytest.mark.gpu
