@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .._compat.triton import INTERPRETED, jit, tl
+from .math import mul
 
 _INTERPRETED = tl and tl.constexpr(INTERPRETED)
 
@@ -39,5 +40,6 @@ def vector_product(x, matrix):
 
 @jit
 def product(x, matrix):
-    """[M, K] times [K, N], for an M under 16. From there on, Triton would make a `tl.dot` of it, which spills."""
-    return tl.sum(x[:, :, None] * matrix[None, :, :], 1)
+    """[M, K] times [K, N]. From 16 rows on, Triton would turn a plain `*` into a `tl.dot`, which spills."""
+    x, matrix = x[:, :, None], matrix[None, :, :]
+    return tl.sum(x * matrix if x.shape[0] < 16 else mul(x, matrix), 1)

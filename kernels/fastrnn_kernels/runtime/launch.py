@@ -95,17 +95,20 @@ class Launcher:
         options["enable_reflect_ftz"] = not S.cell.signature.is_users  # whether libdevice takes denormals for zero
         args = _replaced(self._directions, views, with_names=True), *args[1:]
         run = functools.partial(self._function.run, *args, grid=self._grid, **options)
-        with _compat.triton.without_slp_vectorizer():
-            with notice.compiling():
-                kernel = run(warmup=True)
-            return run(warmup=False, **_register_limit(kernel, S))
+        return compile_and_launch(run, S.shape.warps * S.config.programs_per_multiprocessor)
 
 
-def _register_limit(kernel: Any, S: Spec) -> dict[str, int]:
+def compile_and_launch(run: Callable[..., Any], warps: int) -> Any:
+    """Returns the kernel. `run` is its function's, and a multiprocessor is to hold that many warps of it."""
+    with _compat.triton.without_slp_vectorizer(), notice.compiling():
+        return run(warmup=False, **_register_limit(run(warmup=True), warps))
+
+
+def _register_limit(kernel: Any, warps: int) -> dict[str, int]:
     """Where a kernel has to spill, ptxas sometimes gives it only 32 registers, and spills kilobytes.
 
     A stated limit prevents that. It also changes the code of sound kernels, so only those that need it get one.
     """
-    limit = min(255, 65536 // (32 * S.shape.warps * S.config.programs_per_multiprocessor))
+    limit = min(255, 65536 // (32 * warps))
     registers, spilled_bytes = _compat.triton.register_usage(kernel)
     return {"maxnreg": limit} if spilled_bytes > 256 and registers <= limit // 2 else {}

@@ -4,7 +4,8 @@ A program owns a row of the batch, or a slice of it that nothing reduces across,
 the parameters in registers. It waits for no other program, unless a matrix is too large for it.
 
 passes.py    derives the gradient, and chooses what to save
-tiling.py    chooses what a program owns, and estimates the time
+tiling.py    chooses what a program owns
+work.py      estimates the time
 memory.py    says where each value lies that a kernel loads or stores
 source.py    writes a tile's loads, stores and operators in Triton
 kernels.py   writes the two kernels

@@ -1,4 +1,4 @@
-"""Writes the two kernels of a step. Each takes `count` steps, and loads what a step reads during the one before.
+"""Writes the two kernels of a step. Each takes `count` steps, and loads what a step reads ahead of that step.
 
 The first of those steps has the row `first_time` in the sequences, and `first_slot` in what is saved. The forward
 kernel writes the outputs only if it `writes`, and saves only if it `saves`, so that one kernel serves every call.
@@ -6,6 +6,7 @@ kernel writes the outputs only if it `writes`, and saves only if it `saves`, so 
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -16,14 +17,18 @@ import torch
 from ...compiler import ir
 from ...compiler.frontend.axes.lower import contiguous_strides
 from ...compiler.ir import Node
+from ...sizes import KB
 from .exchange_source import ExchangeSource
 from .memory import Memory, Place
 from .passes import Gradients
 from .source import Source
-from .tiling import ACROSS_THREADS
+from .work import ACROSS_THREADS
 
 NUMBERS = {"forward": ["first_time", "first_slot", "count", "writes", "saves"]}
 NUMBERS["backward"] = NUMBERS["forward"][:3]
+# Against one step in registers, four stages made a delta rule 1.4 times as fast.
+MAX_STAGES, MAX_STAGED_BYTES = 4, 48 * KB
+MAX_TERMS = 32
 
 
 class KernelSource(NamedTuple):
@@ -58,7 +63,9 @@ def forward_kernel(memory: Memory, reverse: bool) -> KernelSource:
 
 def backward_kernel(memory: Memory, reverse: bool, gradients: Gradients, used: Collection[int]) -> KernelSource:
     """Only the `used` outputs have gradients."""
-    nodes = ir.topological_order(gradients.nodes, memory.saved)
+    terms = [(term, f"d_param{n}") for n, d in gradients.params.items() for term in _terms(d, memory)]
+    results = [*gradients._replace(params={}).nodes, *(term for term, _ in terms)]
+    nodes = ir.topological_order(results, memory.saved)
     lowered, kernel = memory.passes.lowered, _Kernel(memory, nodes)
     kernel.load_fixed(nodes)
     carried = {f"d_state{n}": place for n, place in memory.d_states.items()}
@@ -78,13 +85,24 @@ def backward_kernel(memory: Memory, reverse: bool, gradients: Gradients, used: C
 
     stores = [(node, memory.d_inputs[n], "") for n, node in gradients.inputs.items()]
     stores += [(node, memory.d_products[n], "") for n, node in gradients.products.items()]
-    kernel.compute(nodes if kernel.exchange else _with_a_gradient(nodes), stores)
-    for n, term in gradients.params.items():
-        kernel.add(f"d_param{n} += {kernel.value(term)}")
+    kernel.compute(nodes if kernel.exchange else _with_a_gradient(nodes), stores, terms)
     kernel.end_loop({f"d_state{n}": kernel.tile(d, lowered.states[n]) for n, d in gradients.states.items()})
     for name, place in carried.items():
         kernel.store(place, name)
     return kernel.finished("backward")
+
+
+def _terms(d: Node, memory: Memory) -> list[Node]:
+    """Adding each term straight to a parameter's sum over time saves the registers for the step's own sum."""
+    terms, pending, elements = list[Node](), [d], memory.tiling.elements
+    while pending:
+        node = pending.pop()
+        adds_nothing = node.op == "sum" and elements(node.attr.axes) == elements(node.attr.rest)
+        if (adds_nothing or node.op == "add") and len(terms) + len(pending) < MAX_TERMS:
+            pending += node.args
+        else:
+            terms.append(node)
+    return terms
 
 
 def _with_a_gradient(nodes: Sequence[Node]) -> list[Node]:
@@ -132,14 +150,11 @@ class _Kernel(Source):
             for number, (node, place) in enumerate(streamed.items()):
                 self.add(f"next{number} = {self.load(place, None, node.op == 'd_output', 'next_')}")
 
-        if self.tiling.stages:
-            self.add(f"for n in tl.range(count, num_stages={self.tiling.stages}):")
+        if stages := self._stages(streamed.values()):
+            self.add(f"for n in tl.range(count, num_stages={stages}):")
             self.indent *= 2
             set_clocks("", "n")
-            for node, place in streamed.items():
-                self.names[node] = self.assign(
-                    "loaded", self.load(place, self.types[node].dtype, node.op == "d_output")
-                )
+            self.streamed = streamed
             return
         load_ahead("0")
         self.add("for n in range(count):")
@@ -149,20 +164,35 @@ class _Kernel(Source):
         load_ahead("tl.minimum(n + 1, count - 1)")
         set_clocks("", "n")
 
-    def compute(self, nodes: Sequence[Node], stores: Iterable[tuple[Node, Place, str]]) -> None:
+    def _stages(self, places: Iterable[Place]) -> int:
+        """How many steps' loads Triton keeps in flight, through shared memory. It is 0 where it cannot: in a loop that
+        polls, or whose addresses depend on the state."""
+        if self.exchange or any(product.is_lookup for product in self.memory.passes.lowered.products):
+            return 0
+        step_bytes = 4 * sum(self.tiling.elements(place.axes) for place in places)
+        return min(MAX_STAGES, 1 + MAX_STAGED_BYTES // max(step_bytes, 1))
+
+    def compute(
+        self, nodes: Sequence[Node], stores: Iterable[tuple[Node, Place, str]], terms: Iterable[tuple[Node, str]] = ()
+    ) -> None:
         """Takes the nodes in stages: all that follow from one exchange among the threads come before the next exchange.
-        A value is stored as soon as it is known."""
+        A value is stored, or added to the sum that `terms` names, as soon as it is known."""
         stages, waiting = dict[Node, int](), defaultdict(list)
         for node in nodes:
             stages[node] = max((stages.get(arg, 0) for arg in node.args), default=0) + (node.op in ACROSS_THREADS)
         for node, place, condition in stores:
-            waiting[node].append((place, condition))
+            waiting[node].append(functools.partial(self.store, place, condition=condition))
+        for node, total in terms:
+            waiting[node].append(functools.partial(self._accumulate, total))
         ordered = sorted(stages, key=stages.__getitem__)
         for node in itertools.chain(self.exchange.interleave(ordered) if self.exchange else ordered, [*waiting]):
             if node.op != "constant":
                 self.value(node)
-            for place, condition in waiting.pop(node, ()):
-                self.store(place, self.value(node), condition)
+            for use in waiting.pop(node, ()):
+                use(self.value(node))
+
+    def _accumulate(self, total: str, term: str) -> None:
+        self.add(f"{total} += {term}")
 
     def end_loop(self, carried: dict[str, str]) -> None:
         if carried:

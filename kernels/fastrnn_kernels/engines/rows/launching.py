@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import _compat, notice
+from ... import _compat
 from ..._compat.triton import jit, tl
 from ...device import axes, math
+from ...runtime.launch import compile_and_launch
 from . import exchange, product_programs
 from .exchange_source import MAIL
 from .kernels import NUMBERS, KernelSource
@@ -25,7 +26,7 @@ class Kernel:
         self.source, self._grid = source, (tiling.programs + source.product_programs, 1, 1)
         self._function = _define(source.name, source.text, source.narrow)
         checks_indices = "tl.device_assert" in source.text
-        self._options = {"num_warps": tiling.warps, "enable_fp_fusion": True, "enable_reflect_ftz": False}
+        self._options: Any = {"num_warps": tiling.warps, "enable_fp_fusion": True, "enable_reflect_ftz": False}
         self._options |= {"debug": True, "sanitize_overflow": False} if checks_indices else {}
         self._options |= {"launch_cooperative_grid": True} if source.product_programs else {}
         self._handles: dict[Any, Callable[..., None]] = {}
@@ -39,10 +40,9 @@ class Kernel:
         addresses = list(map(Tensor.data_ptr, given))
         key = given[0].get_device(), *[address % 16 > 0 for address in addresses]
         if handle := self._handles.get(key):
-            return handle(*addresses, *numbers)
+            return handle((*addresses, *numbers))
         run = functools.partial(self._function.run, *given, *numbers, grid=self._grid, **self._options)
-        with _compat.triton.without_slp_vectorizer(), notice.compiling():
-            kernel = run(warmup=False)
+        kernel = compile_and_launch(run, self._options["num_warps"])
         if _compat.triton.can_relaunch(kernel):
             self._handles[key] = _compat.triton.relauncher(kernel, self._grid)
         return None

@@ -6,8 +6,9 @@ too, so every operator that reads along an axis masks it.
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 
@@ -30,6 +31,7 @@ class Source:
         self.lines: list[str] = []
         self.indent = "    "
         self.names: dict[Node, str] = {}
+        self.streamed: dict[Node, Place] = {}  # each is loaded where it is first needed
         self.tensors: dict[str, None] = {}  # the kernel's arguments, as they are first used
         self.matrices: dict[tuple[str, int], str] = {}  # the tile for each matmul and matmul_grad
         self._counts: Counter[str] = Counter()
@@ -78,9 +80,12 @@ class Source:
         self.add(f"tl.store({self._pointers(place)}, {value}{', mask=' * bool(mask)}{' & '.join(mask)})")
 
     def value(self, result: Node) -> str:
-        for node in ir.topological_order([result], self.names):
+        for node in ir.topological_order([result], ChainMap[Node, Any](self.names, self.streamed)):
             if node.op != "constant" or node is result:
                 self.names[node] = self.assign(node.op, self._expression(node))
+        if result not in self.names:
+            loaded = self.load(self.streamed[result], self.types[result].dtype, result.op == "d_output")
+            self.names[result] = self.assign("loaded", loaded)
         return self.names[result]
 
     def tile(self, node: Node, axes: Axes) -> str:

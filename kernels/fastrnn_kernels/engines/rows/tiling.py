@@ -8,41 +8,29 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ...compiler.frontend.advice import with_advice
-from ...compiler.frontend.aten.graph import Value
 from ...compiler.frontend.refusal import Refusal
-from ...compiler.ir import Axes, Axis, Node
+from ...compiler.ir import Axes, Axis
 from ...gpu import Gpu
 from ...sizes import cdiv, next_power_of_2
 from .exchange import WARPS
 from .large_products import LargeProducts, Room
 from .passes import Passes, numel
+from .work import REGISTERS, Work
 
 MAX_NODES = 1500  # in both passes together
 MAX_CUT_AXES = 3
-REGISTERS = 65536  # of a multiprocessor
 MAX_LIVE = 1.25 * REGISTERS  # numbers that a program holds at once. What the registers lack is spilled to the L1 cache
-CYCLES = 1700  # in a microsecond
-BYTES = 2.5e6  # that cross the memory bus in a microsecond
-SECTOR = 8  # numbers of fp32
 MIN_LARGE_MATRIX = 8192  # elements. A row program multiplies by a smaller matrix sooner than an exchange would end
-
-# The instructions that an operator takes for each element. One that is not here takes one.
-COSTS = dict.fromkeys(["expand", "item", "constant", "integer", "arange", "state", "d_state", "param"], 0)
-COSTS |= {"sigmoid": 8, "exp": 8, "exp2": 6, "rsqrt": 6, "div": 12, "sqrt": 12, "tanh": 18, "pow": 200, "window": 6}
-COSTS |= dict.fromkeys("expm1 log log2 log10 log1p sin cos tan sinh cosh atan erf".split(), 25)  # noqa: SIM905
-ACROSS_THREADS = ("sum", "max", "window", "permute", "matmul", "matmul_grad")
 
 
 class Tiling(NamedTuple):
     blocks: dict[Axis, int]  # of the cut axes
     warps: int
     microseconds: float = 0.0  # of a step, in both passes
-    stages: int = 0
     room: Room | None = None  # if product programs multiply by the large matrices
 
     @property
@@ -86,7 +74,9 @@ def candidates(work: Work) -> Iterator[Tiling]:
     """The cut axes are among those of the largest value."""
     independent = [axis for axis in work.largest if axis in work.passes.lowered.independent]
     axes = [axis for axis in independent if axis in sorted(independent, reverse=True)[:MAX_CUT_AXES]]
-    options = [[1 << n for n in range(min(axis.size - 1, 1023).bit_length() + 1)] for axis in axes]
+    # Triton lays out a product of several rows badly: two took from 2 to 80 times as long as one.
+    largest = 1 if work.terms else 1024
+    options = [[1 << n for n in range((min(axis.size, largest) - 1).bit_length() + 1)] for axis in axes]
     for blocks, warps in itertools.product(itertools.product(*options), (1, 2, 4, 8, 16)):
         yield Tiling({axis: block for axis, block in zip(axes, blocks, strict=True) if block < axis.size}, warps)
 
@@ -110,70 +100,3 @@ def with_product_programs(passes: Passes, gpu: Gpu, precision: str) -> Iterator[
                 row_time, rows = work.microseconds(tiling, gpu.multiprocessors) / 2, tiling.elements(large[0].rows)
                 if (time := sum(own.microseconds(room, row_time, rows) for own in both)) < math.inf:
                     yield tiling._replace(microseconds=time, room=room)
-
-
-class Work:
-    """What a step computes, moves and holds, by the axes of the values. Others multiply by the `large` matrices."""
-
-    def __init__(self, passes: Passes, large: Collection[Value] = ()) -> None:
-        self.passes, types, lowered, gradients = passes, passes.types, passes.lowered, passes.gradients
-        self.largest = max((types[node].axes for node in passes.forward), key=numel)
-        self.instructions, self.exchanges = Counter[Axes](), Counter[tuple[Axes, Axes]]()
-        for node in (*passes.forward, *passes.backward):
-            if node.op in ("matmul", "matmul_grad") and lowered.products[node.attr].matrix in large:
-                continue
-            spanned = self._spanned(node)
-            self.instructions[spanned] += COSTS.get(node.op, 1)
-            if node.op in ACROSS_THREADS:
-                self.exchanges[spanned, types[node].axes] += 1
-        inputs = [load.axes for load in lowered.inputs]
-        kept = [types[node].axes for node in (*passes.saved, *passes.operands.values(), *gradients.products.values())]
-        self.streamed = Counter([*inputs, *lowered.outputs, *kept] * 2)
-        self.partial = Counter(inputs[index] for index in gradients.inputs)
-        lowered = lowered._replace(products=[each for each in lowered.products if each.matrix not in large])
-        matrices = {each.matrix: each.summed + each.columns for each in lowered.products if not each.is_lookup}
-        params = [load.axes for load in lowered.params]
-        self.held = Counter([*params, *(params[n] for n in gradients.params), *matrices.values(), *lowered.states * 3])
-        self.held[self.largest] += 3
-        self.terms = {each.rows + each.summed + each.columns for each in lowered.products}
-        self.sizes = {types[node].axes for node in (*passes.forward, *passes.backward)}
-
-    def _spanned(self, node: Node) -> Axes:
-        if node.op in ("matmul", "matmul_grad"):
-            product = self.passes.lowered.products[node.attr]
-            return product.rows + product.summed + product.columns
-        return node.attr.axes if node.op in ("sum", "max") else self.passes.types[node].axes
-
-    def live(self, tiling: Tiling) -> int:
-        held = sum(count * tiling.elements(axes) for axes, count in self.held.items())
-        return max(held, 4 * max(map(tiling.elements, self.sizes)), *(tiling.elements(x) // 2 for x in self.terms))
-
-    def microseconds(self, tiling: Tiling, multiprocessors: int) -> float:
-        threads = 32 * tiling.warps
-
-        def each_thread(axes: Sequence[Axis]) -> int:
-            return cdiv(tiling.elements(axes), threads)
-
-        instructions = sum(count * each_thread(axes) for axes, count in self.instructions.items())
-        instructions += sum(count * (8 + each_thread(axes)) for axes, count in (self.streamed + self.partial).items())
-        waiting = 400
-        for (spanned, result), count in self.exchanges.items():
-            if tiling.elements(spanned) > tiling.elements(result) or spanned == result:
-                instructions += count * (20 + 2 * min(each_thread(spanned), tiling.elements(result)))
-                waiting += count * (120 if tiling.warps == 1 else 200)
-        registers = 40 + self.live(tiling) / threads
-        limit = min(255, REGISTERS // threads)
-        instructions = round(instructions * max(1, registers / limit) ** 3)  # spills
-        resident = max(1, min(int(REGISTERS / (threads * min(registers, limit))), 2048 // threads, 32))
-        programs = cdiv(tiling.programs, multiprocessors)
-        latency = cdiv(programs, resident) * (waiting + instructions * max(2, tiling.warps / 4))
-        throughput = 1.3 * programs * instructions * tiling.warps / 4
-        return max(latency / CYCLES, throughput / CYCLES) + 0.5 * self._bytes(tiling) / BYTES
-
-    def _bytes(self, tiling: Tiling) -> float:
-        def moved(axes: Axes) -> float:
-            run = tiling.blocks.get(axes[-1], SECTOR) if axes else SECTOR
-            return 4 * numel(axes) * max(1, SECTOR / run)
-
-        streamed = sum(count * moved(axes) for axes, count in self.streamed.items())
-        return streamed + sum((2 * tiling.replicas(axes) - 1) * n * moved(axes) for axes, n in self.partial.items())
