@@ -7,6 +7,7 @@ import sys
 import sysconfig
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -135,6 +136,16 @@ def _launcher_in_c(run: Any, metadata: Any) -> tuple[Any, tuple[Any, ...]]:
         return None, ()
     flags, hooks_and_scratch = (run.launch_cooperative_grid, run.launch_pdl), (None,) * 5
     return run.launch, (*flags, metadata, *hooks_and_scratch, run.arg_annotations, run.kernel_signature)
+
+
+@contextmanager
+def side_by_side() -> Iterator[None]:
+    """A kernel's warm-up in this block only starts its compilation in a thread, and the block's end waits for all.
+
+    Most of the compiler runs without the GIL. A kernel that fails to compile raises when it is launched.
+    """
+    with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads, ignore_errors=True):
+        yield
 
 
 _llvm = None if TRITON_MISSING else find(triton, "_C.libtriton.llvm")

@@ -228,6 +228,7 @@ class Program:
         dtypes += [stage.cell.signature.dtype for stage in stages if isinstance(stage, Recurrence)]
         dtypes += [torch.float32 for stage in stages if isinstance(stage, GeneralRecurrence)]
         self.dtypes: tuple[torch.dtype, ...] = tuple(dict.fromkeys(dtypes))  # those whose products need a precision
+        self.compiled: set[Hashable] = set()  # the variants whose kernels the executor has compiled
         self.parts: list[Map | Chain] = []
         for is_map, group in itertools.groupby(stages, lambda stage: isinstance(stage, Map)):
             neighbours: list[Any] = list(group)

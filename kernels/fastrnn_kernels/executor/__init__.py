@@ -2,6 +2,7 @@
 
 function.py           the Function, which saves tensors and decides which gradients exist
 operators.py          runs a pass: directly, or under a tracer as a custom operator
+compiling.py          compiles the kernels of all passes side by side, before the first one runs
 passes.py             builds a chain's two passes, as lists of allocations, GEMMs and launches
 projections.py        their projections
 weight_gradients.py   the gradients of a cell's matrices and parameters
@@ -15,12 +16,15 @@ import torch
 
 from ..compiler.program import Chain, Program, Tensors
 from ..planning.chains import Plans
-from . import function
+from . import compiling, function
 
 
 def run(program: Program, plans: Plans | None, arguments: Sequence[Any], T: int) -> list[Any]:
     """The program's results. A traced call has no `plans`, because each operator makes its own when it runs."""
     tensors: Tensors = dict(zip(program.arguments, arguments, strict=True))
+    if plans is not None and plans.are_new:
+        plans.are_new = False
+        compiling.compile_ahead(program, plans, tensors)
     for part in program.parts:
         if isinstance(part, Chain):
             plan = None if plans is None else plans[part]

@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import _compat, gpu
 from ..compiler.program import Program
 from ..executor.operators import is_traced
-from ..planning.chains import Conditions, Plans, conditions, plan_chain
+from ..planning.chains import Conditions, Plans, conditions
 from ..runtime import cublas
 
 LOOP, BUILTIN, CUDNN = "torch-loop", "torch", "cudnn"
@@ -110,7 +110,7 @@ def plan_route(program: Program, T: int, B: int, like: Tensor, is_trained: bool)
 
 @functools.lru_cache(maxsize=4096)
 def _planned(program: Program, now: Conditions) -> tuple[Route, Plans]:
-    plans, timed = {chain: plan_chain(chain, now) for chain in program.chains}, []
+    plans, timed = Plans(program, now), []
     for chain, own in plans.items():
         timed += [(each.engine.microseconds, Route(each.engine.backend, each.reason)) for each in chain.general]
         for stage in chain.recurrences:

@@ -33,7 +33,13 @@ class ChainPlan:
     precisions: tuple[str, ...]  # and for each of the program's dtypes
 
 
-Plans = dict[Chain, ChainPlan]
+class Plans(dict[Chain, ChainPlan]):
+    """The plans of a program's chains. They are new until the executor has run them."""
+
+    def __init__(self, program: Program, now: Conditions) -> None:
+        super().__init__({chain: plan_chain(chain, now) for chain in program.chains})
+        self.conditions, self.are_new = now, True
+
 
 _chain_plan = functools.lru_cache(maxsize=4096)(ChainPlan)
 

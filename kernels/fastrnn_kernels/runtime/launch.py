@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -42,7 +43,15 @@ def launch(
     args = _replaced(directions, addresses), *numbers, *constants, S.constants
     wholes = tuple([ref.whole if isinstance(ref, Part) else ref for ref in refs])
     launcher = Launcher(function, grid, directions, list(refs), constants, S, builder.device)
+    builder.launchers.append((launcher, args))
     builder.call(launcher.run, args, tuple(addresses.values()), wholes)
+
+
+def compile_side_by_side(launchers: Sequence[tuple["Launcher", tuple[Any, ...]]]) -> None:
+    """Puts the kernels of a builder's `launchers` into Triton's cache, for tensors that are aligned."""
+    with _compat.triton.without_slp_vectorizer(), notice.compiling(), _compat.triton.side_by_side():
+        for launcher, args in launchers:
+            launcher.compile(args)
 
 
 def _replaced(directions: Sequence[KernelArgs], values: dict[Any, Any], with_names: bool = False) -> tuple[Any, ...]:
@@ -87,15 +96,30 @@ class Launcher:
             return None
         return self._handles.setdefault(misaligned, _compat.triton.relauncher(kernel, self._grid))
 
+    def compile(self, args: tuple[Any, ...]) -> None:
+        """`args` have Refs for the numbers that are not known yet."""
+        tensors = {ref: _expected(ref) for ref in self._refs}
+        self._kernel_for(tensors, [2 if isinstance(arg, Ref) else arg for arg in args[1:]])(warmup=True)
+
     def _run_through_triton(self, args: tuple[Any, ...], tensors: Sequence[Tensor]) -> Any:
         """Compiles the kernel if need be, launches it, and returns it."""
-        pairs, S = zip(self._refs, tensors, strict=True), self._spec
+        pairs = zip(self._refs, tensors, strict=True)
         views = {ref: ref.view(tensor) if isinstance(ref, Part) else tensor for ref, tensor in pairs}
+        warps = self._spec.shape.warps * self._spec.config.programs_per_multiprocessor
+        return compile_and_launch(self._kernel_for(views, args[1:]), warps)
+
+    def _kernel_for(self, tensors: dict[Ref | Part, Any], others: Sequence[Any]) -> Callable[..., Any]:
+        S = self._spec
         options = {"num_warps": S.shape.warps, "launch_cooperative_grid": S.config.needs_sync, "enable_fp_fusion": True}
         options["enable_reflect_ftz"] = not S.cell.signature.is_users  # whether libdevice takes denormals for zero
-        args = _replaced(self._directions, views, with_names=True), *args[1:]
-        run = functools.partial(self._function.run, *args, grid=self._grid, **options)
-        return compile_and_launch(run, S.shape.warps * S.config.programs_per_multiprocessor)
+        directions = _replaced(self._directions, tensors, with_names=True)
+        return functools.partial(self._function.run, directions, *others, grid=self._grid, **options)
+
+
+def _expected(ref: Ref | Part) -> Any:
+    """All that Triton asks of a tensor in order to compile."""
+    whole, offset = (ref.whole, ref.offset) if isinstance(ref, Part) else (ref, 0)
+    return SimpleNamespace(dtype=whole.dtype, data_ptr=lambda: offset)
 
 
 def compile_and_launch(run: Callable[..., Any], warps: int) -> Any:

@@ -36,10 +36,11 @@ MAX_PREPARED = 4096  # passes, of some 10 KiB for each layer and direction
 class Ref:
     """Stands for a tensor or a number that exists only while the pass runs. It is a variable of the pass's function."""
 
-    __slots__ = ("name",)
+    __slots__ = ("dtype", "name")
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self.dtype: torch.dtype | None = None  # that a tensor is expected to have, so that kernels can compile ahead
 
 
 class Part(NamedTuple):
@@ -99,6 +100,7 @@ class PassBuilder:
         self._loop_dropped: list[Ref] | None = None
         self.inputs: list[Any] = [self._new_ref() if is_given else None for is_given in present]
         self.T = Ref("T")
+        self.launchers: list[Any] = []  # see launch.py
         self.device = device  # the GPU's index, or -1 for the CPU
         # In deterministic mode, the dispatcher fills new tensors with NaN.
         self._allocate = _compat.cuda.allocator(device, may_skip_dispatcher=not deterministic)
@@ -140,7 +142,9 @@ class PassBuilder:
         """Only the first size may be a `Ref`."""
         sizes: Any = shape
         strides = tuple([math.prod(sizes[axis + 1 :]) for axis in range(len(shape))])
-        return self.call(self._allocate, shape, strides, dtype)
+        tensor = self.call(self._allocate, shape, strides, dtype)
+        tensor.dtype = dtype
+        return tensor
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Ref:
         return self.call(Tensor.zero_, self.empty(shape, dtype))
@@ -178,6 +182,8 @@ class PassBuilder:
         return Ref(next(self._names))
 
     def _add_call(self, target: str, function: Any, args: Sequence[Any], results: list[Ref]) -> None:
+        for result in results:  # most calls return a tensor like their first
+            result.dtype = args[0].dtype if args and type(args[0]) is Ref else None
         used = list(results)
         callee, *arguments = [self._source(each, used) for each in (function, *args)]
         self._add(f"{target} = {callee}({', '.join(arguments)})", used)

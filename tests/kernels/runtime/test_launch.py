@@ -1,10 +1,12 @@
 """The host's path to the GPU, against a stub of the driver."""
 
+from threading import current_thread
 from unittest import mock
 
 import pytest
 import torch
 
+import fastrnn_kernels as fk
 from fastrnn_kernels import _compat
 from fastrnn_kernels.runtime import launch, prepared
 from tests.kernels.helpers import as_state, build, inputs_for, run
@@ -34,6 +36,35 @@ def test_a_remembered_kernel_is_the_one_that_triton_would_pick(monkeypatch):
     prepared.prepare.cache_clear()
     assert remembered == kernels_launched()
     assert 4 < len(set(remembered)) < len(remembered) / 2
+
+
+def with_a_map_between(cells):
+    def step(x, state):
+        h = cells[0](x, state[0])
+        g = cells[1](h.cumsum(1), state[1])
+        return g, (h, g)
+
+    return step
+
+
+@pytest.mark.parametrize("case", ["module", pytest.param("scan", marks=pytest.mark.slow)])
+def test_a_first_call_compiles_the_loops_of_both_passes_in_other_threads(case, monkeypatch):
+    from triton import knobs
+
+    driver, compiled = pretend(GPUS["A100"], "fp16", monkeypatch), {}
+    monkeypatch.setattr(
+        knobs.compilation, "listener", lambda metadata, **_: compiled.update({metadata["hash"]: current_thread()})
+    )
+    if case == "module":
+        module = build("indrnn", 16, 21, "cpu", "fp16", num_layers=2, bidirectional=True)
+        ys, _ = module(torch.ones(2, 3, 16).half(), lengths=[2, 1, 2])
+    else:
+        cell = with_a_map_between([torch.nn.RNNCell(16, 16, nonlinearity=name).half() for name in ("tanh", "relu")])
+        ys, _ = fk.scan(cell, torch.ones(2, 3, 16).half(), tuple(torch.ones(3, 16).half() for _ in range(2)))
+    ahead = dict(compiled)
+    ys.sum().backward()
+    assert {each.metadata.hash for each in driver.launches if each.metadata.name.endswith("_loop")} == ahead.keys()
+    assert len(ahead) >= 2 and current_thread() not in ahead.values()
 
 
 def addresses(value):
