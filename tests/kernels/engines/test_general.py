@@ -148,13 +148,25 @@ def test_what_the_loss_leaves_out_adds_nothing_in_any_block_of_steps(T, reverse,
     torch.testing.assert_close(gradients("graph"), gradients("torch"))
 
 
-def test_a_convolution_saves_one_sum_and_takes_its_weight_s_gradient_after_the_loop(device, monkeypatch):
-    functions, initialise = [], walk.Walk.__init__
-    monkeypatch.setattr(walk.Walk, "__init__", lambda *a, **k: functions.append(a[1]) or initialise(*a, **k))
+@pytest.fixture
+def functions(monkeypatch):
+    """The list gets each step function that is made."""
+    made, initialise = [], walk.Walk.__init__
+    monkeypatch.setattr(walk.Walk, "__init__", lambda *a, **k: made.append(a[1]) or initialise(*a, **k))
+    return made
+
+
+def test_the_backward_pass_loads_a_result_that_its_own_gradient_reads(functions, device):
+    cell = Written(lambda p, x, alpha: (alpha[:, :, None] * p.W).logsumexp(1) + x).to(device)
+    run_scan(cell, *case("crf", device)[1:], engine="graph")
+    assert ["logsumexp" in function.module.code for function in functions] == [True, False]
+
+
+def test_a_convolution_saves_one_sum_and_takes_its_weight_s_gradient_after_the_loop(functions, device):
     cell = Written(lambda p, x, h: p.conv(torch.cat([x.view(B, 2, 3), h], 1)).sin()).to(device)
     run_scan(cell, *case("convolution", device)[1:], engine="graph")
     forward, backward = functions
-    assert [value.name for value in forward.groups[1]] == ["sin", "argument", "add"]
+    assert [value.name for value in forward.groups[1]] == ["sin", "sin", "add"]
     (node,) = backward.module.graph.find_nodes(op="call_function", target=torch.ops.aten.convolution_backward.default)
     assert node.args[-1][:2] == [True, False]
 

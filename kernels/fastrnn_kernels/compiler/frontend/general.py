@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from .aten import graph
 from .aten.graph import Kind, Value
@@ -103,10 +105,18 @@ class GeneralStep:
     def evaluate(self, arguments: Mapping[Value, Tensor], saved: Mapping[Value, Tensor]) -> dict[Value, Any]:
         """Every value's tensor. One that is `saved` is taken from there, but has the gradient of its operator."""
         tensors: dict[Value, Any] = dict(arguments)
-        for value, call in self.schedule.calls.items():
-            tensors[value] = call(tensors, 1)
-            if value in saved:
-                tensors[value] = _Loaded.apply(tensors[value], saved[value])
+        replaced: list[tuple[Tensor, Tensor]] = []
+
+        def loaded(kept: Tensor) -> Tensor:
+            """Some operators keep their own result for their gradient, as logsumexp does."""
+            return next((given for computed, given in replaced if _is_same(computed, kept)), kept)
+
+        with saved_tensors_hooks(Tensor.detach, loaded) if saved else nullcontext():
+            for value, call in self.schedule.calls.items():
+                tensors[value] = call(tensors, 1)
+                if value in saved:
+                    replaced.append((tensors[value], saved[value]))
+                    tensors[value] = _Loaded.apply(*replaced[-1])
         return tensors
 
     def reached(self, results: Collection[Value]) -> set[Value]:
@@ -176,6 +186,11 @@ def _where(mask: Value, chosen: Value, otherwise: Value) -> Value:
         raise Refusal("with lengths or resets, each state and output must start with the batch", chosen.line)
     aligned = graph.reshape(mask, (*mask.shape, *[1] * (len(chosen.shape) - 1)))
     return graph.derive(aten.where.self, (aligned, chosen, otherwise), chosen.shape, chosen.dtype)
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    places = [(x.shape, x.stride(), x.storage_offset(), x.dtype) for x in (a, b)]
+    return a.untyped_storage() is b.untyped_storage() and places[0] == places[1]
 
 
 class _Loaded(torch.autograd.Function):

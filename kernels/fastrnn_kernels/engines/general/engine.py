@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +26,9 @@ BLOCKS, MIN_BLOCK_BYTES = 4, 16 * MB
 
 Tensors = Mapping[Value, Any]
 
+# The length of a state's saved sequence, which has the first state and what each step has made of it.
+_with_first = functools.partial(operator.add, 1)
+
 
 class GeneralEngine:
     """Runs one step over time. The `trained` arguments of the step need gradients."""
@@ -34,7 +38,10 @@ class GeneralEngine:
     def __init__(self, step: GeneralStep, trained: Collection[Value], reverse: bool) -> None:
         self.step, self.passes, self.reverse = step, StepPasses(step, trained), reverse
         self.reads = {*self.passes.inputs, *self.passes.fixed}
-        self.saves = {value: TensorSpec(("T", *value.shape), value.dtype) for value in self.passes.saved}
+        self.saves = {
+            value: TensorSpec((_with_first if value in step.states else "T", *value.shape), value.dtype)
+            for value in self.passes.saved
+        }
         self._walks: dict[Any, Walk] = {}
         self._fed = functools.cache(self._fed_states)
 
@@ -43,9 +50,13 @@ class GeneralEngine:
         step = self.step
         if save not in self._walks:
             self._walks[save] = Walk(self.passes.forward(save), self.reverse, compiles=True)
-        written = [empty(value, T) for value in self._walks[save].function.groups[1]]
+        outputs = [empty(value, T) for value in step.outputs]
+        saved = {x: empty(x, _with_first(T) if x in step.states else T) for x in self.passes.saved * save}
+        written = [*outputs, *(_end(sequence, T, last=not self.reverse) for sequence in saved.values())]
+        for state in saved.keys() & step.states:
+            saved[state][-1 if self.reverse else 0].copy_(arguments[state])
         read, fixed, states = ([arguments[x] for x in group] for group in (step.inputs, step.fixed, step.states))
-        return written, self._walks[save].run(T, read, written, fixed, states)
+        return [*outputs, *saved.values()], self._walks[save].run(T, read, written, fixed, states)
 
     def backward(
         self, T: int, given: Tensors, d_results: Sequence[Any], live: Sequence[frozenset[int]], precision: str
@@ -56,7 +67,8 @@ class GeneralEngine:
         """
         passes, d_outputs = self.passes, d_results[: len(self.step.outputs)]
         used = tuple(index for index, d in enumerate(d_outputs) if d is not None)
-        read = [*(given[x] for x in (*passes.inputs, *passes.saved)), *(d_outputs[index] for index in used)]
+        saved = [_end(given[x], T, last=self.reverse) for x in passes.saved]
+        read = [*(given[x] for x in passes.inputs), *saved, *(d_outputs[index] for index in used)]
         fixed, d_last = (
             [given[x] for x in passes.fixed],
             dict(zip(self.step.states, d_results[len(d_outputs) :], strict=True)),
@@ -126,6 +138,11 @@ def _runs(fed: Sequence[Any], done: int, count: int) -> list[tuple[int, int, Any
         runs.append((first, steps := len(list(group)), entry))
         first += steps
     return runs
+
+
+def _end(sequence: Tensor, T: int, last: bool) -> Tensor:
+    """Its first or last T rows."""
+    return sequence.narrow(0, -T if last else 0, T)
 
 
 def _wide(value: Value) -> torch.dtype:

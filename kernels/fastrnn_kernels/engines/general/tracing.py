@@ -62,8 +62,12 @@ class StepPasses:
         )
 
     def forward(self, save: bool) -> StepFunction:
-        """It writes the outputs, and then what is saved. It carries the states."""
-        step, written = self.step, [*self.step.outputs, *self.saved * save]
+        """It writes the outputs, and then what is saved. It carries the states.
+
+        A state is saved by the step that makes it, whose kernel has it at hand. The next would need one to copy it.
+        """
+        step, made_as = self.step, dict(zip(self.step.states, self.step.new_states, strict=True))
+        written = [*step.outputs, *(made_as.get(value, value) for value in self.saved * save)]
 
         def function(inputs: Any, rows: Any, fixed: Any, states: Any) -> list[Tensor]:
             tensors = step.evaluate(dict(zip(step.arguments, [*inputs, *fixed, *states], strict=True)), {})
