@@ -18,6 +18,7 @@ OPTIONS = {
     "eager_numerics.disable_ftz": True,
     "pattern_matcher": False,
     "shape_padding": False,
+    "layout_optimization": False,  # which would transpose a convolution's weight at every step
     "deterministic": True,
     "triton.autotune_pointwise": False,
     "triton.cudagraphs": False,
@@ -27,6 +28,13 @@ Examples = Callable[[], list[Tensor]]
 Result = TypeVar("Result")
 
 _lock = threading.Lock()  # neither the tracer nor Inductor can serve two threads at once
+
+
+def start_compilers() -> None:
+    """Inductor compiles one kernel after another until its processes have started, which takes some seconds."""
+    from torch._inductor import async_compile
+
+    find(async_compile, "maybe_warm_pool", lambda: None)()
 
 
 def trace(function: Callable[..., Any], examples: Examples) -> fx.GraphModule:

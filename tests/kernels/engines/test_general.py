@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import fastrnn_kernels as fk
 from fastrnn_kernels import _compat
 from fastrnn_kernels.compiler.frontend import trees
-from fastrnn_kernels.engines.general import engine, walk
+from fastrnn_kernels.engines.general import convolutions, engine, walk
 from tests.kernels.cells import CELLS, SigmoidSpike
 from tests.kernels.helpers import assert_close
 from tests.kernels.scan_helpers import (
@@ -169,6 +169,35 @@ def test_a_convolution_saves_one_sum_and_takes_its_weight_s_gradient_after_the_l
     assert [value.name for value in forward.groups[1]] == ["sin", "sin", "add"]
     (node,) = backward.module.graph.find_nodes(op="call_function", target=torch.ops.aten.convolution_backward.default)
     assert node.args[-1][:2] == [True, False]
+
+
+class Gated(nn.Module):
+    def __init__(self, conv):
+        super().__init__()
+        self.conv = conv
+
+    def forward(self, x, h):
+        gate, candidate = F.interpolate(self.conv(torch.cat([x, h], 1)), h.shape[2:]).chunk(2, 1)
+        return gate.sigmoid() * candidate.tanh() + h / 2
+
+
+@pytest.mark.parametrize(
+    ("conv", "sizes"),
+    [
+        (lambda: nn.Conv2d(3, 4, 3, padding=1), (3, 4)),
+        (lambda: nn.Conv2d(3, 4, (2, 3), stride=(2, 1), padding=(0, 3), dilation=(1, 2), bias=False), (5, 3)),
+        (lambda: nn.Conv1d(3, 4, 3, stride=2, padding=2, dilation=2), (6,)),
+    ],
+    ids=["plain", "strided and dilated", "one axis"],
+)
+def test_a_convolution_is_a_gemm_only_in_strict_fp32(conv, sizes, functions, device, monkeypatch):
+    monkeypatch.setattr(convolutions, "MIN_CHANNELS", 0)
+    arguments = Gated(conv()).to(device), *(torch.randn(*x, *sizes, device=device) for x in [(3, B, 1), (B, 2)])
+    assert_close(run_scan(*arguments, engine="graph"), run_exact(*arguments), 3e-5)
+    assert functions and not any("convolution" in function.module.code for function in functions)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    assert_close(run_scan(*arguments, engine="graph"), run_exact(*arguments), 3e-5)
+    assert "convolution" in functions[-1].module.code
 
 
 def test_autocast(device):

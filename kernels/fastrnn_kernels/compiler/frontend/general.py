@@ -16,7 +16,7 @@ from .aten.graph import Kind, Value
 from .aten.idling import guarded, guarded_by_element, keeps_rows_apart, needs_guard
 from .aten.linear import transposed
 from .aten.rewriting import on_device, with_operands
-from .aten.schedule import Schedule
+from .aten.schedule import Call, Schedule
 from .distribution import Loop
 from .refusal import Refusal
 
@@ -59,6 +59,10 @@ class GeneralStep:
         self.states = [graph.argument(state, Kind.FIXED, state.differentiable) for state in loop.states]
         self.fillers = [graph.argument(state, Kind.FIXED) for state in loop.states if ragged]
         self._copies: dict[Value, Value] = {}
+        recurrent = [
+            x for x in graph.ancestors([*loop.stored, *loop.new_states], loop.states) if x.kind == Kind.RECURRENT
+        ]
+        self._convolves = any(map(_has_fixed_filters, recurrent))
 
         entering = self.states
         if has_resets:
@@ -68,9 +72,8 @@ class GeneralStep:
             active = self._mask("active")
             entering = [_where(active, state, filler) for state, filler in zip(entering, self.fillers, strict=True)]
         self._copies |= zip(loop.states, entering, strict=True)
-        for value in graph.ancestors([*loop.stored, *loop.new_states], loop.states):
-            if value.kind == Kind.RECURRENT:
-                self._copies[value] = self._compute(value)
+        for value in recurrent:
+            self._copies[value] = self._compute(value)
         self.outputs = [self._copy(value) for value in loop.stored]
         self.new_states = [self._copy(value) for value in loop.new_states]
         if ragged:
@@ -102,8 +105,13 @@ class GeneralStep:
                 costly[value] = None
         return list(costly)
 
-    def evaluate(self, arguments: Mapping[Value, Tensor], saved: Mapping[Value, Tensor]) -> dict[Value, Any]:
-        """Every value's tensor. One that is `saved` is taken from there, but has the gradient of its operator."""
+    def evaluate(
+        self, arguments: Mapping[Value, Tensor], saved: Mapping[Value, Tensor], calls: dict[Value, Call] | None = None
+    ) -> dict[Value, Any]:
+        """Every value's tensor. One that is `saved` is taken from there, but has the gradient of its operator.
+
+        `calls` take the places of some in the schedule.
+        """
         tensors: dict[Value, Any] = dict(arguments)
         replaced: list[tuple[Tensor, Tensor]] = []
 
@@ -112,7 +120,7 @@ class GeneralStep:
             return next((given for computed, given in replaced if _is_same(computed, kept)), kept)
 
         with saved_tensors_hooks(Tensor.detach, loaded) if saved else nullcontext():
-            for value, call in self.schedule.calls.items():
+            for value, call in (self.schedule.calls | (calls or {})).items():
                 tensors[value] = call(tensors, 1)
                 if value in saved:
                     replaced.append((tensors[value], saved[value]))
@@ -137,7 +145,7 @@ class GeneralStep:
     def _compute(self, value: Value) -> Value:
         if value.device != self.device:
             raise Refusal(f"{value.name} moves a value that depends on the state to {value.device}", value.line)
-        if value.name == "convolution" and value.args[1].kind == Kind.FIXED and value.dtype.is_floating_point:
+        if _has_fixed_filters(value):
             return self._convolution(value)
         if value.name not in ("mm", "addmm") or value.kwargs or value.args[-1].kind != Kind.FIXED:
             return with_operands(value, self._copy)
@@ -160,11 +168,16 @@ class GeneralStep:
         return self.convolutions[-1].result
 
     def _copy(self, value: Value) -> Value:
-        """A view is taken inside the step, where it is free. So is what would broadcast a sequence to a larger one."""
+        """A view is taken inside the step, where it is free. So is what would broadcast a sequence to a larger one.
+
+        A step that convolves its state also takes in a convolution that widens a sequence, as to a ConvLSTM's gates.
+        """
         if value not in self._copies:
             grows = value.kind == Kind.SEQUENCE and graph.is_pointwise(value)
             if value.op in (*graph.VIEWS, "full") or (grows and all(x.numel < value.numel for x in value.operands)):
                 self._copies[value] = with_operands(value, self._copy)
+            elif self._convolves and _widens(value) and value.device == self.device:
+                self._copies[value] = self._convolution(value)
             else:
                 self._copies[value] = self._argument(value, self.params if value.kind == Kind.FIXED else self.inputs)
         return self._copies[value]
@@ -186,6 +199,14 @@ def _where(mask: Value, chosen: Value, otherwise: Value) -> Value:
         raise Refusal("with lengths or resets, each state and output must start with the batch", chosen.line)
     aligned = graph.reshape(mask, (*mask.shape, *[1] * (len(chosen.shape) - 1)))
     return graph.derive(aten.where.self, (aligned, chosen, otherwise), chosen.shape, chosen.dtype)
+
+
+def _has_fixed_filters(value: Value) -> bool:
+    return value.name == "convolution" and value.args[1].kind == Kind.FIXED and value.dtype.is_floating_point
+
+
+def _widens(value: Value) -> bool:
+    return value.kind == Kind.SEQUENCE and _has_fixed_filters(value) and value.args[0].numel < value.numel
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import _compat
 from ...compiler.frontend.aten.graph import Value
 from ...compiler.frontend.aten.idling import without_idle_rows
 from ...compiler.frontend.general import Convolution, GeneralStep, Product
@@ -36,6 +37,8 @@ class GeneralEngine:
     backend, microseconds, source = "cuda-graph", math.inf, ""
 
     def __init__(self, step: GeneralStep, trained: Collection[Value], reverse: bool) -> None:
+        if step.device.type == "cuda":
+            _compat.inductor.start_compilers()
         self.step, self.passes, self.reverse = step, StepPasses(step, trained), reverse
         self.reads = {*self.passes.inputs, *self.passes.fixed}
         self.saves = {

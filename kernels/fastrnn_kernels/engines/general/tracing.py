@@ -7,6 +7,7 @@ The first two groups are one step's rows of sequences. The function fills the `w
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -16,12 +17,14 @@ from torch import Tensor, fx
 from ... import _compat
 from ...compiler.frontend.aten import graph
 from ...compiler.frontend.aten.graph import Kind, Value
+from ...compiler.frontend.aten.schedule import Call
 from ...compiler.frontend.general import Convolution, GeneralStep, Product
+from .convolutions import as_gemm, is_better_as_gemm
 
 
 class StepFunction(NamedTuple):
     module: fx.GraphModule
-    groups: tuple[Sequence[Value], ...]  # a value like each of the tensors
+    groups: tuple[list[Value], ...]  # a value like each of the tensors
 
     @property
     def device(self) -> torch.device:
@@ -31,6 +34,16 @@ class StepFunction(NamedTuple):
         """A sequence's example is its second row, so that Inductor assumes only the alignment that every row has."""
         read, written, fixed, carried = self.groups
         return [*(empty(value, 2)[1] for value in (*read, *written)), *map(empty, (*fixed, *carried))]
+
+    def drop_unread(self, values: Collection[Value]) -> None:
+        """Takes those of these values out of its arguments that it does not read."""
+        placeholders = iter(self.module.graph.find_nodes(op="placeholder"))
+        for group in self.groups:
+            for value, node in zip(list(group), placeholders, strict=False):
+                if value in values and not node.users:
+                    group.remove(value)
+                    self.module.graph.erase_node(node)
+        self.module.recompile()
 
 
 def empty(like: Value, *steps: int) -> Tensor:
@@ -43,20 +56,26 @@ class StepPasses:
     def __init__(self, step: GeneralStep, trained: Collection[Value]) -> None:
         self.step = step
         self.d_inputs = [value for value in step.inputs if value in trained]
-        self.d_params = [x for x in step.params if x in trained and all(x is not y.weight for y in step.convolutions)]
+        in_cudnn = {
+            each.weight for each in step.convolutions if each.result in step.idling or not is_better_as_gemm(each)
+        }
+        self.gemms: dict[Value, Call] = {
+            each.result: functools.partial(as_gemm, each) for each in step.convolutions if each.weight not in in_cudnn
+        }
+        self.d_params = [value for value in step.params if value in trained and value not in in_cudnn]
         self.d_states = [value for value in step.states if value in trained]
         # The weights of these get their gradients after the loop.
         self.products: list[Product | Convolution] = [each for each in step.products if each.matrix in trained]
-        self.products += [each for each in step.convolutions if each.weight in trained]
+        self.products += [each for each in step.convolutions if each.weight in trained and each.weight in in_cudnn]
         # The backward pass is first offered everything, to see what it reads.
         self.inputs, self.saved, self.fixed = list(step.inputs), [*step.states, *step.costly], step.fixed
+        self._backwards: dict[Any, StepFunction] = {}
         read: set[Value] = set()
         if trained:
             outputs = [index for index, output in enumerate(step.outputs) if output.differentiable]
-            module, groups = self.backward(outputs, self.d_states)
-            placeholders = module.graph.find_nodes(op="placeholder")
-            values = [value for group in groups for value in group]
-            read = {value for value, node in zip(values, placeholders, strict=True) if node.users}
+            whole = self.backward(outputs, self.d_states)
+            whole.drop_unread([*self.inputs, *self.saved, *self.fixed])
+            read = {value for group in whole.groups for value in group}
         self.inputs, self.saved, self.fixed = (
             [value for value in group if value in read] for group in (self.inputs, self.saved, self.fixed)
         )
@@ -70,7 +89,7 @@ class StepPasses:
         written = [*step.outputs, *(made_as.get(value, value) for value in self.saved * save)]
 
         def function(inputs: Any, rows: Any, fixed: Any, states: Any) -> list[Tensor]:
-            tensors = step.evaluate(dict(zip(step.arguments, [*inputs, *fixed, *states], strict=True)), {})
+            tensors = step.evaluate(dict(zip(step.arguments, [*inputs, *fixed, *states], strict=True)), {}, self.gemms)
             for row, value in zip(rows, written, strict=True):
                 row.copy_(tensors[value])
             return [tensors[value] for value in step.new_states]
@@ -83,6 +102,12 @@ class StepPasses:
         It reads `inputs`, `saved` and the outputs' gradients. It writes the gradients of `d_inputs`, and for each of
         `products` its gradient and its operand. It carries the gradients of `d_states`, and the sums for `d_params`.
         """
+        key = tuple(used_outputs), tuple(state for state in self.d_states if state in live_states)
+        if key not in self._backwards:
+            self._backwards[key] = self._trace_backward(*key)
+        return self._backwards[key]
+
+    def _trace_backward(self, used_outputs: Sequence[int], live_states: Collection[Value]) -> StepFunction:
         step, outputs = self.step, [self.step.outputs[index] for index in used_outputs]
         new_states = dict(zip(step.states, step.new_states, strict=True))
         sources = [*self.d_inputs, *self.d_states, *self.d_params, *(each.result for each in self.products)]
@@ -99,7 +124,7 @@ class StepPasses:
             arriving += [(new_states[x], d) for x, d in zip(self.d_states, carried, strict=False) if x in live_states]
             with torch.enable_grad():
                 leaves = {x: tensor.detach().requires_grad_(x.differentiable) for x, tensor in arguments.items()}
-                tensors = step.evaluate(leaves, given)
+                tensors = step.evaluate(leaves, given, self.gemms)
                 found = _gradients([(tensors[y], d) for y, d in arriving], {x: tensors[x] for x in sources})
             contents = [found[x] for x in self.d_inputs]
             for result, operand, _ in self.products:
@@ -130,7 +155,7 @@ def _gradients(arriving: list[tuple[Tensor, Tensor]], sources: dict[Value, Tenso
     return found
 
 
-def _trace(function: Callable[..., list[Tensor]], *groups: Sequence[Value]) -> StepFunction:
+def _trace(function: Callable[..., list[Tensor]], *groups: list[Value]) -> StepFunction:
     def flat(*tensors: Tensor) -> list[Tensor]:
         remaining = iter(tensors)
         results = function(*([next(remaining) for _ in group] for group in groups))
@@ -138,4 +163,4 @@ def _trace(function: Callable[..., list[Tensor]], *groups: Sequence[Value]) -> S
         return [result.detach().clone(memory_format=torch.contiguous_format) for result in results]
 
     untraced: Any = None
-    return StepFunction(_compat.inductor.trace(flat, StepFunction(untraced, groups).examples), groups)
+    return StepFunction(_compat.inductor.trace(flat, StepFunction(untraced, groups).examples), tuple(map(list, groups)))
