@@ -11,7 +11,7 @@ import torch
 import fastrnn_kernels as fk
 from fastrnn_kernels.compiler import interpreter, ir
 from fastrnn_kernels.compiler.frontend import trees
-from fastrnn_kernels.executor import function, operators
+from fastrnn_kernels.executor import compiling, function, operators
 from fastrnn_kernels.nn import route, scan_capture
 from fastrnn_kernels.planning import planner
 from tests.kernels.helpers import EPSILONS, assert_close, error
@@ -33,6 +33,7 @@ def interpreted_ir():
     with (
         mock.patch.object(interpreter, "run_steps", checked),
         mock.patch.object(operators, "forward", forward),
+        mock.patch.object(compiling, "compile_ahead", lambda *_: None),
         mock.patch.object(function, "_needs_loop", lambda d_results: True),
         mock.patch.object(route, "obstacle", lambda *_: ""),
         mock.patch.object(planner, "gpu_for", lambda device: None),

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -138,13 +139,22 @@ def _launcher_in_c(run: Any, metadata: Any) -> tuple[Any, tuple[Any, ...]]:
     return run.launch, (*flags, metadata, *hooks_and_scratch, run.arg_annotations, run.kernel_signature)
 
 
+def stand_in(dtype: torch.dtype | None, address: int = 0) -> Any:
+    """All that a kernel's warm-up asks of a tensor."""
+    return SimpleNamespace(dtype=dtype, data_ptr=lambda: address)
+
+
 @contextmanager
 def side_by_side() -> Iterator[None]:
     """A kernel's warm-up in this block only starts its compilation in a thread, and the block's end waits for all.
 
     Most of the compiler runs without the GIL. A kernel that fails to compile raises when it is launched.
     """
-    with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads, ignore_errors=True):
+    with (
+        without_slp_vectorizer(),
+        ThreadPoolExecutor() as threads,
+        triton.AsyncCompileMode(threads, ignore_errors=True),
+    ):
         yield
 
 

@@ -137,8 +137,9 @@ class Recurrence:
 class GeneralRecurrence:
     """A step on tensors of any rank, with the engine that is made for it, `triton-rows` or `cuda-graph`.
 
-    Beside `forward` and `backward`, such an engine has the arguments that its backward pass `reads`, the spec of each
-    tensor that it `saves`, its `backend`, the `microseconds` that it estimates for a step, and its Triton `source`.
+    Beside `warm_up`, `forward` and `backward`, such an engine has the arguments that its backward pass `reads`, the
+    spec of each tensor that it `saves`, its `backend`, the `microseconds` that it estimates for a step, and its Triton
+    `source`.
     """
 
     step: GeneralStep = field(repr=False)

@@ -8,13 +8,11 @@ from collections.abc import Collection
 
 import torch
 
-from .. import _compat
+from .. import _compat, notice
 from ..compiler.program import Chain, Name, Program, Tensors
 from ..planning.chains import ChainPlan, Plans
-from ..runtime import launch
-from ..runtime.launch import Launcher
 from ..runtime.prepared import PassBuilder
-from . import passes
+from . import general, passes
 
 
 def compile_ahead(program: Program, plans: Plans, arguments: Tensors) -> None:
@@ -22,31 +20,30 @@ def compile_ahead(program: Program, plans: Plans, arguments: Tensors) -> None:
     specs = [each.spec for own in plans.values() for plan in own.plans for each in (plan.forward, plan.backward)]
     now, device = plans.conditions, next(x for x in arguments.values() if x is not None).get_device()
     variant = *specs, absent, now.is_trained, device
-    if _compat.triton.INTERPRETED or not specs or variant in program.compiled:
+    if _compat.triton.INTERPRETED or variant in program.compiled:
         return
     program.compiled.add(variant)
     trained = {name for name, tensor in arguments.items() if tensor is not None and tensor.requires_grad}
-    launchers: list[Launcher] = []
-    with torch.cuda.device(device):
+    with torch.cuda.device(device), notice.compiling(), _compat.triton.side_by_side():
         for chain, plan in plans.items():
+            for stage in chain.general:
+                general.warm_up(stage)
             if chain.recurrences:
-                launchers += _forward(chain, plan, chain.batch or now.B, device, absent, now.is_trained)
+                _forward(chain, plan, chain.batch or now.B, device, absent, now.is_trained)
             if chain.recurrences and now.is_trained:
-                launchers += _backward(chain, plan, chain.batch or now.B, device, absent, trained)
-        launch.compile_side_by_side(launchers)
+                _backward(chain, plan, chain.batch or now.B, device, absent, trained)
 
 
-def _forward(
-    chain: Chain, plan: ChainPlan, B: int, device: int, absent: Collection[Name], save: bool
-) -> list[Launcher]:
+def _forward(chain: Chain, plan: ChainPlan, B: int, device: int, absent: Collection[Name], save: bool) -> None:
     builder = _builder(chain, chain.operands, absent, device)
     passes.forward(builder, chain, plan, B, save)
-    return builder.launchers
+    for warm_up in builder.warm_ups:
+        warm_up()
 
 
 def _backward(
     chain: Chain, plan: ChainPlan, B: int, device: int, absent: Collection[Name], trained: Collection[Name]
-) -> list[Launcher]:
+) -> None:
     """Of the gradients that a pass returns, only those of the first states make a difference to its loops."""
     first_states = {name for stage in chain.recurrences for name in stage.first_states}
     last_states = {name for stage in chain.recurrences for name in stage.last_states}
@@ -55,7 +52,8 @@ def _backward(
     builder = _builder(chain, [*chain.operands, *chain.saved, *chain.results], {*absent, *unread, *unused}, device)
     needed = [name in first_states and name in trained for name in chain.operands]
     passes.backward(builder, chain, plan, B, needed, in_place=True)
-    return builder.launchers
+    for warm_up in builder.warm_ups:
+        warm_up()
 
 
 def _builder(chain: Chain, names: list[Name], absent: Collection[Name], device: int) -> PassBuilder:

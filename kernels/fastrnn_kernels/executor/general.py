@@ -12,6 +12,12 @@ from ..compiler.program import GeneralRecurrence, Name
 from .frame import Frame
 
 
+def warm_up(stage: GeneralRecurrence) -> None:
+    """For a loss on the outputs, or on the last states if no output has a gradient."""
+    used = tuple(n for n, output in enumerate(stage.step.outputs) if output.differentiable)
+    stage.engine.warm_up(used, _live(stage, [stage.outputs[n] for n in used] or stage.last_states))
+
+
 def forward(frame: Frame, stage: GeneralRecurrence, save: bool) -> None:
     names = [*stage.outputs, *stage.saved * save, *stage.last_states]
     call = functools.partial(_forward, stage, save)
@@ -20,14 +26,17 @@ def forward(frame: Frame, stage: GeneralRecurrence, save: bool) -> None:
 
 
 def backward(frame: Frame, stage: GeneralRecurrence, used: Collection[Name], wanted: Collection[Name]) -> None:
-    live = [frozenset(states) for states, _ in liveness.walk(stage, used)[0]]
     positions = [position for position, name in enumerate(stage.operands) if name in wanted]
-    call = functools.partial(_backward, stage, live, positions, frame.precision(torch.float32))
+    call = functools.partial(_backward, stage, _live(stage, used), positions, frame.precision(torch.float32))
     arriving = [frame.gradients.get(name) for name in (*stage.outputs, *stage.last_states)]
     tensors = frame.values_of([*stage.operands, *stage.saved]) + arriving
     gradients = frame.builder.call_and_unpack(len(positions), call, frame.builder.T, *tensors)
     for position, gradient in zip(positions, gradients, strict=True):
         frame.add_gradient(stage.operands[position], gradient)
+
+
+def _live(stage: GeneralRecurrence, used: Collection[Name]) -> list[frozenset[int]]:
+    return [frozenset(states) for states, _ in liveness.walk(stage, used)[0]]
 
 
 def _forward(stage: GeneralRecurrence, save: bool, T: int, *operands: Tensor) -> list[Tensor]:

@@ -8,7 +8,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -43,15 +42,8 @@ def launch(
     args = _replaced(directions, addresses), *numbers, *constants, S.constants
     wholes = tuple([ref.whole if isinstance(ref, Part) else ref for ref in refs])
     launcher = Launcher(function, grid, directions, list(refs), constants, S, builder.device)
-    builder.launchers.append((launcher, args))
+    builder.warm_ups.append(functools.partial(launcher.warm_up, args))
     builder.call(launcher.run, args, tuple(addresses.values()), wholes)
-
-
-def compile_side_by_side(launchers: Sequence[tuple["Launcher", tuple[Any, ...]]]) -> None:
-    """Puts the kernels of a builder's `launchers` into Triton's cache, for tensors that are aligned."""
-    with _compat.triton.without_slp_vectorizer(), notice.compiling(), _compat.triton.side_by_side():
-        for launcher, args in launchers:
-            launcher.compile(args)
 
 
 def _replaced(directions: Sequence[KernelArgs], values: dict[Any, Any], with_names: bool = False) -> tuple[Any, ...]:
@@ -96,8 +88,8 @@ class Launcher:
             return None
         return self._handles.setdefault(misaligned, _compat.triton.relauncher(kernel, self._grid))
 
-    def compile(self, args: tuple[Any, ...]) -> None:
-        """`args` have Refs for the numbers that are not known yet."""
+    def warm_up(self, args: tuple[Any, ...]) -> None:
+        """Compiles the kernel for the tensors that are expected. `args` have Refs for the numbers not known yet."""
         tensors = {ref: _expected(ref) for ref in self._refs}
         self._kernel_for(tensors, [2 if isinstance(arg, Ref) else arg for arg in args[1:]])(warmup=True)
 
@@ -117,9 +109,8 @@ class Launcher:
 
 
 def _expected(ref: Ref | Part) -> Any:
-    """All that Triton asks of a tensor in order to compile."""
     whole, offset = (ref.whole, ref.offset) if isinstance(ref, Part) else (ref, 0)
-    return SimpleNamespace(dtype=whole.dtype, data_ptr=lambda: offset)
+    return _compat.triton.stand_in(whole.dtype, offset)
 
 
 def compile_and_launch(run: Callable[..., Any], warps: int) -> Any:

@@ -100,7 +100,7 @@ class PassBuilder:
         self._loop_dropped: list[Ref] | None = None
         self.inputs: list[Any] = [self._new_ref() if is_given else None for is_given in present]
         self.T = Ref("T")
-        self.launchers: list[Any] = []  # see launch.py
+        self.warm_ups: list[Callable[[], None]] = []  # each compiles the kernel of a launch
         self.device = device  # the GPU's index, or -1 for the CPU
         # In deterministic mode, the dispatcher fills new tensors with NaN.
         self._allocate = _compat.cuda.allocator(device, may_skip_dispatcher=not deterministic)

@@ -42,7 +42,8 @@ def with_a_map_between(cells):
     def step(x, state):
         h = cells[0](x, state[0])
         g = cells[1](h.cumsum(1), state[1])
-        return g, (h, g)
+        table = (state[2][:, :, None] * g[:, None]).logsumexp(1)
+        return table, (h, g, table)
 
     return step
 
@@ -60,11 +61,11 @@ def test_a_first_call_compiles_the_loops_of_both_passes_in_other_threads(case, m
         ys, _ = module(torch.ones(2, 3, 16).half(), lengths=[2, 1, 2])
     else:
         cell = with_a_map_between([torch.nn.RNNCell(16, 16, nonlinearity=name).half() for name in ("tanh", "relu")])
-        ys, _ = fk.scan(cell, torch.ones(2, 3, 16).half(), tuple(torch.ones(3, 16).half() for _ in range(2)))
+        ys, _ = fk.scan(cell, torch.ones(2, 3, 16).half(), tuple(torch.ones(3, 16).half() for _ in range(3)))
     ahead = dict(compiled)
     ys.sum().backward()
-    assert {each.metadata.hash for each in driver.launches if each.metadata.name.endswith("_loop")} == ahead.keys()
-    assert len(ahead) >= 2 and current_thread() not in ahead.values()
+    assert {each.metadata.hash for each in driver.launches if each.metadata.name != "sum_over_batch"} == ahead.keys()
+    assert len(ahead) >= (2 if case == "module" else 6) and current_thread() not in ahead.values()
 
 
 def addresses(value):

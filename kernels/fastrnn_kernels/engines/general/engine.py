@@ -48,6 +48,9 @@ class GeneralEngine:
         self._walks: dict[Any, Walk] = {}
         self._fed = functools.cache(self._fed_states)
 
+    def warm_up(self, used: tuple[int, ...], live: Sequence[frozenset[int]]) -> None:
+        """Inductor serves one thread at a time, so each pass compiles when it first runs."""
+
     def forward(self, T: int, arguments: Tensors, save: bool) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs followed by what is saved, and the last states."""
         step = self.step

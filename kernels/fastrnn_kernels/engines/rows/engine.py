@@ -105,6 +105,19 @@ class RowsEngine:
         backward = [self._backward(tuple(range(len(self.step.outputs))), False)] if self.passes.trained else []
         return "\n\n".join(kernel.source.text for kernel in [self._forward, *backward])
 
+    def warm_up(self, used: tuple[int, ...], live: Sequence[frozenset[int]]) -> None:
+        """Compiles the forward kernel, and any backward one for the gradients of those outputs."""
+        step, memory = self.step, self.memory
+        dtypes = {prefix + name: x.dtype for x, name in memory.names.items() for prefix in ("", "d_", "transposed_")}
+        dtypes |= {name: buffer.dtype for name, buffer in (memory.saves | memory.scratch | memory.partials).items()}
+        for n, y in enumerate(step.outputs):
+            dtypes[f"output_{n}"] = dtypes[f"d_output_{n}"] = y.dtype
+        for n, state in enumerate(step.states):
+            dtypes[f"state_{n}"] = dtypes[f"last_state_{n}"] = self.passes.computed_in(state.dtype)
+        self._forward.warm_up(dtypes)
+        if self.passes.trained:
+            self._backward(used, self._finisher.reach(used, tuple(live)).has_idle_operators).warm_up(dtypes)
+
     def forward(self, T: int, arguments: Mapping[Value, Tensor], save: bool) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs followed by what is saved, and the last states."""
         step, device = self.step, self.step.device

@@ -31,6 +31,12 @@ class Kernel:
         self._options |= {"launch_cooperative_grid": True} if source.product_programs else {}
         self._handles: dict[Any, Callable[..., None]] = {}
 
+    def warm_up(self, dtypes: Mapping[str, torch.dtype]) -> None:
+        """Compiles it for aligned tensors, which are of fp32 unless `dtypes` names them."""
+        dtypes = {**dtypes, MAIL: torch.int64}
+        tensors = [_compat.triton.stand_in(dtypes.get(name, torch.float32)) for name in self.source.tensors]
+        self._function.run(*tensors, *[0] * len(NUMBERS[self.source.name]), grid=None, warmup=True, **self._options)
+
     def __call__(self, tensors: Mapping[str, Tensor], *numbers: int) -> None:
         """Triton picks a kernel by the device, and by which tensors are aligned to 16 bytes."""
         if words := self.source.mail_words:
