@@ -16,7 +16,7 @@ from ..compiler.frontend.cutting import CutStep, GeneralLoop, KernelLoop, cut_st
 from ..compiler.frontend.general import GeneralStep
 from ..compiler.frontend.program import CallKind, scan_program
 from ..compiler.frontend.reach import Reach
-from ..compiler.frontend.refusal import Refusal
+from ..compiler.frontend.refusal import Refusal, remembered
 from ..compiler.program import Program
 from ..engines.general import GeneralEngine
 from ..engines.rows import RowsEngine
@@ -43,7 +43,7 @@ class Fusion:
         self._watched = [index for index, value in enumerate(graph.captured) if value in read_by_backward]
         self._reaches = Reach(graph), Reach(graph, ragged=True)
         self._edges: dict[tuple[bool, str, int], list[list[int]] | None] = {}
-        self._steps: dict[Any, CutStep | tuple[str, str]] = {}
+        self._steps: dict[Any, CutStep | Refusal] = {}
         self._programs: dict[Any, Program] = {}
         self._engines: list[GeneralEngine] = []
         self._owners: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -119,15 +119,7 @@ class Fusion:
 
     def _cut(self, ragged: bool, engine: str) -> CutStep:
         key = ragged, engine, self._conditions()
-        if key not in self._steps:
-            try:
-                self._steps[key] = cut_step(self._graph, ragged, engine, route.obstacle, Bids())
-            except Refusal as refusal:
-                self._steps[key] = refusal.reason, refusal.line
-        step = self._steps[key]
-        if not isinstance(step, CutStep):
-            raise Refusal(*step)
-        return step
+        return remembered(self._steps, key, cut_step, self._graph, ragged, engine, route.obstacle, Bids())
 
     def _make_engine(self, own: GeneralLoop, step: GeneralStep, trained: Collection[Value], reverse: bool) -> Any:
         if not own.obstacles:

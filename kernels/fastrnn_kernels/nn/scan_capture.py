@@ -20,7 +20,7 @@ from ..compiler.frontend import trees
 from ..compiler.frontend.aten.graph import Graph, Row, ancestors
 from ..compiler.frontend.aten.replay import record
 from ..compiler.frontend.attributes import Assigns, WithSlots
-from ..compiler.frontend.refusal import Refusal
+from ..compiler.frontend.refusal import Refusal, remembered
 from ..compiler.program import Program
 from .backward_reads import refuse_assignments_before_backward
 from .fusion import Fusion
@@ -61,16 +61,15 @@ class Recording:
     graph: Graph
     fusions: tuple[Fusion, Fusion]  # for calls without and with masks
     draws: bool  # random numbers
-    is_checked: bool = False
     backward_reads: Sequence[Any] = ()  # which the check finds
-    unlike_steps: dict[Hashable, int | str] = field(default_factory=dict)  # or why all are, by the call's `_traits`
+    checks: dict[Hashable, Any] = field(default_factory=dict)  # that one's result, and the unlike steps by `_traits`
 
     def fusion_for(self, call: ScanCall) -> Fusion:
         return self.fusions[call.lengths is not None or call.resets is not None]
 
 
 # For each captured step, and each variant of a call that its guards do not tell apart: its fusion, or why it has none.
-_fusions: weakref.WeakKeyDictionary[fx.GraphModule, dict[Any, Recording | tuple[str, str]]]
+_fusions: weakref.WeakKeyDictionary[fx.GraphModule, dict[Any, Recording | Refusal]]
 _fusions = weakref.WeakKeyDictionary()
 
 
@@ -82,24 +81,13 @@ def fuse_cell(cell: Callable[..., Any], nesting: Any, call: ScanCall, retry: boo
         found, captured, output_nesting = capture.capture(cell, nesting, *_rows(call), retry, undo)
         recording = record_step(found.step, captured, None)
         program = recording.fusion_for(call).program(call)
-        unlike = recording.unlike_steps.get(traits := _traits(call))
-        if unlike is None and call.sequences[0].is_cuda and torch.cuda.is_current_stream_capturing():
-            raise Refusal("a cell's first call checks its capture, which cannot be done in a CUDA graph")
-        if not recording.is_checked:
-            try:
-                reads = capture.check(cell, nesting, found, recording.graph, call.sequences, call.states, captured)
-            except Refusal as refusal:
-                _fusions[found.step.module][None] = refusal.reason, refusal.line
-                raise
-            recording.backward_reads, recording.is_checked = reads, True
-        if unlike is None:
-            try:
-                unlike = capture.count_unlike_steps(cell, nesting, recording.graph, *call[:2], captured)
-            except Refusal as refusal:
-                unlike = refusal.reason
-            recording.unlike_steps[traits] = unlike
-        if isinstance(unlike, str):
-            raise Refusal(unlike)
+        unlike = recording.checks.get(traits := _traits(call))
+        if not isinstance(unlike, int):
+            if unlike is None and call.sequences[0].is_cuda and torch.cuda.is_current_stream_capturing():
+                raise Refusal("a cell's first call checks its capture, which cannot be done in a CUDA graph")
+            checks, arguments = recording.checks, (recording.graph, call.sequences, call.states, captured)
+            recording.backward_reads = remembered(checks, "capture", capture.check, cell, nesting, found, *arguments)
+            unlike = remembered(checks, traits, capture.count_unlike_steps, cell, nesting, *arguments)
         return Fused(recording, program, call, captured, output_nesting, unlike)
     except Refusal as refusal:
         for step in undo:
@@ -147,16 +135,11 @@ def capture_package() -> Any:
 
 
 def record_step(step: StepModule, captured: Sequence[Any], variant: Any) -> Recording:
-    fusions = _fusions.setdefault(step.module, {})
-    if variant not in fusions:
-        try:
-            with _compat.dynamo.compile_lock(), _compat.dynamo.without_dispatch_modes():
-                graph = record(step.module, step.inputs, step.states, captured)
-                draws = any(value.op == "draw" for value in ancestors([*graph.outputs, *graph.new_states]))
-                fusions[variant] = Recording(graph, fusions_of(graph), draws)
-        except Refusal as refusal:
-            fusions[variant] = refusal.reason, refusal.line
-    found = fusions[variant]
-    if not isinstance(found, Recording):
-        raise Refusal(*found)
-    return found
+    return remembered(_fusions.setdefault(step.module, {}), variant, _record, step, captured)
+
+
+def _record(step: StepModule, captured: Sequence[Any]) -> Recording:
+    with _compat.dynamo.compile_lock(), _compat.dynamo.without_dispatch_modes():
+        graph = record(step.module, step.inputs, step.states, captured)
+        draws = any(value.op == "draw" for value in ancestors([*graph.outputs, *graph.new_states]))
+        return Recording(graph, fusions_of(graph), draws)

@@ -1,5 +1,8 @@
 """The one way in which the front end says that a cell cannot be fused."""
 
+from collections.abc import Callable, Hashable
+from typing import Any
+
 
 class Refusal(Exception):
     """The cell has to run as its loop. `line` is the place in the user's source, if that is known."""
@@ -10,6 +13,18 @@ class Refusal(Exception):
 
     def __str__(self) -> str:
         return f"{self.reason}, at {self.line}" if self.line else self.reason
+
+
+def remembered(table: dict[Any, Any], key: Hashable, make: Callable[..., Any], *args: Any) -> Any:
+    """`make(*args)`, which runs once for each key. If it raises a `Refusal`, so does each later call."""
+    if key not in table:
+        try:
+            table[key] = make(*args)
+        except Refusal as refusal:  # whose traceback would hold the call's tensors
+            table[key] = Refusal(refusal.reason, refusal.line)
+    if isinstance(found := table[key], Refusal):
+        raise Refusal(found.reason, found.line)
+    return found
 
 
 def summary(error: Exception) -> str:
