@@ -29,10 +29,7 @@ class Frame:
     def new(self, name: Name, two_steps: bool = False) -> Ref:
         """An empty tensor of the shape that this name has. With `two_steps`, a sequence has only two."""
         spec = self.chain.specs[name]
-        shape = spec.at(2, self.B)
-        if spec.shape[0] == "T" and not two_steps:
-            return self.builder.sequence(self.B, shape[-1], spec.dtype)
-        return self.builder.empty(shape, spec.dtype)
+        return self.builder.empty(spec.at(2 if two_steps else self.builder.T, self.B), spec.dtype)
 
     def zero_padding(self, name: Name, tensor: Ref) -> Ref:
         """Zeroes the columns that no kernel writes. cuBLAS reads them, and so may a hook on saved tensors."""
