@@ -6,7 +6,8 @@ does. A generated cell takes the remaining functions from libdevice, as torch's 
 
 from __future__ import annotations
 
-from .._compat.triton import INTERPRETED, jit, libdevice, tl
+from .._compat.triton import INTERPRETED, jit, tl
+from .._compat.triton import libdevice as libdevice
 
 _INTERPRETED = tl and tl.constexpr(INTERPRETED)
 
@@ -73,8 +74,41 @@ def _reciprocal(x):
 
 @jit
 def pow(base, exponent):
-    """In fp32, libdevice's is off by 30 roundings where the result is large, and torch's by one."""
-    return libdevice.pow(base.to(tl.float64), exponent.to(tl.float64)).to(tl.float32)
+    """2 ^ (exponent * log2 |base|) in fp64, to within 1e-8 before it is rounded.
+
+    libdevice's is off by 30 roundings in fp32, where torch's is off by one, and is several times slower in fp64.
+    """
+    size = tl.abs(base)
+    logarithm = tl.where(size == 0, -float("inf"), tl.where(size < float("inf"), _log2(size), size))
+    power = _exp2(exponent.to(tl.float64) * logarithm).to(tl.float32)
+    is_whole = tl.floor(exponent) == exponent
+    is_odd = is_whole & (tl.floor(exponent * 0.5) * 2 != exponent)
+    is_undefined = (base < 0) & (size < float("inf")) & (is_whole == 0)
+    sign = tl.where(is_odd & (base.to(tl.int32, bitcast=True) < 0), -1.0, tl.where(is_undefined, float("nan"), 1.0))
+    return sign * tl.where((exponent == 0) | (base == 1) | ((size == 1) & is_whole), 1.0, power)
+
+
+@jit
+def _log2(x):
+    """In fp64, for a positive x = 2^n m with m near 1: the series of 2 atanh((m - 1) / (m + 1))."""
+    bits = x.to(tl.float64).to(tl.int64, bitcast=True)
+    n = (bits - 0x3FE6A09E667F3BCD) >> 52  # the bits of the square root of 1/2
+    m = (bits - (n << 52)).to(tl.float64, bitcast=True)
+    guess = _reciprocal((m + 1).to(tl.float32)).to(tl.float64)
+    s = (m - 1) * guess * (2 - (m + 1) * guess)
+    z = s * s
+    series = 1 + z * (1 / 3 + z * (1 / 5 + z * (1 / 7 + z * (1 / 9 + z * (1 / 11 + z * (1 / 13))))))
+    return n.to(tl.int32).to(tl.float64) + s * 2.8853900817779268 * series  # 2 / ln(2)
+
+
+@jit
+def _exp2(x):
+    """In fp64, for a result that is rounded to fp32. Adding 1.5 * 2^52 puts the nearest integer in the low bits."""
+    x = tl.where(x < -200, -200, tl.where(x > 200, 200, x))
+    shifted = x + 6755399441055744.0
+    r = (x - (shifted - 6755399441055744.0)) * 0.6931471805599453  # ln(2)
+    series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))))
+    return series * ((shifted.to(tl.int64, bitcast=True) + 1023) << 52).to(tl.float64, bitcast=True)
 
 
 @jit

@@ -87,17 +87,18 @@ def test_nothing_in_the_machine_code_is_approximate_or_flushed(uninterpreted, mo
     assert instructions == {"div.rn.f32", "sqrt.rn.f32", "cvt.rmi.f32.f32"}
 
 
-@pytest.mark.parametrize("has_product", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_power_is_taken_in_fp64(has_product, uninterpreted, monkeypatch):
-    def cell(x, h):
-        return (F.linear(h, weight) if has_product else h) ** x + h**1.7 + 3**h
-
-    pretend(GPUS["H100"], "fp16", monkeypatch)
-    weight = torch.zeros(16, 16)
-    ys, _ = fk.scan(cell, torch.ones(1, 1, 16, requires_grad=True), torch.ones(1, 16), engine="triton")
-    ys.sum().backward()
-    loops = [kernel for kernel in launch._kernels.values() if kernel.name.endswith("_loop")]
-    assert ["cvt.rn.f32.f64" in kernel.asm["ptx"] for kernel in loops] == [True, True]
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_power_is_within_one_rounding_everywhere(device):
+    sizes = torch.tensor([0, 1e-45, 3e-40, 0.5, 1 - 2**-24, 1, 1 + 2**-23, 2, 2.5, 3, 49, 2**24 + 2, 3e38, math.inf])
+    special = torch.cartesian_prod(*[torch.cat([sizes, -sizes, torch.tensor([math.nan, 0.1, 7, -7])])] * 2)
+    base = (torch.randn(3072) * 10 ** (torch.rand(3072) * 6 - 5)).exp()
+    exponent = (torch.rand(3072) * 200 - 110) / base.log()  # from results that underflow to those that overflow
+    base, exponent = torch.cat([special, torch.stack([base, exponent], 1)]).T.reshape(2, 1, -1).to(device)
+    ours = fk.scan(lambda x, h: h**x, exponent[None], base, engine="triton")[1]
+    exact = (base.double() ** exponent.double()).float()
+    torch.testing.assert_close(ours, exact, rtol=2**-23, atol=1.5e-45, equal_nan=True)
+    assert (ours != exact).logical_and(exact == exact).float().mean() < 0.02
+    assert torch.equal(ours.signbit()[exact == 0], exact.signbit()[exact == 0])
 
 
 def test_a_long_chain_of_counts_fuses(device):
