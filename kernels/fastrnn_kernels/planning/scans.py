@@ -3,7 +3,7 @@
 import torch
 
 from ..compiler import ir
-from ..compiler.backend import Signature, compile_cell
+from ..compiler.backend import Signature, compile_cell, schedule
 from ..compiler.frontend.axes import StepWithAxes
 from ..compiler.frontend.cutting import KernelLoop
 from ..compiler.frontend.general import GeneralStep
@@ -29,17 +29,16 @@ class Bids:
         return estimate(step, lowered, *conditions(step.device))
 
     def of_cell(self, own: KernelLoop) -> float:
-        """It is 0 unless the rows engine could be faster: where products follow one another, or a table is unrolled."""
+        """It is 0 unless the rows engine may be faster: where exchanges follow one another, or a table is unrolled."""
         step, state, dtype = own.packed.step, own.loop.states[0], own.dtype
-        nodes = len(ir.topological_order([*step.new_states, *step.outputs]))
-        if (len(step.weights) < 2 and nodes < MANY_NODES) or (gpu := planner.gpu_for(state.device)) is None:
+        results = [*step.new_states, *step.outputs]
+        nodes, stages = len(ir.topological_order(results)), len(schedule.stages(results))
+        if (stages < 2 and nodes < MANY_NODES) or (gpu := planner.gpu_for(state.device)) is None:
             return 0
         groups = step.inputs, step.params, step.new_states, step.new_states, step.outputs
         dtypes = [tuple(torch.bool if x.is_bool else dtype for x in group) for group in groups]
         needs = [tuple(not x.is_bool for x in group) for group in (step.inputs, step.params)]
         cell = compile_cell(step, Signature(dtype, *dtypes, *needs))  # type: ignore[arg-type]
-        if len(cell.forward_stages) < 2 and nodes < MANY_NODES:
-            return 0
         problem = Problem(cell, planner.precision(dtype, on_gpu=True, of_matmul=True))
         fastest = min(plan.microseconds for plan in planner.contenders(problem, state.shape[0], gpu))
         return BENEFIT_OF_DOUBT * (fastest + nodes * NODE_TIME)
