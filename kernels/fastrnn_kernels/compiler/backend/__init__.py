@@ -10,7 +10,7 @@
     codegen.py    writes the Triton functions
 """
 
-from .cell import Cell, Slots, compile_cell, unsupported
+from .cell import Cell, Slots, compile_cell, supports
 from .layout import Product, Signature
 
-__all__ = ["Cell", "Product", "Signature", "Slots", "compile_cell", "unsupported"]
+__all__ = ["Cell", "Product", "Signature", "Slots", "compile_cell", "supports"]

@@ -78,12 +78,10 @@ class Cell:
 _cells_by_digest: dict[str, Cell] = {}
 
 
-def unsupported(step: ir.Step) -> str:
-    """Why the back end cannot compile the step. It is empty if it can."""
+def supports(step: ir.Step) -> bool:
+    """It does not if the backward method of an autograd.Function has a matrix product of its own."""
     nodes = ir.topological_order([*step.new_states, *step.outputs])
-    if len({node.attr for node in nodes if node.op == "matmul"}) < len(step.weights):
-        return "the backward method of an autograd.Function has a matrix product of its own"
-    return ""
+    return len({node.attr for node in nodes if node.op == "matmul"}) == len(step.weights)
 
 
 def compile_cell(step: ir.Step, signature: Signature) -> Cell:

@@ -6,7 +6,6 @@ with axes, for the rows engine. The general engine takes the rest.
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
@@ -14,7 +13,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from ..backend import unsupported
+from ..backend import supports
 from . import axes
 from .aten import graph
 from .aten.graph import Graph, Kind, Value
@@ -67,83 +66,97 @@ def cut_step(step: Graph, ragged: bool, engine: str, obstacle: Obstacle, bids: B
         if (new.shape, new.dtype, new.device) != (state.shape, state.dtype, state.device):
             before, after = (f"{list(x.shape)} of {x.dtype} on {x.device}" for x in (state, new))
             raise Refusal(f"a state enters the step as {before}, and leaves it as {after}", new.line)
-    device, precisions = step.states[0].device, {value.dtype for value in step.states}
-    if torch.is_autocast_enabled(device.type):
-        precisions |= {torch.get_autocast_dtype(device.type), torch.float32}
+    return _Cutter(step, ragged, engine, obstacle, bids).cut()
 
-    groups: dict[int, Hashable] = dict.fromkeys(range(len(step.states)), GENERAL if engine == "graph" else SHARED)
-    outbid: set[int] = set()  # the states of recurrences that can be cells, but may be faster in the rows engine
-    refusals: dict[int, Refusal] = {}  # of the rows engine
 
-    def bid_of_rows(loop: Loop) -> float:
-        general = GeneralStep(loop, ragged, has_resets=False)
-        return bids.of_rows(general, axes.lower(general, precisions))
+class _Cutter:
+    """A state's group says what its loop is meant to become. Whenever a group changes, the step is distributed again.
 
-    def is_outbid(own: KernelLoop) -> bool:
-        is_long = len(draft.all_nodes(own.lowered.nodes)) > MAX_NODES
-        if not outbid.isdisjoint(own.loop.indices) or not (bid := math.inf if is_long else bids.of_cell(own)):
-            return False
-        group = Rows(min(own.loop.indices))  # for which the step is distributed in another way
-        loops, _ = distribute(step, groups | dict.fromkeys(own.loop.indices, group), ragged)
-        try:
-            return sum(bid_of_rows(loop) for loop in loops if loop.group == group) < bid
-        except Refusal:
-            return False
+    All states start in one group, as a cell. If that fails, each component gets a group of its own, then one for the
+    rows engine, and last that of the general engine.
+    """
 
-    def assign(loop: Loop) -> KernelLoop | GeneralLoop | None:
+    def __init__(self, step: Graph, ragged: bool, engine: str, obstacle: Obstacle, bids: Bids) -> None:
+        self.step, self.ragged, self.engine, self.obstacle, self.bids = step, ragged, engine, obstacle, bids
+        self.device, self.precisions = step.states[0].device, {value.dtype for value in step.states}
+        if torch.is_autocast_enabled(self.device.type):
+            self.precisions |= {torch.get_autocast_dtype(self.device.type), torch.float32}
+        first_group = GENERAL if engine == "graph" else SHARED
+        self.groups: dict[int, Hashable] = dict.fromkeys(range(len(step.states)), first_group)
+        self.outbid: set[int] = set()  # the states whose cell has lost to the rows engine, and can return if that fails
+        self.refusals: dict[int, Refusal] = {}  # of the rows engine, by a loop's first state
+
+    def cut(self) -> CutStep:
+        while True:
+            loops, outputs = distribute(self.step, self.groups, self.ragged)
+            found: list[KernelLoop | GeneralLoop] = []
+            for loop in loops:
+                take = self.as_rows if isinstance(loop.group, Rows) else self.as_cell
+                if (own := self.as_general(loop) if loop.group == GENERAL else take(loop)) is None:
+                    break
+                found.append(own)
+            else:
+                return CutStep(self.step, self.ragged, found, outputs)
+
+    def as_cell(self, loop: Loop) -> KernelLoop | None:
         """None if the loop's states have been moved to other groups."""
-        first = min(loop.indices)
-        if loop.group == GENERAL:
-            causes = [refusals[index] for index in loop.indices if index in refusals]
-            refusal = Refusals(causes) if causes else Refusal('engine="graph" asks for it')
-            if engine == "triton":
-                raise refusal
-            return GeneralLoop(loop, precisions, str(refusal))
-        try:
-            if isinstance(loop.group, Rows):
-                bid_of_rows(loop)
-                return GeneralLoop(loop, precisions)
-            own = _lower(loop, precisions, obstacle, MAX_NODES if engine == "auto" else math.inf)
-            if not is_outbid(own):
-                return own
-            if len(loop.components) == 1:
-                outbid.update(loop.indices)
-        except Refusal as refusal:
-            if isinstance(loop.group, Rows):
-                refusals[first] = Refusal(refusal.reason, refusal.line)  # without its traceback
-                groups.update(dict.fromkeys(loop.indices, first if first in outbid else GENERAL))
-                return None
-        if len(loop.components) > 1:  # each then gets its own turn
-            groups.update({index: min(component) for component in loop.components for index in component})
+        own, first = self.lowered_cell(loop), min(loop.indices)
+        if own and not self.is_outbid(own):
+            return own
+        if len(loop.components) > 1:
+            self.groups |= {index: min(component) for component in loop.components for index in component}
         else:
-            groups.update(dict.fromkeys(loop.indices, GENERAL if first in refusals else Rows(first)))
+            self.groups |= dict.fromkeys(loop.indices, GENERAL if first in self.refusals else Rows(first))
+            self.outbid.update(loop.indices if own else ())
         return None
 
-    while True:
-        loops, outputs = distribute(step, groups, ragged)
-        found = list(itertools.takewhile(lambda own: own is not None, map(assign, loops)))
-        if len(found) == len(loops):
-            return CutStep(step, ragged, found, outputs)  # type: ignore[arg-type]
+    def as_rows(self, loop: Loop) -> GeneralLoop | None:
+        try:
+            self.bid_of_rows(loop)
+        except Refusal as refusal:
+            first = min(loop.indices)
+            self.refusals[first] = Refusal(refusal.reason, refusal.line)  # without its traceback
+            self.groups |= dict.fromkeys(loop.indices, first if first in self.outbid else GENERAL)
+            return None
+        return GeneralLoop(loop, self.precisions)
 
+    def as_general(self, loop: Loop) -> GeneralLoop:
+        causes = [self.refusals[index] for index in loop.indices if index in self.refusals]
+        if self.engine == "triton":
+            raise Refusals(causes)
+        return GeneralLoop(loop, self.precisions, str(Refusals(causes)) if causes else 'engine="graph" asks for it')
 
-def _lower(loop: Loop, precisions: set[torch.dtype], obstacle: Obstacle, max_nodes: float) -> KernelLoop:
-    for state, new in zip(loop.states, loop.new_states, strict=True):
-        if state.dtype not in pointwise.FLOATS:
-            raise Refusal(
-                f"a state is of {state.dtype}, and the kernels carry only real floating-point numbers", new.line
-            )
-        if not state.shape or not state.numel:
-            raise Refusal("a state has no batch of rows", new.line)
-    step, device = Graph([], loop.states, [], list(loop.stored), loop.new_states), loop.states[0].device
-    lowered = lower(step, step.outputs, precisions)
-    nodes = draft.all_nodes(lowered.nodes)
-    if len(nodes) > max_nodes:
-        raise Refusal(f"the step unrolls into {len(nodes)} operators, whose kernels would take minutes to compile")
-    dtype = _product_dtype(step, [node.attr.dtype for node in nodes if node.op == "product"])
-    packed = pack(lowered, device, dtype)
-    if cause := obstacle(device, dtype) or unsupported(packed.step):
-        raise Refusal(cause)
-    return KernelLoop(loop, lowered, packed, dtype)
+    def lowered_cell(self, loop: Loop) -> KernelLoop | None:
+        """Why a loop is no cell is of no use to the user, since the rows engine takes more operators."""
+        if not all(state.dtype in pointwise.FLOATS and state.shape and state.numel for state in loop.states):
+            return None
+        step = Graph([], loop.states, [], list(loop.stored), loop.new_states)
+        try:
+            lowered = lower(step, step.outputs, self.precisions)
+            nodes = draft.all_nodes(lowered.nodes)
+            if len(nodes) > MAX_NODES and self.engine == "auto":
+                return None
+            dtype = _product_dtype(step, [node.attr.dtype for node in nodes if node.op == "product"])
+            packed = pack(lowered, self.device, dtype)
+        except Refusal:
+            return None
+        is_supported = not self.obstacle(self.device, dtype) and supports(packed.step)
+        return KernelLoop(loop, lowered, packed, dtype) if is_supported else None
+
+    def bid_of_rows(self, loop: Loop) -> float:
+        general = GeneralStep(loop, self.ragged, has_resets=False)
+        return self.bids.of_rows(general, axes.lower(general, self.precisions))
+
+    def is_outbid(self, own: KernelLoop) -> bool:
+        indices, is_long = own.loop.indices, len(draft.all_nodes(own.lowered.nodes)) > MAX_NODES
+        if not self.outbid.isdisjoint(indices) or not (bid := math.inf if is_long else self.bids.of_cell(own)):
+            return False
+        group = Rows(min(indices))  # for which the step is distributed in another way
+        loops, _ = distribute(self.step, self.groups | dict.fromkeys(indices, group), self.ragged)
+        try:
+            return sum(self.bid_of_rows(loop) for loop in loops if loop.group == group) < bid
+        except Refusal:
+            return False
 
 
 def _product_dtype(step: Graph, products: Sequence[torch.dtype]) -> torch.dtype:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fastrnn_kernels.compiler import interpreter, ir
-from fastrnn_kernels.compiler.backend import compile_cell, saving, schedule, unsupported
+from fastrnn_kernels.compiler.backend import compile_cell, saving, schedule, supports
 from fastrnn_kernels.compiler.backend.builder import Builder
 from fastrnn_kernels.compiler.backend.gradient import differentiate
 from fastrnn_kernels.compiler.backend.layout import Layout
@@ -172,5 +172,5 @@ def test_equal_steps_are_one_cell_and_others_are_not():
 def test_a_product_in_a_custom_gradient_is_refused():
     cotangent = Node("cotangent", width=H)
     new = Node("custom", (state(), state()), ir.CustomGradient(cotangent, (gates(cotangent, 0, 1)[0],)), H)
-    assert "autograd.Function" in unsupported(ir.Step((), (), (ir.Weight(H, H, 1),), (new,), (new,)))
-    assert unsupported(reset_first_gru()) == ""
+    assert not supports(ir.Step((), (), (ir.Weight(H, H, 1),), (new,), (new,)))
+    assert supports(reset_first_gru())

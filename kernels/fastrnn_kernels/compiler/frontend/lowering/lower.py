@@ -72,18 +72,14 @@ class _Lowering:
     def results(self, value: Value, state: Value | None = None) -> list[tuple[Offsets, Node]]:
         """The parts of an output, or of the new value of a state, which must be cut where the state is."""
         if value.shape[:1] != (self.B,) or not value.numel:
-            raise Refusal(f"{value.name} gives a tensor that is empty or does not start with the batch", value.line)
+            raise Refusal(f"{value.name} gives a tensor that is empty or does not start with the batch")
 
         def lower_part(index: Index) -> Node:
             if state is not None:
                 self.partitions[state].claim(index.units)
             return self.block(value, index)
 
-        try:
-            return _in_parts(indexing.whole(self.B, value.numel // self.B), lower_part)
-        except Refusal as refusal:
-            refusal.line = refusal.line or value.line
-            raise
+        return _in_parts(indexing.whole(self.B, value.numel // self.B), lower_part)
 
     def block(self, value: Value, index: Index) -> Node:
         """As `node`, but never a boolean or a column."""
@@ -91,13 +87,9 @@ class _Lowering:
         return node if node.width else Node("broadcast", (node,), None, len(index.units))
 
     def node(self, value: Value, index: Index) -> Node:
-        try:
-            selection = self.resolve(value, index)
-            if selection not in self.nodes:
-                self.nodes[selection] = self.lower(*selection)
-        except Refusal as refusal:
-            refusal.line = refusal.line or value.line
-            raise
+        selection = self.resolve(value, index)
+        if selection not in self.nodes:
+            self.nodes[selection] = self.lower(*selection)
         return self.nodes[selection]
 
     def operand(self, value: Value, index: Index, operand: Value) -> Node:
@@ -148,9 +140,7 @@ class _Lowering:
             return self.layer_norm(value.args[0], index)
         if reduction := reductions.reduction_of(value):
             return self.reduce(value, reduction, index)
-        if value.op == "cotangent":
-            raise Refusal("the backward of an autograd.Function mixes units")
-        raise Refusal(f"{value.name} is not among the operators on rows of units", value.line)
+        raise Refusal(f"{value.name} is not among the operators on rows of units")
 
     def is_loaded(self, value: Value, index: Index) -> bool:
         """Pointwise work on a sequence stays in the kernels, which saves a pass over it. Products are lowered too, but
