@@ -34,7 +34,10 @@ class Scheduler:
 
         if self.queue:
             with ThreadPoolExecutor(len(self.queue)) as pool:
-                list(pool.map(program, list(self.queue)))
+                # After a failure, `map` would cancel the programs that have not started, and the others would wait.
+                futures = [pool.submit(program, index) for index in list(self.queue)]
+            for future in futures:
+                future.result()
 
     def poll(self):
         """Lets all the other programs run first."""

@@ -10,12 +10,13 @@ import fastrnn_kernels as fk
 from fastrnn_kernels._compat.triton import INTERPRETED
 from fastrnn_kernels.engines.rows import tiling, weight_tiles
 from fastrnn_kernels.engines.rows.weight_tiles import Weight
-from fastrnn_kernels.gpu import Gpu
+from fastrnn_kernels.gpu import RESERVED_SMS, Gpu
 from fastrnn_kernels.nn import scan_capture
 from fastrnn_kernels.planning import planner
 from fastrnn_kernels.planning.scans import Bids
 from fastrnn_kernels.sizes import KB, MB
 from tests.kernels.engines.scheduler import run_programs_in_turn
+from tests.kernels.helpers import DTYPES
 from tests.kernels.scan_helpers import (
     assert_as_accurate_as_the_loop,
     assert_is_the_loop,
@@ -47,9 +48,8 @@ def case(T, B, H, K, device, dtype=torch.float32):
     return Chooser(H, K).to(device, dtype), xs.to(device, dtype), state.to(device, dtype)
 
 
-def backend(cell, xs, state):
-    route = fk.explain(fk.Scan(cell), xs, state)
-    return route.backend, "product programs" in route.reason
+def explain(cell, xs, state):
+    return fk.explain(fk.Scan(cell), xs, state)
 
 
 @pytest.fixture(autouse=True)
@@ -88,7 +88,7 @@ def exchanging(monkeypatch, poisoned_memory, quicker_interpreter):
 def test_row_programs_and_product_programs_wait_for_each_other(B, K, multiprocessors, device, exchanging):
     exchanging(multiprocessors)
     arguments = case(2, B, 35, K, device)
-    assert backend(*arguments) == ("triton-rows", True)
+    assert "product programs" in explain(*arguments).reason
     assert_is_the_loop(*arguments, **(ragged(2, B, device) | {"reverse": True} if B > 2 else {}))
 
 
@@ -116,12 +116,17 @@ def test_the_tiles_fit_their_programs(programs):
 
 
 @pytest.mark.parametrize(
-    ("B", "H", "expected"),
-    [(16, 600, ("triton-rows", True)), (16, 2000, ("cuda-graph", False)), (4096, 600, ("cuda-graph", False))],
+    ("B", "H", "backend", "reason"),
+    [
+        (16, 600, "triton-rows", "product programs"),
+        (16, 1300, "cuda-graph", "19.3 MiB of weights"),
+        pytest.param(256, 600, "cuda-graph", "the batch is so large", marks=slow),
+    ],
 )
-def test_the_engine_declines_too_many_weights_or_rows(B, H, expected, uninterpreted, monkeypatch):
+def test_the_engine_declines_too_many_weights_or_rows(B, H, backend, reason, uninterpreted, monkeypatch):
     pretend(GPUS["H100"], "fp32", monkeypatch)
-    assert backend(*case(2, B, H, H, "cpu")) == expected
+    route = explain(*case(2, B, H, H, "cpu"))
+    assert route.backend == backend and reason in route.reason
 
 
 @slow
@@ -146,12 +151,14 @@ def test_the_kernels_compile_and_fit_on_every_architecture(gpu, uninterpreted, m
         (100, 257, 513, "fp32"),
         (9, 500, 700, "fp16"),
         (20, 300, 300, "bf16"),
+        (8, 700, 520, "tf32"),
     ],
 )
 def test_awkward_sizes_are_as_accurate_as_the_loop(B, H, K, precision, exchanging):
     cell = case(1, B, H, K, "cuda")[0]
     calls = [(*case(9, B, H, K, "cuda")[1:], ragged(9, B, "cuda") if B == 13 else {}) for _ in range(3)]
-    scan = fk.scan if precision == "fp32" else under_autocast(torch.half if precision == "fp16" else torch.bfloat16)
+    torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+    scan = fk.scan if precision in ("fp32", "tf32") else under_autocast(DTYPES[precision])
     assert_as_accurate_as_the_loop(cell, calls, precision, scan)
 
 
@@ -161,3 +168,25 @@ def test_a_thousand_repeats_give_the_same_bits(exchanging):
     first = run_scan(*arguments)
     for _ in range(1000):
         assert all(map(torch.equal, first.values(), run_scan(*arguments).values()))
+
+
+@pytest.mark.gpu
+def test_a_replayed_graph_does_not_take_the_last_replay_s_words(exchanging):
+    """With one step, they would all have the right tag."""
+    cell, xs, state = case(1, 13, 333, 1030, "cuda")
+    with torch.no_grad():
+        fk.scan(cell, xs, state)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            ys, _ = fk.scan(cell, xs, state)
+        for _ in range(2):
+            xs.normal_()
+            graph.replay()
+            assert torch.equal(ys, fk.scan(cell, xs, state)[0])
+
+
+@pytest.mark.gpu
+def test_a_later_call_is_planned_for_the_multiprocessors_that_it_may_use(monkeypatch):
+    arguments = case(2, 4, 600, 600, "cuda")
+    assert explain(*arguments).backend == "triton-rows"
+    monkeypatch.setenv(RESERVED_SMS, str(torch.cuda.get_device_properties(0).multi_processor_count - 8))
+    assert explain(*arguments).backend == "cuda-graph"

@@ -40,15 +40,14 @@ def receive(pointers, tag, SPLITS: tl.constexpr, STRIDE: tl.constexpr):
 @jit
 def post(pointers, values, mask, tag):
     """Stores fp32 values with their tag."""
-    bits = values.to(tl.int32, bitcast=True)
+    bits, zeros = values.to(tl.int32, bitcast=True), tl.zeros(pointers.shape, tl.int32)
     if _INTERPRETED:
-        tl.atomic_xchg(pointers, bits.to(tl.uint32).to(tl.int64) | tl.cast(tag, tl.int64) << 32, mask)
+        tl.atomic_xchg(pointers, bits.to(tl.uint32).to(tl.int64) | (zeros + tag).to(tl.int64) << 32, zeros + mask != 0)
     else:
         PTX: tl.constexpr = (
             "{ .reg .pred p; .reg .b64 word; setp.ne.u32 p, $4, 0; mov.b64 word, {$2, $3};\n"
             "@p st.relaxed.gpu.global.b64 [$1], word; }"
         )
-        zeros = tl.zeros(pointers.shape, tl.int32)
         operands = [pointers, bits, zeros + tag, zeros + mask]
         tl.inline_asm_elementwise(PTX, "=r,l,r,r,r", operands, tl.int32, False, 1)
 

@@ -15,7 +15,7 @@ from ...compiler.frontend.advice import with_advice
 from ...compiler.frontend.refusal import Refusal
 from ...compiler.ir import Axes, Axis
 from ...gpu import Gpu
-from ...sizes import cdiv, next_power_of_2
+from ...sizes import MB, cdiv, next_power_of_2
 from .exchange import WARPS
 from .large_products import LargeProducts, Room
 from .passes import Passes, numel
@@ -65,9 +65,17 @@ def choose_tiling(passes: Passes, gpu: Gpu | None, precision: str) -> Tiling:
     timed = [tiling._replace(microseconds=work.microseconds(tiling, multiprocessors)) for tiling in fitting]
     timed += with_product_programs(passes, gpu, precision) if gpu else ()
     if not timed:
-        needs = f"needs {min(map(work.live, tilings))} numbers at once, and a multiprocessor holds {REGISTERS}"
-        raise Refusal(with_advice(f"the smallest part of the step that is independent of the rest {needs}"))
+        raise _too_large(passes, tilings)
     return min(timed, key=lambda tiling: tiling.microseconds)
+
+
+def _too_large(passes: Passes, tilings: Sequence[Tiling]) -> Refusal:
+    large = {matrix for matrix in passes.step.matrices if matrix.numel >= MIN_LARGE_MATRIX}
+    if (live := min(map(Work(passes, large).live, tilings))) <= MAX_LIVE:
+        size = sum(matrix.numel * matrix.dtype.itemsize for matrix in large) / MB
+        return Refusal(f"the step's {size:.3g} MiB of weights and its batch do not fit in the GPU's registers together")
+    needs = f"needs {live} numbers at once, and a multiprocessor holds {REGISTERS}"
+    return Refusal(with_advice(f"the smallest part of the step that is independent of the rest {needs}"))
 
 
 def candidates(work: Work) -> Iterator[Tiling]:
