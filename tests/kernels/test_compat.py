@@ -1,10 +1,13 @@
 """Each private name of torch and Triton can disappear without changing a result."""
 
+import ast
 import functools
 import importlib
 import re
 import sys
 import sysconfig
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -123,3 +126,21 @@ def test_both_packages_have_the_same_version():
     import fastrnn_bench
 
     assert fk.__version__ == fastrnn_bench.__version__
+
+
+def test_kernels_that_compile_side_by_side_are_parsed_in_turn():
+    """Garbage whose finalizer releases the GIL makes threads meet within `ast.parse`."""
+
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            time.sleep(0.002)
+
+    def parse(depth):
+        Garbage()
+        return parse(depth - 1) if depth else len(ast.parse("x = (1, [2])\n" * 300).body)
+
+    with _compat.triton.side_by_side(), ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(parse, range(8))) == [300] * 8

@@ -1,5 +1,6 @@
 """Private and version-dependent names of Triton and Gluon."""
 
+import ast
 import functools
 import os
 import shutil
@@ -152,10 +153,21 @@ def side_by_side() -> Iterator[None]:
     """
     with (
         without_slp_vectorizer(),
+        mock.patch.object(ast, "parse", _parse_alone),
         ThreadPoolExecutor() as threads,
         triton.AsyncCompileMode(threads, ignore_errors=True),
     ):
         yield
+
+
+_parse, _parse_lock = ast.parse, threading.RLock()
+
+
+def _parse_alone(*args: Any, **options: Any) -> Any:
+    """Python 3.11 counts the depth of a syntax tree for all threads together. If a finalizer hands the GIL to another
+    thread that parses, it raises "AST constructor recursion depth mismatch"."""
+    with _parse_lock:
+        return _parse(*args, **options)
 
 
 _llvm = None if TRITON_MISSING else find(triton, "_C.libtriton.llvm")
