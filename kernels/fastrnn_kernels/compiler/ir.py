@@ -42,7 +42,8 @@ numbers. A product has one gate. In place of `moments`, `row_sum` and `broadcast
 | integer |        | int       | A whole number                                                         |
 | index   | value  | int       | The integers, which must be at least 0 and less than that              |
 
-Integers go through `where`, the comparisons, `to_float` and the operators in `INTEGER`.
+Integers go through `where`, the comparisons, `to_float` and the operators in `INTEGER`. A divisor is positive, and
+a dividend of `int_div` is a multiple of it.
 """
 
 from __future__ import annotations
@@ -59,7 +60,7 @@ ARITHMETIC = {
 }
 PREDICATES = {1: "logical_not", 2: "eq ne lt le gt ge logical_and logical_or logical_xor"}
 POINTWISE = {op: arity for table in (ARITHMETIC, PREDICATES) for arity, ops in table.items() for op in ops.split()}
-INTEGER = ("to_int", "int_add", "int_sub", "int_mul")
+INTEGER = ("to_int", "int_add", "int_sub", "int_mul", "int_mod", "int_div")
 ACROSS_AXES = ("expand", "sum", "max", "permute", "window")
 
 

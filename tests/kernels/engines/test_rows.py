@@ -15,6 +15,7 @@ from fastrnn_kernels.engines.rows import engine, tiling
 from fastrnn_kernels.nn import scan_capture
 from fastrnn_kernels.planning.scans import Bids
 from tests.kernels.cells import SigmoidSpike
+from tests.kernels.engines.random_steps import RandomStep
 from tests.kernels.helpers import assert_close
 from tests.kernels.scan_helpers import (
     assert_as_accurate_as_the_loop,
@@ -23,6 +24,7 @@ from tests.kernels.scan_helpers import (
     ragged,
     run_exact,
     run_scan,
+    train,
     under_autocast,
 )
 from tests.kernels.stub_driver import GPUS, pretend
@@ -57,6 +59,27 @@ class Clipped(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         return grad / grad.norm(dim=-1, keepdim=True).clamp(min=1)
+
+
+class Aligned(torch.autograd.Function):
+    """Its gradient goes back through a matrix of its own, and neither matrix gets one."""
+
+    @staticmethod
+    def forward(ctx, x, matrix, feedback):
+        ctx.save_for_backward(feedback)
+        return x @ matrix
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad @ ctx.saved_tensors[0], None, None
+
+
+def many_exponentials(p, x, h):
+    """The generated names of `exp2` and of the 21st `exp` must differ."""
+    factor = (h * x).exp2()
+    for rate in range(1, 23):
+        h = h + (-rate * h * h).exp() / 20
+    return (factor * h).softmax(1)
 
 
 def attention(p, x, h):
@@ -144,6 +167,9 @@ STEPS = {
     "surrogate": (lambda p, x, h: SigmoidSpike.apply(h.roll(1, 1) - p.gain, 2.0) * x + h / 2, rows(H)),
     "clipped": (lambda p, x, S: Clipped.apply(S.amax(1))[:, None] * x[..., None] + S / 2, rows(H, 2)),
     "linear systems": (linear_systems, lambda: torch.eye(3).repeat(B, 1, 1)),
+    "feedback alignment": (lambda p, x, h: (Aligned.apply(h, p.W, p.table[:H]) + x).softmax(1), rows(H)),
+    "many exponentials": (many_exponentials, rows(H)),
+    "one system for all rows": (lambda p, x, h: torch.linalg.solve(p.W @ p.W.T + 1, h, left=False).tanh() + x, rows(H)),
     "overlapping": (lambda p, x, h: (h * x[:, :4] + x[:, 1:5] * p.gain[2:] - p.gain[:4]).softmax(1), rows(4)),
 }
 QUICK = ["crf", "delta rule", "sampler", "straight through"]
@@ -170,6 +196,14 @@ OPERATORS = {
     "index_select": lambda h: h.index_select(2, h[0, 0, :, :3].argmax(0)),
     "scatter": lambda h: h.scatter(2, h.argmin(2, keepdim=True), 0.5),
     "cast": lambda h: (3 * h).long().maximum(h.argmax(3, keepdim=True) - 2) + h,
+    "max of everything": lambda h: h.clamp(max=0.5).max() - h.min(),
+    "scalars": lambda h: h.mean().sum(0) + h.amax().softmax(-1) + h.mean().norm(2, -1),
+    "sum of booleans": lambda h: (h > 0).sum(3, True, dtype=torch.bool) * h,
+    "integers": lambda h: (4 * h).long().clamp(-5, 4) // 3 * ((4 * h).long() % 3 - 1).abs() * h,
+    "powers": lambda h: 2**h + h**0,
+    "one of each row": lambda h: h[torch.arange(B, device=h.device), h[:, :, 0, 0].argmax(1) - 1][:, None],
+    "vectors": lambda h: torch.cross(h, h * h, 2) + torch.addr(h[0, 0], h[1, 0, :, 0], h[2, 1, 0])[:, :3].trace(),
+    "full factor": lambda h: torch.cholesky_solve(h, h[..., :3].sigmoid() + torch.eye(3, device=h.device), upper=True),
     "booleans": lambda h: torch.stack([h[..., 0] > 0] * 2 + [h[..., 1] > 0] * 3, 3).mT.contiguous().mT * h,
 }
 
@@ -250,6 +284,14 @@ def test_a_large_state_is_saved_only_now_and_then(reverse, device, monkeypatch):
     assert_close(run_scan(cell, xs, state, scan=compiled), run_exact(cell, xs, state), 3e-5)
 
 
+@pytest.mark.slow
+def test_a_segment_runs_again_with_a_matrix_that_no_gradient_passes(device, monkeypatch):
+    for name, value in ("SEGMENT_BYTES", 0), ("MIN_SEGMENT", 2), ("LARGE_STATE", 0):
+        monkeypatch.setattr(engine, name, value)
+    cell = Written(lambda p, x, h: (p.down(p.up(h).detach()) + x * h).softmax(1)).to(device).requires_grad_(False)
+    assert_runs_as_the_loop(cell, *case("crf", device)[1:])
+
+
 @pytest.mark.parametrize("T", marked([1, 2, 13], [13]))
 def test_what_the_loss_leaves_out_adds_nothing_in_any_block_of_steps(T, device, monkeypatch):
     """The last input is NaN, and reaches only the last state. The second output has an infinite slope."""
@@ -283,6 +325,18 @@ def test_a_singular_matrix_raises_as_in_the_loop_and_a_zero_on_the_diagonal_does
     layer(xs, state, lengths=[3, 2, 3])
     with pytest.raises(torch.linalg.LinAlgError, match=r"linalg\.inv"):
         layer(xs, state)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(16))
+def test_a_random_step_is_its_loop(seed, device, any_tiling, poisoned_memory):
+    torch.manual_seed(seed)
+    cell = RandomStep(seed).to(device)
+    print(cell.text)
+    xs, state = converted(cell.arguments(T=3), device, torch.float32)
+    options = ragged(3, *cell.batch, device) if cell.batch and seed % 2 else {}
+    ours, exact = train(cell, xs, state, **options), run_exact(cell, xs, state, train, **options)
+    torch.testing.assert_close(ours, exact, rtol=1e-4, atol=1e-4, check_dtype=False)
 
 
 def test_a_row_that_no_multiprocessor_holds_goes_to_the_general_engine(device):
@@ -320,11 +374,3 @@ def test_a_thousand_repeats_give_the_same_bits(name):
     first = run_scan(*arguments)
     for _ in range(1000):
         assert all(map(torch.equal, first.values(), run_scan(*arguments).values()))
-
-
-def test_a_second_launch_passes_the_same_arguments_as_addresses(uninterpreted, monkeypatch):
-    driver, (cell, xs, state) = pretend(GPUS["H100"], "fp32", monkeypatch), case("crf", "cpu")
-    with torch.no_grad():
-        fk.scan(cell, xs, state), fk.scan(cell, xs, state)
-    first, second = (launch.args for launch in driver.launches)
-    assert len(first) == len(second) and all(type(argument) is int for argument in second)

@@ -18,6 +18,7 @@ from .aten.linear import transposed
 from .aten.rewriting import on_device, with_operands
 from .aten.schedule import Call, Schedule
 from .distribution import Loop
+from .reach import reached_from
 from .refusal import Refusal
 
 aten = torch.ops.aten
@@ -128,7 +129,7 @@ class GeneralStep:
         return tensors
 
     def reached(self, results: Collection[Value]) -> set[Value]:
-        return graph.reached_by_gradients(results)
+        return reached_from(results, {})
 
     def _guard(self, ragged: bool) -> None:
         """The gradient of a product's weight is taken after the loop, and is guarded there."""

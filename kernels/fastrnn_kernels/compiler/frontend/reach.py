@@ -24,9 +24,9 @@ class Reach:
 
     def __init__(self, step: Graph, ragged: bool = False, links: Mapping[Value, Value] | None = None) -> None:
         self._step = step
-        self._within_step = [_reached_from([y], links or {}) for y in step.outputs]
+        self._within_step = [reached_from([y], links or {}) for y in step.outputs]
         for new, old in zip(step.new_states, step.states, strict=True):
-            self._within_step.append(_reached_from([new, old] if ragged else [new], links or {}))
+            self._within_step.append(reached_from([new, old] if ragged else [new], links or {}))
         self.results = range(len(self._within_step))
         self.by_step = [self._walk(result) for result in self.results]
         self._settled = max((len(steps) for steps, _ in self.by_step), default=0)
@@ -69,7 +69,7 @@ def idling(loops: Sequence[Loop], outputs: list[Value]) -> set[Value]:
     return {value for values in uneven for value in values if value.kind != Kind.FIXED}
 
 
-def _reached_from(results: Iterable[Value], links: Mapping[Value, Value]) -> set[Value]:
+def reached_from(results: Iterable[Value], links: Mapping[Value, Value]) -> set[Value]:
     found, pending = set(), list(results)
     while pending:
         if (value := pending.pop()).differentiable and value not in found:

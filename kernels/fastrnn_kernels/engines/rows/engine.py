@@ -99,6 +99,7 @@ class RowsEngine:
             self.saves["checkpoints", state] = TensorSpec((steps, *state.shape), passes.computed_in(state.dtype))
         read = {*self._backward((), False).source.tensors, *self._forward.source.tensors * is_large} if trained else ()
         self.reads = {x for x, name in memory.names.items() if name in read and x not in step.states}
+        self.reads.update(self._transposed if is_large and trained else ())
 
     @property
     def source(self) -> str:

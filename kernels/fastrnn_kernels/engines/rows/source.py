@@ -20,6 +20,7 @@ from .memory import Memory, Place
 from .passes import numel
 
 _INTEGER = {"to_int": "{0}.to(tl.int64)", "int_add": "{0} + {1}", "int_sub": "{0} - {1}", "int_mul": "{0} * {1}"}
+_INTEGER |= {"int_mod": "({0} % {1} + {1}) % {1}", "int_div": "{0} // {1}"}  # Triton rounds towards zero
 _CONVERSIONS = {torch.float32: "{}.to(tl.float32)", torch.int64: "{}.to(tl.int64)", torch.bool: "{} != 0"}
 
 
@@ -44,6 +45,7 @@ class Source:
         self.lines.append(self.indent + line)
 
     def assign(self, stem: str, expression: str) -> str:
+        stem += "_" * stem[-1].isdigit()  # or else the first exp2 and the 21st exp would both be exp20
         self._counts[stem] += 1
         self.add(f"{(name := f'{stem}{self._counts[stem] - 1}')} = {expression}")
         return name
@@ -91,7 +93,9 @@ class Source:
     def tile(self, node: Node, axes: Axes) -> str:
         """A number is repeated to fill the tile."""
         name, shape = self.value(node), self.shape(axes)
-        return name if self.shape(self.types[node].axes) == shape else f"tl.broadcast_to({name}, {shape})"
+        if self.shape(self.types[node].axes) == shape:
+            return name
+        return self._is(f"tl.where({name}, 1, 0)", 1, axes) if node.is_bool else f"tl.broadcast_to({name}, {shape})"
 
     def _subscript(self, axes: Axes, new: Sequence[int]) -> str:
         """What gives a tile that lacks the `new` ones of the axes a dim of size 1 for each."""
@@ -131,13 +135,15 @@ class Source:
                 return f"{self.index((attr,), 0)}.to(tl.int64)"
             case "item":
                 return self.value(node.args[0])
+            case "pow" | "logical_and" | "logical_or" | "logical_xor":  # They combine booleans. See `_is`.
+                return pointwise_expression(node, lambda arg: self.tile(arg, self.types[node].axes))
             case "index":
                 return self._checked(node)
             case "expand":
+                if not self.shape(attr.rest):
+                    return self.tile(node.args[0], attr.axes)
                 tile, shape = self.tile(node.args[0], attr.rest), self.shape(attr.axes)
                 is_same = shape == self.shape(attr.rest)
-                if node.is_bool and not is_same and not self.shape(attr.rest):  # see `_is`
-                    return self._is(f"tl.where({tile}, 1, 0)", 1, attr.axes)
                 return tile if is_same else f"tl.broadcast_to({tile}{self._subscript(attr.axes, attr.dims)}, {shape})"
             case "sum" | "max":
                 return self._reduction(node)

@@ -4,14 +4,18 @@ import torch
 from torch import Tensor
 
 from . import graph
-from .graph import Graph, Kind
+from .graph import Graph, Kind, Value
 
 
 def with_checks_as_outputs(step: Graph) -> Graph:
     """With lengths, an output must start with the batch."""
     batch = next((value.shape[:1] for value in (*step.states, *step.inputs)), ())
-    infos = [graph.expand(info, (*batch, *info.shape)) if info.kind == Kind.FIXED else info for info, _ in step.checks]
-    return step._replace(outputs=[*step.outputs, *infos])
+
+    def for_each_row(info: Value) -> Value:
+        has_rows = info.kind != Kind.FIXED and info.shape[:1] == batch
+        return info if has_rows else graph.expand(info, (*batch, *info.shape))
+
+    return step._replace(outputs=[*step.outputs, *(for_each_row(info) for info, _ in step.checks)])
 
 
 def checked(outputs: list[Tensor], step: Graph) -> list[Tensor]:

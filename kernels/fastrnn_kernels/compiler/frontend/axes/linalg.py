@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from ..aten import graph
 from ..aten.graph import Value
+from ..aten.replay import isolated_autograd
 from ..refusal import Refusal
 from . import primitives
 from .primitives import apply, arange, compare, total, where
@@ -103,10 +105,22 @@ def _cholesky(A: Value, upper: bool = False) -> Any:
 
 
 def _cholesky_solve(B: Value, factor: Value, upper: bool = False) -> Value:
-    """As torch's does, its gradient also reaches the factor's other triangle."""
-    L = _transposed(factor) if upper else factor
-    L = primitives.with_gradient(primitives.RULES["tril"](L), L, lambda g: g)
-    return _eliminate(primitives.RULES["bmm"](L, _transposed(L)), B, pivots=False)[0]
+    """It reads one triangle of the factor."""
+    whole, bmm = _transposed(factor) if upper else factor, primitives.RULES["bmm"]
+    L = primitives.RULES["tril"](whole)
+    A = bmm(L, _transposed(L))
+    if _differentiates_whole_factor():
+        A = primitives.with_gradient(A, whole, lambda g: bmm(apply("add", g, _transposed(g)), whole))
+    return _eliminate(A, B, pivots=False)[0]
+
+
+@functools.cache
+def _differentiates_whole_factor() -> bool:
+    """In older versions of torch, the gradient of `cholesky_solve` reads and reaches the other triangle too."""
+    with isolated_autograd(True):
+        factor = torch.eye(2, dtype=torch.float32, device="cpu", requires_grad=True)
+        solution = torch.cholesky_solve(torch.ones_like(factor), factor)
+        return bool(torch.autograd.grad(solution.sum(), factor)[0][0, 1])
 
 
 def _unchecked(rule: Callable[..., Any]) -> Callable[..., Any]:

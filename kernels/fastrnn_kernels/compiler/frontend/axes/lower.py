@@ -19,6 +19,7 @@ from ..aten.graph import Value
 from ..lowering import pointwise, rounding
 from ..lowering.pointwise import Term
 from ..refusal import Refusal
+from .integers import is_integer, lower_integers
 from .rewrite import to_primitives
 from .unification import find_axes
 
@@ -227,7 +228,7 @@ class _Lowering:
     def is_free_cast(self, cast: Value) -> bool:
         source, target = cast.args[0].dtype, cast.dtype
         if not (source.is_floating_point and target.is_floating_point):
-            return target == torch.int64 and _is_integer(cast.args[0])
+            return target == torch.int64 and is_integer(cast.args[0])
         if target not in self.precisions and torch.promote_types(source, target) != target:
             raise Refusal(f"the kernels do not round to {target} within a step")
         return True
@@ -314,10 +315,6 @@ def _is_bool(value: Value) -> bool:
     return value.dtype == torch.bool
 
 
-def _is_integer(value: Value) -> bool:
-    return not value.dtype.is_floating_point and not _is_bool(value)
-
-
 def _detached(node: Node) -> Node:
     return Node("detach", (node,), None, 0, node.is_bool)
 
@@ -330,22 +327,22 @@ def _constant(number: Any, dtype: torch.dtype) -> Node:
 
 def _converted(node: Node, source: Value, target: Value) -> Node:
     """The node of the source, as a boolean, an integer or a floating-point number if the target is one."""
-    if _is_integer(target):
-        return node if _is_integer(source) else Node("to_int", (node,))
-    number = ir.pointwise("to_float", node) if _is_integer(source) else node
+    if is_integer(target):
+        return node if is_integer(source) else Node("to_int", (node,))
+    number = ir.pointwise("to_float", node) if is_integer(source) else node
     return (pointwise.as_bool if _is_bool(target) else pointwise.as_float)(Term(number))
 
 
 def _pointwise(value: Value, node_of: Any) -> Node:
     numbers = [x for x in value.args if not isinstance(x, Value)]
     has_floats = any(x.dtype.is_floating_point for x in value.operands) or any(type(x) is float for x in numbers)
-    compares_integers = value.name in rounding.MIRRORED and any(map(_is_integer, value.operands)) and not has_floats
-    if compares_integers or _is_integer(value):
-        return _of_integers(value, node_of)
+    compares_integers = value.name in rounding.MIRRORED and any(map(is_integer, value.operands)) and not has_floats
+    if compares_integers or is_integer(value):
+        return lower_integers(value, node_of)
 
     def number_of(operand: Value) -> Node:
         node: Node = node_of(operand)
-        return ir.pointwise("to_float", node) if _is_integer(operand) else node
+        return ir.pointwise("to_float", node) if is_integer(operand) else node
 
     if dtype := rounding.narrow_dtype(value):
         if any(x.dtype not in (dtype, torch.bool) and x.op != "full" for x in value.operands):
@@ -354,28 +351,3 @@ def _pointwise(value: Value, node_of: Any) -> Node:
             value, dtype, lambda x: _constant(x.args[0], dtype) if x.op == "full" else number_of(x)
         )
     return pointwise.lower_pointwise(value, number_of)
-
-
-def _of_integers(value: Value, node_of: Any) -> Node:
-    def integer(x: Any) -> Node:
-        if not isinstance(x, Value):
-            return Node("integer", attr=int(x))
-        node: Node = node_of(x)
-        return node if _is_integer(x) else Node("to_int", (node,))
-
-    if value.op == "cast" and value.dtype != torch.int64:
-        raise Refusal(f"a cast to {value.dtype} cannot run inside the kernels")
-    if value.name in ("where", "masked_fill"):
-        mask, *choices = value.args if value.name == "where" else (value.args[1], value.args[2], value.args[0])
-        return ir.pointwise("where", node_of(mask), *map(integer, choices))
-    args = tuple(map(integer, value.args))
-    match value.name:
-        case "cast":
-            return args[0]
-        case "neg":
-            return Node("int_sub", (integer(0), *args))
-        case "rsub":
-            return Node("int_sub", args[::-1])
-        case "maximum" | "minimum":
-            return ir.pointwise("where", ir.pointwise("gt" if value.name == "maximum" else "lt", *args), *args)
-    return ir.pointwise(value.name, *args) if _is_bool(value) else Node(f"int_{value.name}", args)

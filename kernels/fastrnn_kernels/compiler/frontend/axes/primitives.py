@@ -11,7 +11,7 @@ What is left are views, `cat`, pointwise operators, `custom` values, and these:
 | matmul   | operand, matrix            | operand @ matrix.T, for an argument with many elements     |
 | lookup   | indices, table, padding    | Rows of such an argument. Row `padding` gets no gradient   |
 
-An argument has its `role` among its `kwargs`: input, state, param or matrix.
+An argument has its `role` among its `kwargs`: input, state, param or matrix. It `is_arange` if it counts from 0.
 
 A rule takes the arguments of the operator of its name. It returns a tuple if the operator does, with None for a result
 that it lacks. It raises a `Refusal` for a form that it does not cover.
@@ -95,11 +95,15 @@ def _as_number(x: Value) -> Value:
     return x
 
 
-def _amax(x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
+def _is_top_or_nan(x: Value, top: Value) -> Value:
+    return compare("logical_or", compare("eq", x, top), compare("ne", x, x))
+
+
+def _amax(x: Value, dims: Dims = None, keepdim: bool = False, *, nans_tie: bool = False) -> Value:
     """Ties share the gradient."""
     number = _as_number(x)
     top = _largest(number, dims)
-    is_top = graph.cast(compare("eq", number, top), number.dtype)
+    is_top = graph.cast(_is_top_or_nan(number, top) if nans_tie else compare("eq", number, top), number.dtype)
     shared = with_gradient(top, number, lambda g: apply("mul", apply("div", g, total(is_top, dims)), is_top))
     return graph.cast(shared, x.dtype)
 
@@ -108,17 +112,15 @@ def argmax(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     """The first of the largest, or the first NaN."""
     x, dim = (graph.reshape(x, (x.numel,)), 0) if dim is None or not x.shape else (x, dim)
     x = graph.detach(_as_number(x))
-    is_top = compare("logical_or", compare("eq", x, _largest(x, dim)), compare("ne", x, x))
+    is_top = _is_top_or_nan(x, _largest(x, dim))
     earliness = apply("neg", graph.cast(arange(x, dim), torch.float32))
     return graph.cast(apply("neg", _largest(where(is_top, earliness, -math.inf), dim)), torch.int64)
 
 
 def _max(x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
     """Along a dim, the element whose index is returned gets all of the gradient."""
-    if dim is None and x.differentiable:
-        raise Refusal("the gradient of max over a whole tensor differs from that of amax (Use amax)")
     if dim is None or not x.shape:
-        return _amax(x) if dim is None else (x, argmax(x))
+        return _amax(x, nans_tie=True) if dim is None else (x, argmax(x))
     number, index = _as_number(x), argmax(x, dim)
     top = with_gradient(_largest(number, dim), number, lambda g: where(compare("eq", arange(x, dim), index), g, 0))
     return graph.cast(top, x.dtype), index
@@ -174,6 +176,8 @@ def _root_or_zero(x: Value) -> Value:
 def statistic(reduction: Reduction, dtype: torch.dtype) -> Value:
     name, x, dims, correction = reduction
     x = graph.cast(x, dtype)
+    if dtype == torch.bool:  # which only a sum can have
+        return _amax(x, dims)
     if name in ("sum", "mean"):
         return total(x, dims) if name == "sum" else _mean(x, dims)
     if name in ("norm1", "norm2"):
@@ -243,10 +247,15 @@ def _index_select(x: Value, dim: int, indices: Value, padding: int = -1) -> Valu
 
 def _index(x: Value, indices: Sequence[Value | None]) -> Value:
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
-    if len(given) != 1 or given[0][1].dtype not in (torch.int32, torch.int64):
-        raise Refusal("the kernels index with only one tensor, of integers (Use gather)")
-    dim, index = given[0][0], graph.cast(given[0][1], torch.int64)
-    return _index_select(x, dim, where(compare("lt", index, 0), apply("add", index, x.shape[dim]), index))
+    (dim, index), first = given[-1], indices[0]
+    is_by_row = dim == 1 and first and first.kwargs.get("is_arange") and first.shape == index.shape == x.shape[:1]
+    if (len(given) > 1 and not is_by_row) or index.dtype not in (torch.int32, torch.int64):
+        raise Refusal("the kernels index with only one tensor of integers, or as in x[arange(B), i] (Use gather)")
+    index = graph.cast(index, torch.int64)
+    index = where(compare("lt", index, 0), apply("add", index, x.shape[dim]), index)
+    if is_by_row:
+        return _pick(x, 1, graph.reshape(index, (x.shape[0], *[1] * (len(x.shape) - 1))))
+    return _index_select(x, dim, index)
 
 
 def _scatter(x: Value, dim: int, index: Value, source: Any, **options: Any) -> Value:
@@ -332,6 +341,14 @@ def _triangle(keeps: str) -> Callable[..., Value]:
     return triangle
 
 
+def _addr(addend: Value, left: Value, right: Value, **factors: float) -> Value:
+    return _addmm(addend, insert(left, 1), insert(right, 0), **factors)
+
+
+def _cross(a: Value, b: Value, dim: int = -1) -> Value:
+    return _roll(apply("sub", apply("mul", a, _roll(b, -1, dim)), apply("mul", _roll(a, -1, dim), b)), -1, dim)
+
+
 RULES: dict[str, Callable[..., Any]] = {
     "amax": _amax,
     "argmax": argmax,
@@ -350,6 +367,9 @@ RULES: dict[str, Callable[..., Any]] = {
     "addmm": _addmm,
     "baddbmm": _addmm,
     "dot": lambda a, b: total(apply("mul", a, b), 0),
+    "addr": _addr,
+    "linalg_cross": _cross,
+    "trace": lambda x: total(_diagonal(x), 0),
     "gather": _gather,
     "index_select": _index_select,
     "index": _index,

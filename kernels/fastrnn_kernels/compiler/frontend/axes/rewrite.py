@@ -14,13 +14,12 @@ from ..aten import graph
 from ..aten.graph import Backward, Value
 from ..lowering import pointwise, reductions
 from ..refusal import Refusal, Refusals
-from . import linalg, primitives
+from . import integers, linalg, primitives
 
 if TYPE_CHECKING:
     from ..general import GeneralStep
 
 STRUCTURAL = (*graph.VIEWS, "argument", "full", "cat", "cast", "detach", "custom", "cotangent")
-OF_INTEGERS = ("add", "sub", "rsub", "mul", "neg", "where", "masked_fill", "maximum", "minimum")
 
 
 def to_primitives(step: GeneralStep) -> tuple[dict[Value, Value], dict[Value, Value]]:
@@ -31,7 +30,10 @@ def to_primitives(step: GeneralStep) -> tuple[dict[Value, Value], dict[Value, Va
     rewriter = _Rewriter()
     for argument in step.arguments:
         role = "input" if argument in step.inputs else "matrix" if argument in step.matrices else "param"
-        rewriter.new[argument] = replace(argument, kwargs={"role": "state" if argument in step.states else role})
+        source = step.params.get(argument)
+        is_arange = source is not None and source.op is torch.ops.aten.arange.default
+        kwargs = {"role": "state" if argument in step.states else role, "is_arange": is_arange}
+        rewriter.new[argument] = replace(argument, kwargs=kwargs)
         rewriter.arguments[rewriter.new[argument]] = argument
     rewriter.rewrite(step.results)
     if rewriter.refusals:
@@ -114,8 +116,7 @@ def _like(result: Value, value: Value) -> Value:
 def _is_pointwise(value: Value) -> bool:
     if value.dtype.is_floating_point or value.dtype == torch.bool:
         return pointwise.has_rule(value)
-    has_alpha = value.kwargs or (value.name in ("add", "sub", "rsub") and len(value.args) > 2)
-    return value.name == "where" or (value.dtype == torch.int64 and value.name in OF_INTEGERS and not has_alpha)
+    return integers.has_rule(value)
 
 
 def _no_rule(value: Value) -> str:

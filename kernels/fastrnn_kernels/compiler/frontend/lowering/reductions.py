@@ -36,7 +36,8 @@ def reduction_of(value: Value) -> Reduction | None:
             return None
         statistic = f"norm{int(order)}"
     rank = len(call.args[0].shape)
-    dims = range(rank) if given.get("dim") in (None, [], ()) else [dim % rank for dim in trees.leaves(given["dim"])]
+    is_whole = not rank or given.get("dim") in (None, [], ())
+    dims = range(rank) if is_whole else [dim % rank for dim in trees.leaves(given["dim"])]
     correction = given.get("correction")
     return Reduction(statistic, call.args[0], sorted(dims), 1 if correction is None else correction)
 
