@@ -102,6 +102,10 @@ class Worker:
             **os.environ,
             "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
         }
+        if self._setup[0].type == "cuda":
+            # torch's scan counts its steps on the CPU. For that, Inductor would spend over a minute in every process
+            # on finding out which vector instructions work.
+            environment.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
         if not self._interpret:
             environment.pop("TRITON_INTERPRET", None)
         with child_end:
