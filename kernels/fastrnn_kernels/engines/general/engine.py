@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import operator
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -22,7 +23,8 @@ from ...sizes import MB, cdiv
 from .tracing import StepPasses, empty
 from .walk import Walk
 
-# The factors of the weights' gradients are kept for a block of steps: a quarter of them, or as many as fit in this.
+# The factors of the weights' gradients are kept for a block of steps: a quarter of them, or as many as fit in this,
+# or in the memory of the sums over the blocks, which a single block does not need.
 BLOCKS, MIN_BLOCK_BYTES = 4, 16 * MB
 
 Tensors = Mapping[Value, Any]
@@ -86,7 +88,9 @@ class GeneralEngine:
 
         factors = [value for product in passes.products for value in product[:2]]
         step_bytes = max(1, sum(value.numel * value.dtype.itemsize for value in factors))
-        block = min(T, max(cdiv(T, BLOCKS), MIN_BLOCK_BYTES // step_bytes))
+        uses = Counter(weight for _, _, weight in passes.products)
+        sums_bytes = sum(weight.numel * _wide(weight).itemsize for weight in uses)
+        block = min(T, max(cdiv(T, BLOCKS), max(MIN_BLOCK_BYTES, sums_bytes) // step_bytes))
         buffers = [empty(value, block) for value in factors]
         fed = [self._fed(used, states) for states in live]
         for done in range(0, T, block):
@@ -100,7 +104,8 @@ class GeneralEngine:
             for n, product in enumerate(passes.products):
                 (result, _, weight), d, operand = product, buffers[2 * n][:count], buffers[2 * n + 1][:count]
                 operand = without_idle_rows(d, operand) if result in self.step.idling else operand
-                term = _weight_gradient(product, d, operand, precision)
+                dtype = weight.dtype if block == T and uses[weight] == 1 else _wide(weight)
+                term = _weight_gradient(product, d, operand, dtype, precision)
                 sums[weight] = sums[weight].add_(term) if weight in sums else term
         found |= zip([*passes.d_states, *passes.d_params], carried, strict=True)
         return {value: gradient.to(value.dtype) for value, gradient in (found | sums).items()}
@@ -127,13 +132,15 @@ class GeneralEngine:
         return self._walks[key]
 
 
-def _weight_gradient(product: Product | Convolution, d: Tensor, operand: Tensor, precision: str) -> Tensor:
+def _weight_gradient(
+    product: Product | Convolution, d: Tensor, operand: Tensor, dtype: torch.dtype, precision: str
+) -> Tensor:
     """The sum over a block of steps, given the sequences of the result's gradient and of the operand."""
     if isinstance(product, Product):
-        return gemm.weight_gradient(d, operand, _wide(product.matrix), precision)
+        return gemm.weight_gradient(d, operand, dtype, precision)
     tensors, settings = (d.flatten(0, 1), operand.flatten(0, 1), empty(product.weight)), product.result.args[3:]
     gradient: Tensor = torch.ops.aten.convolution_backward(*tensors, None, *settings, (False, True, False))[1]
-    return gradient.to(_wide(product.weight)).contiguous()
+    return gradient.to(dtype).contiguous()
 
 
 def _runs(fed: Sequence[Any], done: int, count: int) -> list[tuple[int, int, Any]]:
