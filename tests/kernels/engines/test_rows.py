@@ -339,6 +339,17 @@ def test_a_random_step_is_its_loop(seed, device, any_tiling, poisoned_memory):
     torch.testing.assert_close(ours, exact, rtol=1e-4, atol=1e-4, check_dtype=False)
 
 
+def test_a_transform_of_a_parameter_that_is_written_again_is_loaded_once(device):
+    def cell(x, h):
+        for power in 2, 2, 3:
+            h = (h[:, :, None] * W.softmax(0) ** power).amax(1) + x
+        return h
+
+    W, xs = torch.randn(H, H, device=device, requires_grad=True), torch.randn(2, B, H, device=device)
+    source = fk.Scan(cell).triton_source(xs, xs[0])
+    assert "param_1" in source and "param_2" not in source
+
+
 def test_a_row_that_no_multiprocessor_holds_goes_to_the_general_engine(device):
     layer = fk.Scan(lambda x, h: (h[:, :, None] * x[:, None]).logsumexp((1, 2))[:, None] * h)
     route = fk.explain(layer, torch.randn(2, B, 400, device=device), torch.randn(B, 400, device=device))

@@ -15,7 +15,7 @@ from .aten import graph
 from .aten.graph import Kind, Value
 from .aten.idling import guarded, guarded_by_element, keeps_rows_apart, needs_guard
 from .aten.linear import transposed
-from .aten.rewriting import on_device, with_operands
+from .aten.rewriting import CommonValues, on_device, with_operands
 from .aten.schedule import Call, Schedule
 from .distribution import Loop
 from .reach import reached_from
@@ -60,6 +60,7 @@ class GeneralStep:
         self.states = [graph.argument(state, Kind.FIXED, state.differentiable) for state in loop.states]
         self.fillers = [graph.argument(state, Kind.FIXED) for state in loop.states if ragged]
         self._copies: dict[Value, Value] = {}
+        self._common = CommonValues()
         recurrent = [
             x for x in graph.ancestors([*loop.stored, *loop.new_states], loop.states) if x.kind == Kind.RECURRENT
         ]
@@ -153,7 +154,7 @@ class GeneralStep:
         *addend, operand, weight = value.args
         if not (operand.numel and weight.numel and weight.dtype.is_floating_point):
             return with_operands(value, self._copy)
-        source = transposed(weight)
+        source = self._common.first_like(transposed(weight))
         matrix = next((known for known, given in self.matrices.items() if given is source), None)
         matrix = matrix or self._argument(source, self.matrices)
         args = *map(self._copy, addend), self._copy(operand), transposed(matrix)
@@ -173,6 +174,7 @@ class GeneralStep:
 
         A step that convolves its state also takes in a convolution that widens a sequence, as to a ConvLSTM's gates.
         """
+        value = self._common.first_like(value) if value.kind == Kind.FIXED else value
         if value not in self._copies:
             grows = value.kind == Kind.SEQUENCE and graph.is_pointwise(value)
             if value.op in (*graph.VIEWS, "full") or (grows and all(x.numel < value.numel for x in value.operands)):

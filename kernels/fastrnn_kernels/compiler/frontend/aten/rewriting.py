@@ -29,6 +29,27 @@ def with_operands(value: Value, replace: Callable[[Value], Value]) -> Value:
     return copy
 
 
+class CommonValues:
+    """Finds common subexpressions, such as a transform of a parameter that each stage of a solver writes again."""
+
+    def __init__(self) -> None:
+        self._first: dict[Value, Value] = {}
+        self._by_form: dict[str, Value] = {}
+
+    def first_like(self, value: Value) -> Value:
+        """The first value that it has seen which is computed in the same way."""
+        for own in graph.ancestors([value], self._first):
+            if own.op in ("argument", "draw", "custom"):
+                self._first[own] = own
+                continue
+            given = trees.map_leaves(
+                lambda x: f"#{id(self._first[x])}" if isinstance(x, Value) else x, (own.args, own.kwargs)
+            )
+            form = repr((own.op, given, own.shape, own.dtype, own.device, own.differentiable))
+            self._first[own] = self._by_form.setdefault(form, own)
+        return self._first[value]
+
+
 def on_device(value: Value, device: torch.device) -> Value:
     """Torch lets a tensor without axes be on the CPU. Adding it to zeros moves it without waiting for the GPU."""
     if value.kind != Kind.FIXED or value.device == device:
