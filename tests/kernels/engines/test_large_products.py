@@ -129,6 +129,15 @@ def test_the_engine_declines_too_many_weights_or_rows(B, H, backend, reason, uni
     assert route.backend == backend and reason in route.reason
 
 
+def test_a_second_launch_passes_an_address_for_each_tensor_of_the_first(uninterpreted, monkeypatch):
+    driver, arguments = pretend(GPUS["H100"], "fp32", monkeypatch), case(2, 2, 5, 5, "cpu")
+    with torch.no_grad():
+        for _ in range(2):
+            fk.scan(*arguments, engine="triton")
+    first, second = (launch.args for launch in driver.launches if launch.function == "forward")
+    assert [type(x) for x in second] == [int] * len(first)
+
+
 @slow
 @pytest.mark.parametrize("gpu", GPUS)
 def test_the_kernels_compile_and_fit_on_every_architecture(gpu, uninterpreted, monkeypatch):

@@ -385,3 +385,11 @@ def test_a_thousand_repeats_give_the_same_bits(name):
     first = run_scan(*arguments)
     for _ in range(1000):
         assert all(map(torch.equal, first.values(), run_scan(*arguments).values()))
+
+
+def test_a_second_launch_passes_the_same_arguments_as_addresses(uninterpreted, monkeypatch):
+    driver, (cell, xs, state) = pretend(GPUS["H100"], "fp32", monkeypatch), case("crf", "cpu")
+    with torch.no_grad():
+        fk.scan(cell, xs, state), fk.scan(cell, xs, state)
+    first, second = (launch.args for launch in driver.launches)
+    assert len(first) == len(second) and all(type(argument) is int for argument in second)

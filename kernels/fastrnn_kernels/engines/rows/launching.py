@@ -46,7 +46,7 @@ class Kernel:
         addresses = list(map(Tensor.data_ptr, given))
         key = given[0].get_device(), *[address % 16 > 0 for address in addresses]
         if handle := self._handles.get(key):
-            return handle((*addresses, *numbers))
+            return handle(*addresses, *numbers)
         run = functools.partial(self._function.run, *given, *numbers, grid=self._grid, **self._options)
         kernel = compile_and_launch(run, self._options["num_warps"])
         if _compat.triton.can_relaunch(kernel):
