@@ -114,6 +114,7 @@ class Config:
     folds_sums: bool = False  # see sums.py
     run: int = 1  # how many neighbouring units a thread owns, where the engine decides that
     programs_per_multiprocessor: int = 1  # how many are certain to fit at once
+    max_registers: int = 0  # for each thread. 0 leaves it to ptxas
     max_spins: int = 1 << 25  # a wait traps after this many polls, which take about ten seconds
 
 

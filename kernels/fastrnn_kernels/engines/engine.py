@@ -43,6 +43,7 @@ class Plan(NamedTuple):
     fixed_microseconds: float = 0.0  # and the time that does not grow with T, such as that of loading the weights
     loses_to_cudnn: bool = False
     gpu: Gpu | None = None  # what it was planned for
+    untrained: "Plan | None" = None  # takes its place in a call that has no backward pass
 
     def time(self, T: int) -> float:
         """The estimated microseconds of both passes over T steps of one direction."""
@@ -50,7 +51,8 @@ class Plan(NamedTuple):
 
     @property
     def engine(self) -> "Engine":
-        engine: Engine = self.forward.spec.engine
+        """It may leave the forward pass to another."""
+        engine: Engine = self.backward.spec.engine
         return engine
 
     @property

@@ -54,6 +54,8 @@ def conditions(owner: Program | Chain, T: int, B: int, like: Tensor, is_trained:
 def plan_chain(chain: Chain, now: Conditions) -> ChainPlan:
     T, B, precisions = now.T, chain.batch or now.B, dict(zip(chain.dtypes, now.precisions, strict=True))
     plans = [planner.plan_for(Problem(cell, precisions[cell.signature.dtype]), T, B, now.gpu) for cell in chain.cells]
+    if not now.is_trained:
+        plans = [plan.untrained or plan for plan in plans]
     if len(plans) == 1 and (input_widths := _input_widths(chain)):
         plans[0] = _with_projections(chain, plans[0], input_widths, T, B, now.is_trained)
     return _chain_plan(tuple(plans), now.precisions)

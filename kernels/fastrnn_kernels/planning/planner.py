@@ -15,12 +15,13 @@ from ..device.spec import Problem
 from ..engines.diagonal import DIAGONAL
 from ..engines.engine import Engine, Plan
 from ..engines.gluon import GLUON, HOPPER
+from ..engines.parallel import PARALLEL
 from ..engines.stepwise import STEPWISE, cudnn_time
 from ..engines.streamed import STREAMED
 from ..engines.tiled import TILED
 from ..gpu import Gpu
 
-ENGINES: list[Engine] = [DIAGONAL, HOPPER, GLUON, TILED, STREAMED, STEPWISE]
+ENGINES: list[Engine] = [DIAGONAL, PARALLEL, HOPPER, GLUON, TILED, STREAMED, STEPWISE]
 
 
 def precision(dtype: torch.dtype, on_gpu: bool, of_matmul: bool = False) -> str:

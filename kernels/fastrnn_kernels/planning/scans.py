@@ -13,7 +13,7 @@ from ..gpu import Gpu
 from . import planner
 
 MANY_NODES = 80  # an sLSTM has half as many
-NODE_TIME = 0.007  # microseconds in both passes, which the engines' own estimates leave out
+NODE_TIME = 0.007  # microseconds in both passes, which the estimates for a cell with products leave out
 BENEFIT_OF_DOUBT = 0.8  # The estimates for a cell are fitted to far more measurements.
 
 
@@ -41,4 +41,4 @@ class Bids:
         cell = compile_cell(step, Signature(dtype, *dtypes, *needs))  # type: ignore[arg-type]
         problem = Problem(cell, planner.precision(dtype, on_gpu=True, of_matmul=True))
         fastest = min(plan.microseconds for plan in planner.contenders(problem, state.shape[0], gpu))
-        return BENEFIT_OF_DOUBT * (fastest + nodes * NODE_TIME)
+        return BENEFIT_OF_DOUBT * (fastest + nodes * NODE_TIME * bool(cell.products))

@@ -104,6 +104,8 @@ class Launcher:
         S = self._spec
         options = {"num_warps": S.shape.warps, "launch_cooperative_grid": S.config.needs_sync, "enable_fp_fusion": True}
         options["enable_reflect_ftz"] = not S.cell.signature.is_users  # whether libdevice takes denormals for zero
+        if S.config.max_registers:
+            options["maxnreg"] = S.config.max_registers
         directions = _replaced(self._directions, tensors, with_names=True)
         return functools.partial(self._function.run, directions, *others, grid=self._grid, **options)
 

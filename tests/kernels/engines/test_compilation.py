@@ -10,6 +10,7 @@ import fastrnn_kernels as fk
 from fastrnn_kernels.planning import planner
 from fastrnn_kernels.runtime import launch
 from fastrnn_kernels.sizes import KB
+from tests.kernels.engines import affine_cells
 from tests.kernels.engines.awkward_cells import AWKWARD
 from tests.kernels.helpers import DTYPES, as_state, build, inputs_for, run, run_python
 from tests.kernels.scan_helpers import build_case, ragged, run_scan
@@ -139,6 +140,29 @@ def test_32_batch_rows_of_a_wide_cell_with_two_products_compile_and_fit(monkeypa
 def test_a_large_batch_with_norms_spills_little(gpu, monkeypatch):
     plan, kernels = compile_for(GPUS[gpu], "ln_lstm", "tf32", 2048, 256, monkeypatch)
     assert_fits(plan, kernels, GPUS[gpu])
+
+
+@pytest.mark.parametrize(
+    ("gpu", "step", "precision", "H"),
+    [
+        ("H100", affine_cells.bare, "fp32", 256),
+        pytest.param("A100", affine_cells.min_gru, "bf16", 43, marks=slow),
+        pytest.param("RTX 3090", affine_cells.saturating, "fp32", 1, marks=slow),
+        pytest.param("RTX 4090", affine_cells.rotation, "fp32", 64, marks=slow),
+        pytest.param("B200", affine_cells.three_in_a_ring, "fp16", 24, marks=slow),
+        pytest.param("RTX 5090", affine_cells.moving_average, "fp32", 100, marks=slow),
+    ],
+)
+def test_the_parallel_passes_compile_and_fit(gpu, step, precision, H, monkeypatch, force_engine):
+    force_engine("parallel")
+    pretend(GPUS[gpu], precision, monkeypatch)
+    arguments = affine_cells.draw_arguments(step, 1, 3, H, "cpu", DTYPES[precision])
+    run_scan(affine_cells.Cell(step, H).to(DTYPES[precision]), *arguments, **(ragged(1, 3, "cpu") if H % 2 else {}))
+    kernels = [kernel for kernel in launch._kernels.values() if kernel.name == "parallel_pass"]
+    assert len(kernels) == 1 + (step in affine_cells.AFFINE)
+    for kernel in kernels:
+        assert kernel.metadata.shared <= GPUS[gpu].shared_bytes and 4 * kernel.n_spills <= MAX_SPILLED_BYTES
+        assert "st.relaxed.gpu" in kernel.asm["ptx"] and "trap" in kernel.asm["ptx"]
 
 
 @pytest.mark.parametrize(("registers", "spilled", "is_limited"), [(32, 1000, True), (32, 0, False), (255, 100, False)])

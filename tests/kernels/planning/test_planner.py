@@ -54,6 +54,19 @@ def test_every_engine_bids_a_time_and_the_least_wins(gpu):
             assert planner.plan_for(problem, T, B, gpu).time(T) == min(bid.time(T) for bid in bids)
 
 
+@pytest.mark.parametrize(
+    ("name", "T", "B", "backend"),
+    [
+        ("indrnn", 5000, 8, "triton-parallel"),
+        ("indrnn", 50, 8, "triton-diagonal"),
+        ("indrnn", 5000, 2048, "triton-diagonal"),  # the batch fills the GPU
+        ("ln_indrnn", 5000, 8, "triton-parallel"),  # its norm is part of the projection
+    ],
+)
+def test_only_a_long_and_narrow_recurrence_is_parallel_over_time(name, T, B, backend):
+    assert planner.plan_for(problem_of(name, 256, "fp32"), T, B, GPUS["H100"]).backend == backend
+
+
 def test_a_new_length_as_a_rule_gets_the_same_plan():
     sizes = itertools.product(["fp16", "tf32", "fp32"], [32, 256, 512, 1024], [1, 16, 64, 256])
     for precision, H, B in sizes:

@@ -7,6 +7,7 @@
     saving.py     chooses which values the forward pass saves, and which the backward pass recomputes
     layout.py     gives each loaded or stored value a place in a tensor
     schedule.py   orders the exchanges between programs
+    affine.py     finds the linear part of a step that is affine in its states
     codegen.py    writes the Triton functions
 """
 

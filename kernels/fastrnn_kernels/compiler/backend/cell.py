@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..._compat.triton import jit, tl
-from ...device import exchange, math, reductions
+from ...device import affine_maps, exchange, math, reductions
 from .. import ir
 from . import codegen
 from .gradient import differentiate
@@ -42,11 +42,14 @@ class Cell:
     row_params: tuple[bool, ...]  # for each parameter, whether it has a row for each row of the batch
     has_row_params: bool
 
-    first_operands: Any  # codegen.py describes these five functions
+    first_operands: Any  # codegen.py describes these functions
     step: Any
     recompute: Any
     gradient: Any
     finish: Any
+    linear_step: Any  # None unless the step is affine in its states
+    linear_gradient: Any
+    compose: Any
 
     heads: int
     width: int  # that of the widest value
@@ -54,6 +57,8 @@ class Cell:
     forward_stages: tuple[tuple[int, ...], ...]  # indices of products
     backward_stages: tuple[tuple[int, ...], ...]
     gathers: int
+    operators: int  # how many pointwise ones the two passes have
+    residuals: int
 
     buffers: tuple[Buffer, ...]  # one for each of the sequences
     saved_sequences: tuple[int, ...]  # those that the backward pass reads
@@ -89,6 +94,7 @@ def compile_cell(step: ir.Step, signature: Signature) -> Cell:
     graph = differentiate(step, signature.input_needs_grad, signature.param_needs_grad, signature.is_users)
     layout = Layout(step, graph, signature)
     code = codegen.generate(graph, layout)
+    nodes = ir.topological_order([*graph.forward, *graph.backward])
     backward = ir.topological_order(graph.backward, layout.saved)
     heads = step.weights[0].heads if step.weights else 1
     totals = tuple(
@@ -102,11 +108,13 @@ def compile_cell(step: ir.Step, signature: Signature) -> Cell:
         "row_params": tuple(param.batched for param in step.params),
         "has_row_params": any(param.batched for param in step.params),
         "heads": heads,
-        "width": max(node.width for node in ir.topological_order([*graph.forward, *graph.backward])),
+        "width": max(node.width for node in nodes),
         "products": layout.products,
         "forward_stages": code.forward_stages,
         "backward_stages": code.backward_stages,
         "gathers": code.gathers,
+        "operators": sum(node.op in ir.POINTWISE for node in nodes),
+        "residuals": len(layout.residuals),
         "buffers": tuple(layout.buffers),
         "saved_sequences": (*tensors_of(list(layout.saved.values())), *(each.sequence for each in layout.products)),
         "read_params": tuple(sorted({node.attr[0] for node in backward if node.op == "param"})),
@@ -130,6 +138,6 @@ def _define(source: str, digest: str) -> dict[str, Any]:
     name, source = f"<cell {digest}>", f"from __future__ import annotations\n\n{source}"
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
     namespace = {"jit": jit, "tl": tl, "math": math, "exchange": exchange, "reductions": reductions}
-    namespace["__name__"] = f"cell_{digest}"
+    namespace |= {"affine_maps": affine_maps, "__name__": f"cell_{digest}"}
     exec(compile(source, name, "exec"), namespace)
-    return {function: namespace[function] for function in codegen.FUNCTIONS}
+    return {function: namespace.get(function) for function in codegen.FUNCTIONS}

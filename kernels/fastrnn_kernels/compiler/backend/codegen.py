@@ -9,6 +9,14 @@
 Each argument and result is a tuple of tiles, in the order of one of the layout's tables. `tile`, `at` and `S` are only
 passed on. The loop computes the first stage's products itself, so that it can publish their operands a step early.
 Likewise `gradient` ends once it has started its last products, and `finish` waits for them.
+
+A step without exchanges has two more, each only if it exists. They are the linear parts that affine.py finds. They take
+and return states in fp64, and have the same factors as the step.
+
+    linear_step(inputs, states, params, tile) -> new states
+    linear_gradient(residuals, d_states, params, tile) -> d_states
+
+With them comes `compose`, which is that of device/affine_maps.py with the flat arguments that a scan in Triton gives.
 """
 
 from __future__ import annotations
@@ -16,17 +24,17 @@ from __future__ import annotations
 import math
 import struct
 from collections import ChainMap, Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..._compat.triton import INTERPRETED
 from .. import ir
 from ..ir import Node
-from . import schedule
+from . import affine, schedule
 from .gradient import Graph
 from .layout import Layout, Slot
 
-FUNCTIONS = ("first_operands", "step", "recompute", "gradient", "finish")
+FUNCTIONS = ("first_operands", "step", "recompute", "gradient", "finish", "linear_step", "linear_gradient", "compose")
 
 _INFIX = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _INFIX |= {"logical_and": "&", "logical_or": "|", "logical_xor": "^"}
@@ -51,8 +59,9 @@ _TEMPLATES |= {
     "where": "tl.where({all})",
 }
 # Nothing in a built-in cell depends on the last bit, so the compiler may contract its arithmetic to FMAs.
-_BUILT_IN_TEMPLATES = _TEMPLATES | {"add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}"}
-_BUILT_IN_TEMPLATES |= {"sigmoid": "math.flushed_sigmoid({0})"}
+_CONTRACTED = _TEMPLATES | {"add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}"}
+_BUILT_IN_TEMPLATES = _CONTRACTED | {"sigmoid": "math.flushed_sigmoid({0})"}
+_FP64_TEMPLATES = _CONTRACTED | {"div": "{0} / {1}"}
 _SMALLEST_NORMAL, _LARGEST = struct.unpack("2f", struct.pack("2I", 0x00800000, 0x7F7FFFFF))
 
 
@@ -83,6 +92,8 @@ def generate(graph: Graph, layout: Layout) -> Code:
         _recompute(graph, layout),
         *_gradient_and_finish(graph, layout, stages[:last], stages[last:], late, gradients, sums),
     ]
+    if not (first or later or stages):
+        functions += _linear_parts(graph, layout)
     return Code(
         "\n\n".join(functions),
         (_indices(first), *filter(None, map(_indices, later))),
@@ -162,6 +173,20 @@ def _gradient_and_finish(
     )
 
 
+def _linear_parts(graph: Graph, layout: Layout) -> Iterator[str]:
+    if new_states := affine.linear_part(graph.new_states, "state"):
+        function = _Function("linear_step(inputs, states, params, tile)", graph, layout)
+        function.take("inputs", layout.inputs, loaded=True)
+        yield function.returning_fp64(new_states, "state")
+    if d_states := affine.linear_part(graph.d_states, "d_state"):
+        function = _Function("linear_gradient(residuals, d_states, params, tile)", graph, layout)
+        function.take("residuals", layout.residuals)
+        yield function.returning_fp64(d_states, "d_state")
+    K = len(graph.new_states)
+    first, second = (", ".join(f"{name}_{n}" for n in range(K * (K + 1))) for name in ("first", "second"))
+    yield f"@jit\ndef compose({first}, {second}):\n    return affine_maps.compose(({first}), ({second}), {K})\n"
+
+
 class _Function:
     """The source of one function. A value gets its line when it is first asked for."""
 
@@ -172,6 +197,7 @@ class _Function:
         self.gathers = 0
         self._arguments: dict[Node, str] = {}
         self._counts: Counter[str] = Counter()
+        self._in_fp64: Collection[Node] = ()
         self.take("params", layout.params, loaded=True)
 
     def take(self, argument: str, nodes: Iterable[Node], loaded: bool = False) -> None:
@@ -208,6 +234,12 @@ class _Function:
         result = ", ".join([self._tuple(group) for group in groups])
         return "\n    ".join([f"@jit\ndef {self.header}:", *self.lines, f"return {result}"]) + "\n"
 
+    def returning_fp64(self, results: Sequence[Node], variable: str) -> str:
+        """For a function that gets the nodes whose op is `variable` in fp64."""
+        variables = [node for node in ir.topological_order(results) if node.op == variable]
+        self._in_fp64 = schedule.dependents(results, variables)
+        return self.returning(results)
+
     def _tuple(self, items: Iterable[Node | str]) -> str:
         names = [item if isinstance(item, str) else self.value(item) for item in items]
         return f"({', '.join(names)}{',' * (len(names) == 1)})"
@@ -229,7 +261,7 @@ class _Function:
             return f"{self.names[node.args[0]]}[{node.attr}]"
         if node.op == "constant":
             return f"math.column({literal(node.attr)}, tile)" + " != 0" * node.is_bool
-        return pointwise_expression(node, self.value, self._is_users)
+        return pointwise_expression(node, self.value, self._is_users, node in self._in_fp64)
 
     def _gather(self, nodes: Sequence[Node]) -> None:
         where = f"{self.gathers}, tile, at, S"
@@ -250,11 +282,16 @@ class _Function:
             self._assign(node, f"{name}[{n}]")
 
 
-def pointwise_expression(node: Node, name_of: Callable[[Node], str], is_users: bool = True) -> str:
+def pointwise_expression(
+    node: Node, name_of: Callable[[Node], str], is_users: bool = True, in_fp64: bool = False
+) -> str:
     op, operands = node.op, node.args
     if op == "div" and operands[1].op == "constant" and operands[1].attr and not INTERPRETED:
         # On a GPU, torch divides by a Python number, and takes a mean, by multiplying with the reciprocal.
         op, operands = "mul", (operands[0], ir.constant(1 / operands[1].attr))
+    if in_fp64:  # a number becomes a tensor, so that it is rounded to fp32 as in the step
+        args = [name_of(x) for x in operands]
+        return _FP64_TEMPLATES[op].format(*args, all=", ".join(args))
     # In Gluon a tensor needs a layout, so a number is written as such only beside a tensor.
     takes_numbers = op in _TAKE_NUMBERS and any(x.op != "constant" for x in operands)
     args = [literal(x.attr) if takes_numbers and _is_plain_number(x) else name_of(x) for x in operands]

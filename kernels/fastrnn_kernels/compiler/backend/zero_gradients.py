@@ -21,6 +21,8 @@ from ..ir import Node
 from .builder import Builder
 from .schedule import EXCHANGES
 
+GUARD = "guard"  # the `attr` of a `where` that turns such a NaN into zero
+
 
 class _Term(NamedTuple):
     value: Node
@@ -61,7 +63,8 @@ class ZeroGradients:
         f = self._build.apply
         all_zero = reduce(partial(f, "logical_and"), [f("eq", root, 0) for root in term.roots])
         is_spurious = f("logical_and", all_zero, f("ne", term.value, term.value))
-        return _Term(f("where", is_spurious, 0, term.value), term.roots, True)
+        plain = f("where", is_spurious, 0, term.value)
+        return _Term(self._build.node("where", plain.args, GUARD, plain.width), term.roots, True)
 
 
 def _is_finite(node: Node) -> bool:

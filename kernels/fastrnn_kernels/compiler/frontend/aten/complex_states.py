@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..aliasing import viewed
 from . import graph
 from .graph import Graph, Kind, Value
 from .rewriting import with_operands
@@ -74,7 +75,12 @@ def _arithmetic(value: Value, left: list[Any], right: list[Any]) -> list[Value]:
 
 
 def _take_apart(value: Value) -> list[Value]:
-    """A real value is made complex first, as in torch. So it has a gradient whichever part the loss reads."""
+    """A real value is made complex first, as in torch. So it has a gradient whichever part the loss reads.
+
+    Two parts of one real tensor have that anyway, and so are taken as they are.
+    """
+    if value.name == "complex" and len({viewed(part) for part in value.args}) == 1:
+        return [graph.expand(part, value.shape) for part in value.args]
     resolved = graph.derive(aten.resolve_conj.default, (graph.cast(value, torch.complex64),), value.shape)
     both = graph.derive(aten.view_as_real.default, (resolved,), (*value.shape, 2), torch.float32)
     return [graph.reshape(graph.narrow(both, len(value.shape), n, 1), value.shape) for n in range(2)]
