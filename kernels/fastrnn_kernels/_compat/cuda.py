@@ -20,6 +20,15 @@ current_stream: Callable[[int], int] = find(
 )
 
 
+def _public_precision(backend: str, operator: str) -> str:
+    switch = torch.backends.cudnn.rnn if operator == "rnn" else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    return str(switch.fp32_precision)
+
+
+# Takes "cuda", and "rnn" or "matmul". The public attributes take ten times as long to read.
+fp32_precision: Callable[[str, str], str] = find(torch, "_C._get_fp32_precision_getter", _public_precision)
+
+
 def allocator(device: int, may_skip_dispatcher: bool) -> Callable[[Any, Any, torch.dtype], Tensor]:
     """`torch.empty_strided` on the current GPU, or on the CPU if `device` is negative.
 

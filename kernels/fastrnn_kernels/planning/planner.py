@@ -8,8 +8,8 @@ import math
 
 import torch
 
+from .. import _compat
 from .. import gpu as gpus
-from .._compat import environment
 from .._compat.triton import INTERPRETED
 from ..device.spec import Problem
 from ..engines.diagonal import DIAGONAL
@@ -28,11 +28,10 @@ def precision(dtype: torch.dtype, on_gpu: bool, of_matmul: bool = False) -> str:
     """fp32 tensors use TF32 exactly when nn.LSTM would, or with `of_matmul`, when torch.matmul would."""
     if dtype != torch.float32:
         return "fp16" if dtype == torch.float16 else "bf16"
-    if not on_gpu or environment.get("NVIDIA_TF32_OVERRIDE") == "0":
+    if not on_gpu or _compat.environment.get("NVIDIA_TF32_OVERRIDE") == "0":
         return "fp32"
-    follows_cudnn = torch.backends.cudnn.enabled and not of_matmul
-    switch = torch.backends.cudnn.rnn if follows_cudnn else torch.backends.cuda.matmul  # type: ignore[attr-defined]
-    return "tf32" if switch.fp32_precision == "tf32" else "fp32"
+    operator = "matmul" if of_matmul or not torch.backends.cudnn.enabled else "rnn"
+    return "tf32" if _compat.cuda.fp32_precision("cuda", operator) == "tf32" else "fp32"
 
 
 def gpu_for(device: torch.device) -> Gpu | None:
