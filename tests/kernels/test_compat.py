@@ -1,6 +1,7 @@
 """Each private name of torch and Triton can disappear without changing a result."""
 
 import ast
+import copy
 import functools
 import importlib
 import re
@@ -28,6 +29,7 @@ PRIVATE_NAMES = [
     "torch._C._len_torch_dispatch_stack",
     "torch._C._dispatch_tls_is_dispatch_key_included",
     "torch._C.DispatchKey",
+    "torch._C._get_fp32_precision_getter",
     "torch.autograd.forward_ad._current_level",
     "torch.compiler._is_exporting_flag",
     "torch.jit.is_tracing",
@@ -64,13 +66,14 @@ def test_the_kernels_are_right_without_a_private_name(path, without, device):
     torch.testing.assert_close(gradient(x, module), gradient(x, twin(module)))
 
 
-def test_a_pass_is_the_same_without_inductor_s_allocator(device, monkeypatch):
+def test_a_call_is_the_same_without_inductor_s_allocator_and_dynamo_s_guards(device, monkeypatch):
     module = build("tanh", 3, 16, device)
     args = inputs_for(module, 2, 2)
     expected = run(module, *args)
     monkeypatch.delattr(torch._C._dynamo.guards, f"_empty_strided_{device}")
+    monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
     prepared.prepare.cache_clear()
-    assert_close(run(module, *args), expected, 0)
+    assert_close(run(copy.deepcopy(module), *args), expected, 0)
 
 
 def test_other_kernels_keep_the_slp_vectorizer_even_after_an_error():

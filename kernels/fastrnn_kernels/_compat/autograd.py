@@ -45,6 +45,20 @@ def is_batched(tensor: Tensor) -> bool:
     return False
 
 
+def guard(tensors: Sequence[Tensor], free_axis: int) -> Callable[..., bool]:
+    """A quick test of whether as many other tensors are like these, apart from strides and one size of the first.
+
+    It compares types, dtypes, devices, shapes, `requires_grad`, and the modes that act on them, such as autocast.
+    It may say no although they are alike, as it does if one tensor is given twice.
+    """
+    make = find(torch, "_C._dynamo.guards.TensorGuards")
+    if make is None:
+        return lambda *tensors: False
+    sizes: list[list[int | None]] = [list(tensor.shape) for tensor in tensors]
+    sizes[0][free_axis] = None
+    return make(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=[[None] * len(each) for each in sizes]).check
+
+
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copies each source to its target, all in one launch where torch can."""
     if hasattr(torch, "_foreach_copy_"):

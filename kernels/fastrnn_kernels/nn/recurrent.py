@@ -1,7 +1,7 @@
 """Runs a module's call: through the kernels, through torch's own operator, or as the reference loop."""
 
-import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,14 +12,26 @@ from .. import _compat, executor
 from ..arguments import RowMasks
 from ..cells.setup import Setup, cached_setup, settings_of, setup_of
 from ..cells.stack import stack_program
+from ..compiler.program import Program
 from ..executor.function import is_differentiated
-from . import fallback, loop, route
+from ..planning.chains import Plans
+from . import fallback, loop, repeated, route
 from .base import RecurrentBase
 from .call import Call, format_results, read_call, unpack
 from .route import BUILTIN, CUDNN, LOOP, Route
 from .scan import Scan, explain_scan
 
 RunKernels = Callable[[list[Any], int], list[Tensor]]  # takes the arguments of a `stack_program`, and T
+
+
+@dataclass(slots=True)
+class _Planned:
+    program: Program
+    plans: Plans | None  # a traced call has none
+    is_trained: bool
+
+    def __call__(self, arguments: list[Any], T: int) -> list[Tensor]:
+        return executor.run(self.program, self.plans, arguments, T)
 
 
 class Recurrent(RecurrentBase):
@@ -32,6 +44,9 @@ class Recurrent(RecurrentBase):
         """
         setup = setup_of(self)
         weights = setup.weights_of(self)
+        may_repeat = lengths is None and resets is None
+        if may_repeat and (results := repeated.run(self, setup, weights, input, hx)):
+            return results
         call = read_call(self, setup, weights[0], input, hx, lengths, resets)
         chosen, run_kernels = self._route(setup, call, weights)
         route.record(chosen)
@@ -46,6 +61,8 @@ class Recurrent(RecurrentBase):
                 return format_results(self, call, *fallback.run_builtin(self, call, weights))
         setup.check(weights, call.device)
         if not call.autocast:
+            if may_repeat and isinstance(run_kernels, _Planned) and run_kernels.plans and _is_plain(self, setup, call):
+                repeated.remember(self, setup, weights, input, hx, run_kernels.program, run_kernels.is_trained)
             return format_results(self, call, *self._run(chosen, run_kernels, setup, call, weights))
         call.x, call.states = call.x.to(call.dtype), [state.to(call.dtype) for state in call.states]
         weights = [weight.to(call.dtype) for weight in weights]
@@ -75,7 +92,7 @@ class Recurrent(RecurrentBase):
             size = f"{plan.problem.weight_bytes / 2**20:.3g} MiB of recurrent weights at batch {call.batch}"
             reason = f"cuDNN is faster than the kernels for {'a single step of ' * (call.steps == 1)}{size}"
             return Route(CUDNN, reason), None
-        return chosen, functools.partial(executor.run, program, plans)
+        return chosen, _Planned(program, plans, is_trained)
 
     def _run(
         self, chosen: Route, run_kernels: RunKernels | None, setup: Setup, call: Call, weights: list[Tensor]
@@ -89,7 +106,7 @@ class Recurrent(RecurrentBase):
             x = torch.where((torch.arange(x.shape[0], device=x.device)[:, None] < lengths)[..., None], x, 0)
         # The masks are drawn here, so the kernels and the reference loop get the same ones from one seed.
         zoneout_masks = []
-        if setup.config.has_zoneout_mask or (self.training and self.dropconnect > 0):
+        if _draws_masks(self, setup):
             for index in range(1, len(weights), len(setup.kinds)):  # of each weight_hh
                 if setup.config.has_zoneout_mask:
                     mask = x.new_empty((call.steps, call.batch, setup.state_widths[0]), dtype=torch.bool)
@@ -102,6 +119,16 @@ class Recurrent(RecurrentBase):
             first_states = [*call.states, None, None][:2]
             y, *states = run_kernels([x, *first_states, lengths, call.resets, *weights, *zoneout_masks], call.steps)
         return y if call.packed is None else y.flatten(0, 1).index_select(0, places), states
+
+
+def _draws_masks(module: Recurrent, setup: Setup) -> bool:
+    return setup.config.has_zoneout_mask or (module.training and module.dropconnect > 0)
+
+
+def _is_plain(module: Recurrent, setup: Setup, call: Call) -> bool:
+    """Whether the program takes and returns the caller's tensors as they are, or transposed."""
+    is_padded_batch = call.batched and call.packed is None
+    return is_padded_batch and not _draws_masks(module, setup) and not setup.config.outputs_every_state
 
 
 def _gains_from_splitting(call: Call, weights: list[Tensor]) -> bool:

@@ -1,0 +1,77 @@
+"""Skips the checks and the choices of a module's call, if it is like the last one in all but T.
+
+Those are a fifth of the host's time for a small layer. The call is still planned anew, so it sees each setting of the
+GPU and of the precision.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _compat, executor
+from ..cells.setup import Setup
+from ..compiler.program import Program
+from . import route
+from .base import RecurrentBase
+
+MAX_REMEMBERED = 4096
+
+
+class _Checked(NamedTuple):
+    are_alike: Callable[..., bool]  # takes the input, the states and the weights
+    program: Program
+    is_trained: bool
+
+
+_checked: dict[tuple[Any, ...], _Checked] = {}
+
+
+def _key(module: RecurrentBase, setup: Setup, hx: Any) -> tuple[Any, ...]:
+    """All that `Recurrent.forward` looks at before it plans, except the tensors and `route.obstacle`."""
+    return (
+        id(module),
+        setup,
+        module.engine,
+        module.batch_first,
+        module.training and module.dropconnect > 0,
+        len(hx) if isinstance(hx, (tuple, list)) else type(hx),
+        torch.is_grad_enabled(),
+        _compat.autograd.may_carry_tangents(),
+        _compat.autograd.may_hook_saved_tensors(),
+        _compat.modules.is_capturing_a_step(),
+    )
+
+
+def _states(hx: Any) -> Any:
+    return () if hx is None else hx if isinstance(hx, (tuple, list)) else (hx,)
+
+
+def remember(
+    module: RecurrentBase, setup: Setup, weights: list[Tensor], x: Tensor, hx: Any, program: Program, is_trained: bool
+) -> None:
+    """For a call that has passed the checks, and whose tensors the program takes as they are."""
+    if len(_checked) >= MAX_REMEMBERED:
+        _checked.clear()
+    are_alike = _compat.autograd.guard([x, *_states(hx), *weights], free_axis=int(module.batch_first))
+    _checked[_key(module, setup, hx)] = _Checked(are_alike, program, is_trained)
+
+
+def run(module: RecurrentBase, setup: Setup, weights: list[Tensor], x: Tensor, hx: Any) -> tuple[Any, Any] | None:
+    """The call's results, or None if it must take the long way."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor:
+        return None
+    checked, states, batch_first = _checked.get(_key(module, setup, hx)), _states(hx), module.batch_first
+    if checked is None or not checked.are_alike(x, *states, *weights) or route.obstacle(x.device, x.dtype):
+        return None
+    x = x.transpose(0, 1) if batch_first else x
+    (T, B, _), program = x.shape, checked.program
+    if T == 0:
+        return None
+    chosen, plans = route.plan_route(program, T, B, x, checked.is_trained)
+    if plans is None or plans[program.chains[0]].plans[0].loses_to_cudnn:
+        return None
+    route.record(chosen)
+    y, *last = executor.run(program, plans, [x, *(*states, None, None)[:2], None, None, *weights], T)
+    return y.transpose(0, 1) if batch_first else y, tuple(last) if len(last) == 2 else last[0]
