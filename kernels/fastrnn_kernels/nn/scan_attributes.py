@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..compiler.frontend import trees
 from ..compiler.frontend.aten.graph import Row
-from ..compiler.frontend.attributes import Assigns, Slot, WithSlots, holders_of
+from ..compiler.frontend.attributes import Assigns, Slot, WithSlots, holders_of, kind_of
 from ..compiler.frontend.refusal import Refusal
 from .scan_call import ScanCall
 from .scan_capture import Fused, fuse_cell
@@ -34,14 +34,14 @@ _layouts: dict[Any, dict[Hashable, dict[Hashable, _Layout]]] = {}
 
 
 def is_known_to_assign(cell: Callable[..., Any]) -> bool:
-    known = _layouts.get(getattr(cell, "__code__", type(cell))) if _layouts else None
+    known = _layouts.get(kind_of(cell)) if _layouts else None
     return tuple(map(type, holders_of(cell))) in known if known else False
 
 
 class AssigningCell:
     def __init__(self, cell: Callable[..., Any], nesting: Any) -> None:
         self.cell, self.nesting, self.holders = cell, nesting, holders_of(cell)
-        self._of_kind = _layouts.setdefault(getattr(cell, "__code__", type(cell)), {})
+        self._of_kind = _layouts.setdefault(kind_of(cell), {})
         self._types = tuple(map(type, self.holders))
 
     def fuse_as_before(self, call: ScanCall) -> Fused | None:

@@ -53,6 +53,11 @@ class Assigns(Refusal):
         self.slots = slots
 
 
+def kind_of(cell: Any) -> Any:
+    """Its code or its class. Asking a module for an attribute that it lacks would take microseconds."""
+    return type(cell) if isinstance(cell, nn.Module) else getattr(cell, "__code__", type(cell))
+
+
 def holders_of(cell: Any) -> list[Any]:
     """The objects whose attributes may be state: the cell's own object, and the modules that it has or names."""
     found: dict[int, Any] = {}

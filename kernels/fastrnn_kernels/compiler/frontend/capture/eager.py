@@ -26,7 +26,7 @@ from torch import Tensor, fx, nn
 from .... import _compat
 from ..aten.graph import Row
 from ..aten.replay import users_line
-from ..attributes import Assigns, slots_of
+from ..attributes import Assigns, kind_of, slots_of
 from ..refusal import Refusal
 from .markers import StepModule, cut, trace_step
 from .watches import Watch
@@ -67,8 +67,7 @@ def capture(
             return capture(cell, nesting, inputs, states, retry, undo)
     if _compat.dynamo.has_global_module_hooks():
         raise Refusal("a hook is registered for all modules, and Dynamo has no guard for such hooks")
-    kind: Any = getattr(cell, "__code__", type(cell))
-    tracer = _tracer(kind, inputs, states)
+    tracer = _tracer(kind_of(cell), inputs, states)
     found = tracer.look_up(cell, nesting, inputs, states)
     if found is None or not found[0][0].watch.holds():
         undo.append(functools.partial(random.setstate, random.getstate()))
