@@ -46,17 +46,17 @@ def backward(frame: Frame, stage: Projection, wanted: Collection[Name], window: 
         frame.add_gradient(stage.gain, d_gain)
     if stage.bias in wanted:
         frame.add_gradient(stage.bias, builder.call(Tensor.sum, d, (0, 1)))
+    if stage.weight in wanted:  # first, so that x can be freed before its gradient is made
+        if stage.idles:
+            x = builder.call(without_idle_rows, _without_padding(frame, stage, d), x)
+        d_weight, (d_within, x, rows) = frame.new(stage.weight), frame.within(window, reverse, d, x)
+        linear.weight_gradient(builder, d_within, x, d_weight, rows, in_pieces=False)
+        frame.add_gradient(stage.weight, d_weight)
     if stage.x in wanted:
         adds = stage.x in frame.gradients
         if not adds:
             frame.gradients[stage.x] = frame.new(stage.x)
         linear.input_gradient(builder, d, weight, frame.gradients[stage.x], builder.rows(frame.B), adds)
-    if stage.weight in wanted:
-        if stage.idles:
-            x = builder.call(without_idle_rows, _without_padding(frame, stage, d), x)
-        d_weight, (d, x, rows) = frame.new(stage.weight), frame.within(window, reverse, d, x)
-        linear.weight_gradient(builder, d, x, d_weight, rows, in_pieces=False)
-        frame.add_gradient(stage.weight, d_weight)
 
 
 def _linear(frame: Frame, stage: Projection) -> gemm.Linear:
