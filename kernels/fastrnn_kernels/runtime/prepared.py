@@ -6,7 +6,7 @@ therefore cannot depend on a tensor's contents, on an address or on T, and the p
 
     def build_doubling(builder, width):
         (x,) = builder.inputs
-        y = builder.sequence(1, width, torch.float32)    # [T, 1, width]
+        y = builder.empty((builder.T, width), torch.float32)
         builder.call(Tensor.copy_, y, x)
         builder.call(Tensor.add_, y, x)
         return [y]
@@ -148,10 +148,6 @@ class PassBuilder:
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Ref:
         return self.call(Tensor.zero_, self.empty(shape, dtype))
-
-    def sequence(self, B: int, width: int, dtype: torch.dtype) -> Ref:
-        """An empty tensor [T, B, width]."""
-        return self.empty((self.T, B, width), dtype)
 
     def rows(self, B: int) -> Ref:
         """T * B"""

@@ -52,7 +52,7 @@ def test_a_linear_map_s_gemms_at_each_length_in_a_gpu_s_pass(precision, in_piece
     builder = prepared.PassBuilder([True] * 3, 0, False)
     (x, weight, d), M = builder.inputs, builder.rows(2)
     linear = gemm.Linear(builder, 5, 3, 8, torch.float32, precision)
-    results = [builder.sequence(2, 8, torch.float32), builder.sequence(2, 3, torch.float32)]
+    results = [builder.empty((builder.T, 2, width), torch.float32) for width in (8, 3)]
     results.append(builder.empty((5, 3), torch.float32))
     linear.forward(builder, x, weight, results[0], M)
     linear.input_gradient(builder, d, weight, results[1], M, add=False)

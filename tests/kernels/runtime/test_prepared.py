@@ -182,7 +182,7 @@ def test_a_loop_keeps_its_tensors_until_its_last_step():
 
 def test_deterministic_mode_fills_the_tensors_of_a_pass_that_ran_before_it(request):
     def unwritten(builder):
-        return [builder.sequence(2, 3, torch.float32), builder.empty((5,), torch.float16)]
+        return [builder.empty((builder.T, 2, 3), torch.float32), builder.empty((5,), torch.float16)]
 
     prepared.run(unwritten, (), [torch.empty(0)], 4)
     request.getfixturevalue("poisoned_memory")
