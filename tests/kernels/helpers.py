@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 import fastrnn_kernels as fk
 from fastrnn_kernels.cells.compiled import layer_cell
 from fastrnn_kernels.cells.setup import setup_of
-from fastrnn_kernels.device.spec import Problem
+from fastrnn_kernels.spec import Problem
 
 MODULES = {
     "lstm": fk.LSTM,

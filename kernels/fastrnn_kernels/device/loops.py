@@ -17,7 +17,7 @@ A DRY_RUN stores only the products' inputs, so that cuBLAS can multiply them bef
 A step is bound by the latency of the exchanges between programs. So a program first stores what the others wait for.
 While that is on its way, it stores everything else, and loads and prepares the steps to come.
 
-S (spec.py) holds the compile-time settings. `S.cell` has the cell's generated functions, which
+S (../spec.py) holds the compile-time settings. `S.cell` has the cell's generated functions, which
 compiler/backend/codegen.py describes, and tables of *slots*, which say in which tensor and at which offset each value
 lies. The tensors in `sequences` are the step's inputs, the operands, and the buffers for saved values. The backward
 loop loads the table `saved`. The table `stored` is the part of it that is not in memory anyway.

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..compiler.backend import Product
-from ..device.spec import Problem, Shape, Slices, Spec
 from ..gpu import Gpu
 from ..sizes import MB, cdiv, next_power_of_2
+from ..spec import Problem, Shape, Slices, Spec
 from .engine import CALL_TIME, Engine, Launch, Plan
 
 Candidates = Iterator[tuple[Spec, float]]  # each spec with the time of its step

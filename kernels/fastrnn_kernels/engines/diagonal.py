@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from ..compiler.backend import Cell, Product
-from ..device.spec import Config, Problem, Shape
 from ..gpu import Gpu
+from ..spec import Config, Problem, Shape
 from .engine import CALL_TIME, Engine, Plan
 
 

@@ -11,13 +11,13 @@ from .._compat.triton import jit
 from ..arguments import RowMasks
 from ..compiler.backend import Product
 from ..device import loops, sync, tile
-from ..device.spec import Config, Problem, ProductSpec, Shape, Spec
 from ..device.sync import Workspace
 from ..gpu import Gpu
 from ..runtime import launch
 from ..runtime.launch import KernelArgs
 from ..runtime.prepared import PassBuilder, Ref, Refs
 from ..sizes import cdiv, next_power_of_2
+from ..spec import Config, Problem, ProductSpec, Shape, Spec
 
 MAX_GRID_ROWS = 65535
 CALL_TIME = 5.0  # the microseconds that Python takes to start a kernel, a copy or a GEMM

@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from .._compat.triton import INTERPRETED, jit, tl
 from ..compiler.backend import Product
 from ..device.matmul import dot, round_to_tf32
-from ..device.spec import Config, Problem, Shape
 from ..device.tile import first_row_at, load_column, load_slots, make_tile, masked, store_slots, to_fp32
 from ..runtime.launch import launch
 from ..runtime.prepared import PassBuilder
 from ..sizes import MB, cdiv
+from ..spec import Config, Problem, Shape
 from .engine import MAX_GRID_ROWS, DirectionArgs, Engine, Feeds, Launch, Plan
 
 BYTES_PER_MICROSECOND = 1.6 * MB  # each group of batch rows reads all the weights. In tf32, 32 MiB took 20 µs

@@ -16,13 +16,13 @@ from torch import Tensor
 from .._compat.triton import jit, tl
 from ..compiler.backend import Product
 from ..device.loops import backward_loop, forward_loop
-from ..device.spec import Config, Problem, Shape, Spec
 from ..device.sync import Workspace
 from ..device.tile import first_row_at, load, store
 from ..gpu import Gpu
 from ..runtime import gemm
 from ..runtime.prepared import PassBuilder, Ref, Refs
 from ..sizes import GEMM_ALIGN, MB, round_up
+from ..spec import Config, Problem, Shape, Spec
 from .engine import CALL_TIME, DirectionArgs, Engine, Feeds, Gradients, Launch, Plan
 
 

@@ -26,10 +26,10 @@ from ..device.matmul import (
     send_partial_sums,
     split_gates,
 )
-from ..device.spec import Config, Problem, Shape, Slices, Spec
 from ..device.sync import COUNTER_STRIDE, Workspace, arrive, wait
 from ..gpu import Gpu
 from ..sizes import KB, MMA_ALIGN, next_power_of_2, round_up
+from ..spec import Config, Problem, Shape, Slices, Spec
 from .cooperative import Candidates, CooperativeEngine, buffer_sizes, gate_rows, partials_size, stats_size
 from .engine import Launch, Plan
 

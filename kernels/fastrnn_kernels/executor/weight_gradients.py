@@ -7,12 +7,12 @@ from torch import Tensor
 
 from ..compiler.backend import Product
 from ..device import param_grads
-from ..device.spec import Problem
 from ..engines.diagonal import DIAGONAL
 from ..runtime import gemm
 from ..runtime.launch import launch
 from ..runtime.prepared import PassBuilder, Ref
 from ..sizes import cdiv
+from ..spec import Problem
 
 
 def matrix_gradient(

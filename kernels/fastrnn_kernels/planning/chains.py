@@ -7,11 +7,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..compiler.program import Chain, Program
-from ..device.spec import Problem
 from ..engines.engine import Plan
 from ..engines.gluon.wavefront import LAYER_OVERHEAD, plan_wavefront
 from ..engines.single_step import plan_step
 from ..gpu import Gpu
+from ..spec import Problem
 from . import planner
 
 

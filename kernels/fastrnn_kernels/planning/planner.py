@@ -11,7 +11,6 @@ import torch
 from .. import _compat
 from .. import gpu as gpus
 from .._compat.triton import INTERPRETED
-from ..device.spec import Problem
 from ..engines.diagonal import DIAGONAL
 from ..engines.engine import Engine, Plan
 from ..engines.gluon import GLUON, HOPPER
@@ -20,6 +19,7 @@ from ..engines.stepwise import STEPWISE, cudnn_time
 from ..engines.streamed import STREAMED
 from ..engines.tiled import TILED
 from ..gpu import Gpu
+from ..spec import Problem
 
 ENGINES: list[Engine] = [DIAGONAL, PARALLEL, HOPPER, GLUON, TILED, STREAMED, STEPWISE]
 

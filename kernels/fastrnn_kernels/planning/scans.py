@@ -7,9 +7,9 @@ from ..compiler.backend import Signature, compile_cell, schedule
 from ..compiler.frontend.axes import StepWithAxes
 from ..compiler.frontend.cutting import KernelLoop
 from ..compiler.frontend.general import GeneralStep
-from ..device.spec import Problem
 from ..engines.rows import estimate
 from ..gpu import Gpu
+from ..spec import Problem
 from . import planner
 
 MANY_NODES = 80  # an sLSTM has half as many

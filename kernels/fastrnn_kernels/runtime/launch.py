@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import _compat, notice
-from ..device.spec import Spec
+from ..spec import Spec
 from .prepared import Part, PassBuilder, Ref
 
 # One direction's tensors, some of them None, in groups. Triton 3.6 mistypes a tuple that holds both tensors and tuples.

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from ... import _compat
 from ...compiler.backend import Product
-from ...device.spec import Config, Problem, ProductSpec, Shape, Slices, Spec
 from ...device.sync import Workspace
 from ...gpu import Gpu
 from ...runtime.prepared import PassBuilder
 from ...sizes import KB, MMA_ALIGN, cdiv, next_power_of_2, power_of_2_slices, round_up, slice_starts
+from ...spec import Config, Problem, ProductSpec, Shape, Slices, Spec
 from ..cooperative import Candidates, CooperativeEngine, buffer_sizes, gate_rows, partials_size, stats_size
 from ..engine import DirectionArgs, Feeds, Launch
 from . import feeding

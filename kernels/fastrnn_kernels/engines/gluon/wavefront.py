@@ -8,9 +8,9 @@ import functools
 import math
 from typing import NamedTuple
 
-from ...device.spec import Spec
 from ...gpu import Gpu
 from ...sizes import GEMM_ALIGN, KB, MB, cdiv
+from ...spec import Spec
 from ..engine import Launch, Plan
 from .engine import Gluon
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ...compiler.backend import Cell, Product
-from ...device.spec import Config, Problem, Shape, Spec
 from ...gpu import Gpu
 from ...runtime import launch
 from ...runtime.prepared import PassBuilder, Ref
 from ...sizes import cdiv
+from ...spec import Config, Problem, Shape, Spec
 from ..diagonal import DIAGONAL, arithmetic_time
 from ..engine import CALL_TIME, DirectionArgs, Engine, Feeds, Gradients, Launch, Plan
 from . import lookback

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from ... import _compat
 from ...compiler.backend import Product
-from ...device.spec import Config, Problem, Shape, Slices, Spec, values_moved
 from ...device.sync import COUNTER_STRIDE, Workspace
 from ...gpu import Gpu
 from ...sizes import KB, MMA_ALIGN, cdiv, next_power_of_2, round_up
+from ...spec import Config, Problem, Shape, Slices, Spec, values_moved
 from ..cooperative import Candidates, CooperativeEngine, stats_size
 from ..engine import Launch
 from . import layouts

@@ -6,9 +6,9 @@ from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from .._compat.triton import INTERPRETED, tl
-from ..compiler.backend import Cell, Product, Slots
-from ..sizes import MMA_ALIGN, cdiv, next_power_of_2, round_up
+from ._compat.triton import INTERPRETED, tl
+from .compiler.backend import Cell, Product, Slots
+from .sizes import MMA_ALIGN, cdiv, next_power_of_2, round_up
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +111,7 @@ class Config:
     works_ahead: bool = True  # the loops load and prepare a step during the one before, which takes registers
     layers: int = 1  # how many share the launch, as a wavefront
     projects_input: bool = False  # the kernel computes the projection, and stores neither that nor the operands
-    folds_sums: bool = False  # see sums.py
+    folds_sums: bool = False  # see device/sums.py
     run: int = 1  # how many neighbouring units a thread owns, where the engine decides that
     programs_per_multiprocessor: int = 1  # how many are certain to fit at once
     max_registers: int = 0  # for each thread. 0 leaves it to ptxas
@@ -180,6 +180,6 @@ def _constant(value: Any, name: str) -> Any:
 @functools.cache
 def _source_digest() -> str:
     """Triton does not see the source of the functions that a kernel reaches through `S`."""
-    package = Path(__file__).parents[1]
+    package = Path(__file__).parent
     files = sorted(path for folder in ("device", "engines") for path in (package / folder).rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+    return hashlib.sha256(b"".join(path.read_bytes() for path in [Path(__file__), *files])).hexdigest()
