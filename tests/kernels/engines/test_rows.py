@@ -4,6 +4,7 @@ import math
 import random
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import fastrnn_kernels as fk
+from fastrnn_kernels.compiler.frontend import cutting
 from fastrnn_kernels.engines.rows import engine, tiling
-from fastrnn_kernels.nn import scan_capture
+from fastrnn_kernels.engines.rows.passes import numel
+from fastrnn_kernels.nn import fusion, scan_capture
 from fastrnn_kernels.planning.scans import Bids
 from tests.kernels.cells import SigmoidSpike
 from tests.kernels.engines.random_steps import RandomStep
@@ -325,6 +328,38 @@ def test_a_singular_matrix_raises_as_in_the_loop_and_a_zero_on_the_diagonal_does
     layer(xs, state, lengths=[3, 2, 3])
     with pytest.raises(torch.linalg.LinAlgError, match=r"linalg\.inv"):
         layer(xs, state)
+
+
+def selective_scan(p, x, h):
+    rate, key = F.softplus(x[:, :, 0]), x[:, 0]
+    h = (-rate[..., None] * p.gain.exp()).exp() * h + (rate * x[:, :, 1])[..., None] @ key[:, None]
+    return h @ x[:, 1, :, None], h
+
+
+def stabilised_attention(p, x, state):
+    S, m = state
+    top = torch.maximum(m - 1, x[:, :1, :1])
+    S = (m - 1 - top).exp() * S + (x[:, :1, :1] - top).exp() * (x[:, :, :1] @ x[:, :1])
+    return S @ x[:, 1, :, None], (S, top)
+
+
+@pytest.mark.parametrize("step", marked([selective_scan, stabilised_attention], [stabilised_attention]))
+def test_an_affine_matrix_state_and_its_outer_products_stay_out_of_memory(step, device, monkeypatch):
+    monkeypatch.setattr(Bids, "of_cell", lambda bids, own: 0)
+    monkeypatch.setattr(cutting, "MANY_ELEMENTS", 0)
+    monkeypatch.setattr(cutting, "SPARED_MEMORY", 1)
+    cell, xs, S = (
+        Written(step).to(device),
+        torch.randn(3, B, 20, H, device=device),
+        torch.randn(B, 20, H, device=device),
+    )
+    state = S if step is selective_scan else (S, S[:, :1, :1])
+    with mock.patch.object(fusion, "RowsEngine", wraps=engine.RowsEngine) as made:
+        assert_runs_as_the_loop(cell, xs, state)
+    steps = [call.args[0] for call in made.call_args_list]
+    loads = [load for call in made.call_args_list for load in call.args[3].inputs]
+    assert max(y.numel for step in steps for y in step.outputs) < S.numel()
+    assert max(numel(load.axes) for load in loads) < S.numel()
 
 
 @pytest.mark.slow

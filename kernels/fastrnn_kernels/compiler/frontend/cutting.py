@@ -26,6 +26,9 @@ from .reach import refuse_sparse_gradients
 from .refusal import Refusal, Refusals
 
 MAX_NODES = 300  # of the IR in one kernel. A world model's step has 120, and an unrolled [H, H] table thousands
+# A cell with matrices as states gives way to the rows engine if it would read and write this many elements in a step,
+# and so be bound by memory, and this many times as many as the rows engine.
+MANY_ELEMENTS, SPARED_MEMORY = 2**16, 4
 
 Obstacle = Callable[[torch.device, torch.dtype], str]  # why the kernels cannot multiply in that dtype, or ""
 
@@ -149,14 +152,29 @@ class _Cutter:
 
     def is_outbid(self, own: KernelLoop) -> bool:
         indices, is_long = own.loop.indices, len(draft.all_nodes(own.lowered.nodes)) > MAX_NODES
-        if not self.outbid.isdisjoint(indices) or not (bid := math.inf if is_long else self.bids.of_cell(own)):
+        if not self.outbid.isdisjoint(indices):
+            return False
+        bid = math.inf if is_long else self.bids.of_cell(own)
+        has_matrices = not own.packed.weights and any(len(state.shape) > 2 for state in own.loop.states)
+        if not bid and not has_matrices:
             return False
         group = Rows(min(indices))  # for which the step is distributed in another way
         loops, _ = distribute(self.step, self.groups | dict.fromkeys(indices, group), self.ragged)
+        rivals = [loop for loop in loops if loop.group == group]
         try:
-            return sum(self.bid_of_rows(loop) for loop in loops if loop.group == group) < bid
+            if has_matrices and self.spare_memory(rivals, own):
+                bid = math.inf
+            return bid > 0 and sum(map(self.bid_of_rows, rivals)) < bid
         except Refusal:
             return False
+
+    def spare_memory(self, rivals: Sequence[Loop], own: KernelLoop) -> bool:
+        """A cell would read an outer product and write a matrix at each step, where they read and write vectors."""
+        steps = [GeneralStep(loop, self.ragged, has_resets=False) for loop in rivals]
+        streamed = sum(x.numel for step in steps for x in (*step.inputs, *step.outputs))
+        return max(MANY_ELEMENTS, SPARED_MEMORY * streamed) <= sum(
+            x.numel for x in (*own.packed.inputs, *own.loop.stored)
+        )
 
 
 def _product_dtype(step: Graph, products: Sequence[torch.dtype]) -> torch.dtype:

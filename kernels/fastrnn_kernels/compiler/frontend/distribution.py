@@ -8,6 +8,7 @@ so components with nothing costly between them share a loop.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from typing import NamedTuple
 
@@ -131,6 +132,17 @@ def _with_products_split(step: Graph, groups: Mapping[int, Hashable]) -> Graph:
 def _places(step: Graph, cycles: list[set[Value]], groups: Mapping[int, Hashable]) -> dict[Value, Place]:
     places: dict[Value, Place] = {}
     new_state_of = dict(zip(step.states, step.new_states, strict=True))
+    fed = defaultdict[Value, set[Hashable]](set)  # the groups whose new states need each value
+    for index, new in enumerate(step.new_states):
+        for value in graph.ancestors([new]):
+            fed[value].add(groups[index])
+
+    def joins(value: Value, group: Hashable) -> bool:
+        """What grows on its way to another loop is left to that one, so that the sequence between them is small."""
+        is_item = value.op == "getitem"  # which stays with its call
+        grows = not is_item and all(x.numel < value.numel for x in value.operands if x.kind == Kind.RECURRENT)
+        return _is_cheap(value, group) and not (grows and fed[value] and group not in fed[value])
+
     for cycle in cycles:
         read = [operand for value in cycle for operand in (*value.operands, new_state_of.get(value))]
         earlier = {places[value] for value in read if value in places}
@@ -141,7 +153,7 @@ def _places(step: Graph, cycles: list[set[Value]], groups: Mapping[int, Hashable
             group = GENERAL if GENERAL in own else own.pop() if len(own) == 1 else SHARED
             place = loop if loop and loop[1] == group else ((level | 1) + 1, group)
         else:
-            place = loop if loop and _is_cheap(next(iter(cycle)), loop[1]) else (level | 1, None)
+            place = loop if loop and joins(next(iter(cycle)), loop[1]) else (level | 1, None)
         places |= dict.fromkeys(cycle, place)
     return places
 

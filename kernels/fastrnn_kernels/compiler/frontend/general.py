@@ -11,19 +11,21 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from . import axes
 from .aten import graph
 from .aten.graph import Kind, Value
 from .aten.idling import guarded, guarded_by_element, keeps_rows_apart, needs_guard
 from .aten.linear import transposed
 from .aten.rewriting import CommonValues, on_device, with_operands
 from .aten.schedule import Call, Schedule
-from .distribution import Loop
+from .distribution import Loop, Rows
 from .reach import reached_from
 from .refusal import Refusal
 
 aten = torch.ops.aten
 # The backward pass computes these again, like all pointwise work, which Inductor fuses with their gradients.
 RECOMPUTED = (*graph.VIEWS, "cat", "cast", "detach", "custom", "full", "native_layer_norm", "_softmax", "_log_softmax")
+_EXACT_IN_KERNELS = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.bool)
 
 
 class Product(NamedTuple):
@@ -61,9 +63,10 @@ class GeneralStep:
         self.fillers = [graph.argument(state, Kind.FIXED) for state in loop.states if ragged]
         self._copies: dict[Value, Value] = {}
         self._common = CommonValues()
-        recurrent = [
-            x for x in graph.ancestors([*loop.stored, *loop.new_states], loop.states) if x.kind == Kind.RECURRENT
-        ]
+        values = graph.ancestors([*loop.stored, *loop.new_states], loop.states)
+        recurrent = [x for x in values if x.kind == Kind.RECURRENT]
+        sequences = [x for x in values if x.kind == Kind.SEQUENCE and x.device == self.device]
+        self._spread = _spread_in_registers(sequences) if isinstance(loop.group, Rows) else _broadcast(sequences)
         self._convolves = any(map(_has_fixed_filters, recurrent))
 
         entering = self.states
@@ -170,14 +173,13 @@ class GeneralStep:
         return self.convolutions[-1].result
 
     def _copy(self, value: Value) -> Value:
-        """A view is taken inside the step, where it is free. So is what would broadcast a sequence to a larger one.
+        """A view is taken inside the step, where it is free. So is a sequence that is spread from smaller ones.
 
         A step that convolves its state also takes in a convolution that widens a sequence, as to a ConvLSTM's gates.
         """
         value = self._common.first_like(value) if value.kind == Kind.FIXED else value
         if value not in self._copies:
-            grows = value.kind == Kind.SEQUENCE and graph.is_pointwise(value)
-            if value.op in (*graph.VIEWS, "full") or (grows and all(x.numel < value.numel for x in value.operands)):
+            if value.op in (*graph.VIEWS, "full") or value in self._spread:
                 self._copies[value] = with_operands(value, self._copy)
             elif self._convolves and _widens(value) and value.device == self.device:
                 self._copies[value] = self._convolution(value)
@@ -195,6 +197,23 @@ class GeneralStep:
         mask = Value("argument", (), self.states[0].shape[:1], torch.bool, self.device, Kind.FIXED)
         self.inputs[mask] = name
         return mask
+
+
+def _broadcast(sequences: Sequence[Value]) -> set[Value]:
+    return {x for x in sequences if graph.is_pointwise(x) and all(operand.numel < x.numel for operand in x.operands)}
+
+
+def _spread_in_registers(sequences: Sequence[Value]) -> set[Value]:
+    """The rows engine also takes in outer products, and pointwise work on what it has spread, such as exp(dt * A)."""
+    found: set[Value] = set()
+    for value in sequences:
+        is_outer_product = value.name in ("mm", "bmm") and value.args[0].shape[-1] == 1
+        is_free = value.op in graph.VIEWS or (value.op == "cast" and value.dtype == torch.float32)
+        is_cheap = (is_free or is_outer_product or graph.is_pointwise(value)) and axes.has_rule(value)
+        are_small = all(x.kind == Kind.FIXED or x.numel < value.numel or x in found for x in value.operands)
+        if is_cheap and are_small and all(x.dtype in _EXACT_IN_KERNELS for x in value.operands):
+            found.add(value)
+    return found
 
 
 def _where(mask: Value, chosen: Value, otherwise: Value) -> Value:
