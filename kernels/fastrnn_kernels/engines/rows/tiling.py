@@ -82,11 +82,15 @@ def candidates(work: Work) -> Iterator[Tiling]:
     """The cut axes are among those of the largest value."""
     independent = [axis for axis in work.largest if axis in work.passes.lowered.independent]
     axes = [axis for axis in independent if axis in sorted(independent, reverse=True)[:MAX_CUT_AXES]]
+    return (Tiling(blocks, warps) for blocks in _cuts(axes, work) for warps in (1, 2, 4, 8, 16))
+
+
+def _cuts(axes: Sequence[Axis], work: Work) -> Iterator[dict[Axis, int]]:
     # Triton lays out a product of several rows badly: two took from 2 to 80 times as long as one.
     largest = 1 if work.terms else 1024
     options = [[1 << n for n in range((min(axis.size, largest) - 1).bit_length() + 1)] for axis in axes]
-    for blocks, warps in itertools.product(itertools.product(*options), (1, 2, 4, 8, 16)):
-        yield Tiling({axis: block for axis, block in zip(axes, blocks, strict=True) if block < axis.size}, warps)
+    for blocks in itertools.product(*options):
+        yield {axis: block for axis, block in zip(axes, blocks, strict=True) if block < axis.size}
 
 
 def with_product_programs(passes: Passes, gpu: Gpu, precision: str) -> Iterator[Tiling]:
@@ -101,8 +105,8 @@ def with_product_programs(passes: Passes, gpu: Gpu, precision: str) -> Iterator[
         work = Work(passes, matrices)
         # Only one program may use a mailbox, so no large product may have replicas.
         axes = sorted(passes.lowered.independent.intersection(*(product.rows for product in large)))
-        for blocks in itertools.product(*([1 << n for n in range((axis.size - 1).bit_length() + 1)] for axis in axes)):
-            tiling = Tiling({axis: block for axis, block in zip(axes, blocks, strict=True) if block < axis.size}, WARPS)
+        for blocks in _cuts(axes, work):
+            tiling = Tiling(blocks, WARPS)
             room = Room(matrices, gpu.multiprocessors - tiling.programs, gpu.shared_bytes, precision)
             if work.live(tiling) <= MAX_LIVE:
                 row_time, rows = work.microseconds(tiling, gpu.multiprocessors) / 2, tiling.elements(large[0].rows)
