@@ -28,6 +28,7 @@ NUMBERS = {"forward": ["first_time", "first_slot", "count", "writes", "saves"]}
 NUMBERS["backward"] = NUMBERS["forward"][:3]
 # Against one step in registers, four stages made a delta rule 1.4 times as fast.
 MAX_STAGES, MAX_STAGED_BYTES = 4, 48 * KB
+MAX_STAGED_LOADS = 16  # With the 24 of a Kalman filter's gradient, Triton takes several times as long to compile.
 MAX_TERMS = 32
 
 
@@ -164,10 +165,12 @@ class _Kernel(Source):
         load_ahead("tl.minimum(n + 1, count - 1)")
         set_clocks("", "n")
 
-    def _stages(self, places: Iterable[Place]) -> int:
+    def _stages(self, places: Collection[Place]) -> int:
         """How many steps' loads Triton keeps in flight, through shared memory. It is 0 where it cannot: in a loop that
         polls, or whose addresses depend on the state."""
         if self.exchange or any(product.is_lookup for product in self.memory.passes.lowered.products):
+            return 0
+        if len(places) > MAX_STAGED_LOADS:
             return 0
         step_bytes = 4 * sum(self.tiling.elements(place.axes) for place in places)
         return min(MAX_STAGES, 1 + MAX_STAGED_BYTES // max(step_bytes, 1))
