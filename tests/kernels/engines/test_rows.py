@@ -413,6 +413,19 @@ def test_the_kernels_compile_for_every_architecture(gpu, name, uninterpreted, mo
     assert {"forward", "backward"} <= {launch.function for launch in driver.launches}
 
 
+@pytest.mark.slow
+def test_a_short_slice_is_placed_in_a_long_row_by_more_warps_than_it_needs(uninterpreted, monkeypatch):
+    """Triton 3.6 aborts on the plain gather."""
+
+    def cell(x, h):
+        return torch.cat([h[:, 1:3], x[:, :1], h, x.repeat(1, 8)], 1).flip(1).softmax(1)[:, 3:9]
+
+    monkeypatch.setattr(tiling.Work, "microseconds", lambda work, own, sms: abs(own.warps - 8) + own.programs)
+    driver = pretend(GPUS["H100"], "fp32", monkeypatch)
+    run_scan(cell, torch.randn(2, 2, H), torch.randn(2, H))
+    assert [launch.metadata.num_warps for launch in driver.launches] == [8, 8]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["delta rule", "straight through", "crf"])
 def test_a_thousand_repeats_give_the_same_bits(name):

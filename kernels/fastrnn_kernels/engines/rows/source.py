@@ -203,6 +203,10 @@ class Source:
         elif target and step == 1 and (aligned := self._aligned_window(node, tile)):
             taken = aligned
         elif target:
+            # Triton's compiler can abort on a gather that gives more elements than it is given. So they are repeated.
+            if (repeats := extent // (given := self.tiling.elements(source))) > 1:
+                repeated = f"tl.broadcast_to(tl.expand_dims({tile}, {dim}), {[*before, repeats, given, *after]})"
+                tile = f"tl.reshape({repeated}, {flat(target)})"
             taken = f"tl.gather({tile}, tl.broadcast_to({index}, {flat(target)}), {dim})"
         else:
             is_taken = f"{is_hit} & ({along(self.tiling.elements(source))} == {index})"
