@@ -75,7 +75,7 @@ torch.cat([x > 0, x.narrow(d, 0, 1) < 0], d) * x.mean(d, True)
 F.pad(x, (i, 1), value=0.5)
 x.tril(i - 1) - x.triu(1)
 x.diag_embed()
-(x[..., None] * y[..., None, :]).diagonal(0, -1, -2)
+(x[..., None] * x.cos()[..., None, :]).diagonal(0, -1, -2)
 x[..., None] * y[..., None, :]
 x[..., None] + table
 x @ table

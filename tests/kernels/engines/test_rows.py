@@ -385,6 +385,16 @@ def test_a_transform_of_a_parameter_that_is_written_again_is_loaded_once(device)
     assert "param_1" in source and "param_2" not in source
 
 
+def test_resets_do_not_make_a_step_too_long_once_the_engine_has_taken_it(device, monkeypatch):
+    cell, xs, state = case("crf", device)
+    with mock.patch.object(engine, "choose_tiling", wraps=tiling.choose_tiling) as chosen:
+        fk.explain(fk.Scan(cell), xs, state)
+    passes = chosen.call_args_list[0].args[0]
+    monkeypatch.setattr(engine, "MAX_NODES", len(passes.forward) + len(passes.backward))
+    resets = torch.zeros(xs.shape[:2], dtype=torch.bool, device=device)
+    assert fk.explain(fk.Scan(cell), xs.requires_grad_(), state, resets=resets).backend == "triton-rows"
+
+
 def test_a_row_that_no_multiprocessor_holds_goes_to_the_general_engine(device):
     layer = fk.Scan(lambda x, h: (h[:, :, None] * x[:, None]).logsumexp((1, 2))[:, None] * h)
     route = fk.explain(layer, torch.randn(2, B, 400, device=device), torch.randn(B, 400, device=device))

@@ -28,6 +28,7 @@ from .memory import Buffer, Memory
 from .passes import Passes, numel
 from .tiling import choose_tiling
 
+MAX_NODES = 1500  # in both passes together, without those that resets add
 SEGMENT_BYTES, MIN_SEGMENT = 256 * MB, 16
 LARGE_STATE = 4  # times the inputs and outputs of a step
 # The products' gradients are kept for a block of steps: a quarter of them, or as many as fit in this.
@@ -49,7 +50,10 @@ class Saved(NamedTuple):
 def estimate(step: GeneralStep, lowered: StepWithAxes, gpu: Gpu | None, precision: str) -> float:
     """The microseconds of a step if all is trained. Raises a `Refusal` if the engine could not run that."""
     trained = {argument for argument in step.arguments if argument.differentiable}
-    tiling = choose_tiling(Passes(step, lowered, trained), gpu, precision)
+    passes = Passes(step, lowered, trained)
+    if (count := len(passes.forward) + len(passes.backward)) > MAX_NODES:
+        raise Refusal(f"the step and its gradient have {count} operators, whose kernels would take minutes to compile")
+    tiling = choose_tiling(passes, gpu, precision)
     if room := tiling.room:
         products = sum(product.matrix in room.matrices for product in lowered.products)
         if tiling.microseconds > GRAPH_PRODUCT_TIME * products:

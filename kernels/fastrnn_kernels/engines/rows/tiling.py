@@ -21,7 +21,6 @@ from .large_products import LargeProducts, Room
 from .passes import Passes, numel
 from .work import REGISTERS, Work
 
-MAX_NODES = 1500  # in both passes together
 MAX_CUT_AXES = 3
 MAX_LIVE = 1.25 * REGISTERS  # numbers that a program holds at once. What the registers lack is spilled to the L1 cache
 MIN_LARGE_MATRIX = 8192  # elements. A row program multiplies by a smaller matrix sooner than an exchange would end
@@ -57,8 +56,6 @@ class Tiling(NamedTuple):
 def choose_tiling(passes: Passes, gpu: Gpu | None, precision: str) -> Tiling:
     """Raises a `Refusal` if no program could hold its share of the step. No `gpu` means Triton's interpreter."""
     multiprocessors = gpu.multiprocessors if gpu else 2
-    if (count := len(passes.forward) + len(passes.backward)) > MAX_NODES:
-        raise Refusal(f"the step and its gradient have {count} operators, whose kernels would take minutes to compile")
     work = Work(passes)
     tilings = list(candidates(work))
     fitting = [tiling for tiling in tilings if work.live(tiling) <= MAX_LIVE]

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 import fastrnn_kernels as fk
-from fastrnn_kernels.engines.rows import tiling
 from tests.kernels.helpers import assert_close
 from tests.kernels.scan_helpers import run_scan
 
@@ -114,7 +113,7 @@ def test_a_step_that_would_take_minutes_to_compile_goes_to_the_general_engine_un
         return h + (h[:, :, None] * x[:, None] + h[:, None]).sin().cos().exp().log1p().tanh().sum(1) / 50
 
     xs, state = torch.randn(2, B, 30), torch.randn(B, 30)
-    monkeypatch.setattr(tiling, "MAX_NODES", 10)
+    monkeypatch.setattr("fastrnn_kernels.engines.rows.engine.MAX_NODES", 10)
     assert "minutes to compile" in fk.explain(fk.Scan(cell), xs, state).reason
     assert fk.explain(fk.Scan(cell, engine="triton"), xs, state).backend.startswith("triton")
 
