@@ -6,7 +6,7 @@ ahead of the others as the barriers allow, which is the order in which a missing
 
 import itertools
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 
 class Scheduler:
@@ -35,9 +35,8 @@ class Scheduler:
         if self.queue:
             with ThreadPoolExecutor(len(self.queue)) as pool:
                 # After a failure, `map` would cancel the programs that have not started, and the others would wait.
-                futures = [pool.submit(program, index) for index in list(self.queue)]
-            for future in futures:
-                future.result()
+                for future in as_completed([pool.submit(program, index) for index in list(self.queue)]):
+                    future.result()
 
     def poll(self):
         """Lets all the other programs run first."""

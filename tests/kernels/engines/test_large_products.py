@@ -82,7 +82,7 @@ def exchanging(monkeypatch, poisoned_memory, quicker_interpreter):
     [
         (2, 40, 5),
         pytest.param(1, 130, 12, marks=slow),  # products that are cut by their columns and by their sums
-        pytest.param(11, 40, 6, marks=slow),  # two blocks of rows, and four rows in a program
+        pytest.param(11, 300, 8, marks=slow),  # two blocks of rows, four rows in a program, and a tile in two parts
     ],
 )
 def test_row_programs_and_product_programs_wait_for_each_other(B, K, multiprocessors, device, exchanging):

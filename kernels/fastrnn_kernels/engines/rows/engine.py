@@ -34,7 +34,7 @@ LARGE_STATE = 4  # times the inputs and outputs of a step
 # The products' gradients are kept for a block of steps: a quarter of them, or as many as fit in this.
 BLOCKS, MIN_BLOCK_BYTES = 4, 16 * MB
 ALL_STEPS = 2**31
-GRAPH_PRODUCT_TIME = 30  # microseconds in both passes, for each large product of a step in the general engine
+GRAPH_PRODUCT_TIME = 30  # microseconds in both passes, for each product of a step in the general engine
 
 
 class Saved(NamedTuple):
@@ -54,10 +54,8 @@ def estimate(step: GeneralStep, lowered: StepWithAxes, gpu: Gpu | None, precisio
     if (count := len(passes.forward) + len(passes.backward)) > MAX_NODES:
         raise Refusal(f"the step and its gradient have {count} operators, whose kernels would take minutes to compile")
     tiling = choose_tiling(passes, gpu, precision)
-    if room := tiling.room:
-        products = sum(product.matrix in room.matrices for product in lowered.products)
-        if tiling.microseconds > GRAPH_PRODUCT_TIME * products:
-            raise Refusal("the batch is so large that cuBLAS is faster with the step's weights")
+    if tiling.room and tiling.microseconds > GRAPH_PRODUCT_TIME * len(lowered.products):
+        raise Refusal("the batch is so large that cuBLAS is faster with the step's weights")
     return tiling.microseconds
 
 

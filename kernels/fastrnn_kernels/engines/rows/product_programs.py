@@ -5,9 +5,10 @@ for the whole launch. At each step, and for each product with that weight, it ta
 waits for their operands, multiplies, and posts their partial results (exchange.py). So one block can be at this weight
 while the next is still at the one before.
 
-Each warp has BK / 8 of the tile's columns, and polls just the numbers that its threads give to the tensor cores.
-fp32 numbers become scaled fp16 pieces, as in engines/gluon/mma.py. The tensor cores round their sums towards zero, but
-a warp's sum is short, and ordinary additions join the warps' sums, in a fixed order.
+A tile has *parts* of up to 256 columns. Each warp has an eighth of each part, and polls just the numbers that its
+threads give to the tensor cores. fp32 numbers become scaled fp16 pieces, as in engines/gluon/mma.py. The tensor cores
+round their sums towards zero. Over 64 columns that made a step's error 1.7 times torch's, so they sum at most 32, and
+ordinary additions join those sums, in a fixed order.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from . import exchange
 BLOCK_ROWS = 8
 
 _ROWS, _WARPS = tl and tl.constexpr(BLOCK_ROWS), tl and tl.constexpr(exchange.WARPS)
+_MAX_PART = tl and tl.constexpr(256)
 _EXPONENT = tl and tl.constexpr(0x7F800000)
 
 
@@ -42,10 +44,11 @@ def run(
     tile, products, mail = tl.program_id(0) - first_program, _own(weights, 4), mail + _own(weights, 5)
     splits, column_tiles = (K + BK - 1) // BK, (N + BN - 1) // BN
     split, first_column = tile // column_tiles, tile % column_tiles * BN
-    pieces, weight_scale = _load_tile(weight, K, N, split * BK, first_column, BK, BN, PIECES, TRANSPOSED)
-    # [BK / 64, warps, rows, 4] pairs of words. The default layout of this shape is that of the tensor cores' operand.
-    operand_at = 8 * tl.arange(0, BK // (8 * _WARPS))[:, None, None, None] + 2 * tl.arange(0, 4)[None, None, None, :]
-    operand_at += split * BK + tl.arange(0, _WARPS)[None, :, None, None] * (BK // _WARPS)
+    WIDTH: tl.constexpr = min(BK, _MAX_PART)
+    parts, weight_scale = _load_tile(weight, K, N, split * BK, first_column, BK // WIDTH, WIDTH, BN, PIECES, TRANSPOSED)
+    # [WIDTH / 64, warps, rows, 4] pairs of words, whose default layout is that of the tensor cores' operand.
+    operand_at = 8 * tl.arange(0, WIDTH // 8 // _WARPS)[:, None, None, None] + 2 * tl.arange(0, 4)[None, None, None, :]
+    operand_at += split * BK + tl.arange(0, _WARPS)[None, :, None, None] * (WIDTH // _WARPS)
     result_rows, result_columns = tl.arange(0, _ROWS * BN) // BN, tl.arange(0, _ROWS * BN) % BN
     result_at = splits * BK + split * column_tiles * BN + first_column + result_columns
 
@@ -53,8 +56,8 @@ def run(
     while tag <= T:  # in a `for` loop, Triton would load the tile from shared memory for each block
         place = mail + product * splits * (BK + column_tiles * BN)
         rows = tl.minimum(first_row + tl.arange(0, _ROWS), B - 1)[None, None, :, None]
-        even, odd = exchange.poll(place + rows * MAILBOX + operand_at, tag, 2, 1, 0)
-        result = _sum_of_warps(_product(pieces, weight_scale, even, odd, PIECES))
+        words = exchange.poll(place + rows * MAILBOX + operand_at, tag, 2, BK // WIDTH, WIDTH)
+        result = _sum_of_warps(_product(parts, weight_scale, words, PIECES))
         exchange.post(place + (first_row + result_rows) * MAILBOX + result_at, result, first_row + result_rows < B, tag)
         first_row += _ROWS
         if first_row >= B:
@@ -79,23 +82,28 @@ def _load_tile(
     N,
     first_k,
     first_n,
-    BK: tl.constexpr,
+    PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
     BN: tl.constexpr,
     PIECES: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ):
-    """The tile's pieces, [warps, BN, BK / warps] each, and the factor that undoes their scaling."""
-    k = first_k + tl.arange(0, _WARPS)[:, None, None] * (BK // _WARPS) + tl.arange(0, BK // _WARPS)[None, None, :]
-    n = first_n + tl.arange(0, BN)[None, :, None]
-    if PIECES == 0:
-        return (_load(weight, k, n, K, N, TRANSPOSED),), 1.0
-    else:
+    """Each part's pieces, [warps, BN, WIDTH / warps] each, and the factor that undoes their scaling."""
+    k = first_k + tl.arange(0, _WARPS)[:, None, None] * (WIDTH // _WARPS) + tl.arange(0, WIDTH // _WARPS)[None, None, :]
+    n, scale, inverse = first_n + tl.arange(0, BN)[None, :, None], 1.0, 1.0
+    if PIECES > 0:  # The tile is read twice, so that it need not fit in the registers in fp32.
         largest = 0
-        for start in range(first_n, first_n + BN, 16):  # in parts, so that the fp32 tile need not fit in the registers
-            exponents = _exponent(_load(weight, k, start + tl.arange(0, 16)[None, :, None], K, N, TRANSPOSED))
-            largest = tl.maximum(largest, tl.max(tl.where(exponents == _EXPONENT, 0, exponents)))
+        for start in range(first_n, first_n + BN, 16):
+            some = start + tl.arange(0, 16)[None, :, None]
+            for part in tl.static_range(PARTS):
+                exponents = _exponent(_load(weight, k + part * WIDTH, some, K, N, TRANSPOSED))
+                largest = tl.maximum(largest, tl.max(tl.where(exponents == _EXPONENT, 0, exponents)))
         scale, inverse = _scales(largest)
-        return _to_pieces(_load(weight, k, n, K, N, TRANSPOSED) * scale, PIECES), inverse
+    parts = ()
+    for part in tl.static_range(PARTS):
+        loaded = _load(weight, part * WIDTH + k, n, K, N, TRANSPOSED)
+        parts += (_to_pieces(loaded * scale, PIECES) if PIECES > 0 else (loaded,),)
+    return parts, inverse
 
 
 @jit
@@ -104,27 +112,38 @@ def _load(weight, k, n, K, N, TRANSPOSED: tl.constexpr):
 
 
 @jit
-def _product(weights, weight_scale, even, odd, PIECES: tl.constexpr):
-    """Each warp's sums, [warps, BN, rows]."""
+def _product(parts, weight_scale, words, PIECES: tl.constexpr):
+    """Each warp's sums, [warps, BN, rows]. `words` has the even and the odd ones of each part."""
+    zero = tl.zeros((_WARPS, parts[0][0].shape[1], _ROWS), tl.float32)
+    large, small = zero, zero
     if PIECES == 0:
-        return tl.dot(weights[0], _as_operand(even.to(weights[0].dtype), odd.to(weights[0].dtype)))
+        for n in tl.static_range(len(parts)):
+            even, odd = words[2 * n].to(parts[n][0].dtype), words[2 * n + 1].to(parts[n][0].dtype)
+            large = tl.dot(parts[n][0], _as_operand(even, odd), large)
+        return large
     else:
-        largest = tl.max(tl.max(tl.maximum(_exponent(even), _exponent(odd)), 0), 2)
-        scale, inverse = _scales(largest)
-        scale = scale[None, :, :, None]
-        evens, odds = _to_pieces(even * scale, PIECES), _to_pieces(odd * scale, PIECES)
-        high = _as_operand(evens[0], odds[0])
-        product = tl.dot(weights[0], high)
-        if PIECES == 2:
-            small = tl.dot(weights[1], high, tl.dot(weights[0], _as_operand(evens[1], odds[1])))
-            is_finite = tl.abs(product) < float("inf")  # the low piece of an infinity is NaN
-            product = tl.where(is_finite, product + small * (1 / 2048), product)
-        return product * weight_scale * inverse[:, None, :]
+        largest = _exponent(words[0])
+        for n in tl.static_range(1, len(words)):
+            largest = tl.maximum(largest, _exponent(words[n]))
+        scale, inverse = _scales(tl.max(tl.max(largest, 0), 2))
+        for n in tl.static_range(len(parts)):
+            evens = _to_pieces(words[2 * n] * scale[None, :, :, None], PIECES)
+            odds = _to_pieces(words[2 * n + 1] * scale[None, :, :, None], PIECES)
+            high = _as_operand(evens[0], odds[0])
+            if PIECES == 1:
+                large = tl.dot(parts[n][0], high, large)
+            else:
+                # Triton would turn a plain addition into the dot's accumulator.
+                large = tl.dot(parts[n][0], high) if n == 0 else tl.fma(tl.dot(parts[n][0], high), 1.0, large)
+                small = tl.dot(parts[n][1], high, tl.dot(parts[n][0], _as_operand(evens[1], odds[1]), small))
+        if PIECES == 2:  # The low piece of an infinity is NaN.
+            large = tl.where(tl.abs(large) < float("inf"), large + small * (1 / 2048), large)
+        return large * weight_scale * inverse[:, None, :]
 
 
 @jit
 def _as_operand(even, odd):
-    """[warps, BK / warps, rows] from the polled pairs. No number leaves its thread."""
+    """[warps, WIDTH / warps, rows] from the polled pairs. No number leaves its thread."""
     return tl.reshape(tl.permute(tl.join(even, odd), (1, 0, 3, 4, 2)), (_WARPS, 8 * even.shape[0], _ROWS))
 
 
