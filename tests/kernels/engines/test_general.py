@@ -171,6 +171,14 @@ def test_a_convolution_saves_one_sum_and_takes_its_weight_s_gradient_after_the_l
     assert node.args[-1][:2] == [True, False]
 
 
+def test_a_convolution_that_widens_the_input_stays_beside_that_of_the_state(functions, device):
+    def step(p, x, h):
+        return (F.conv1d(x[:, None, :3], p.conv.weight[:, :1], padding=1) + p.conv(torch.cat([h, -h], 1))).tanh()
+
+    assert_trains_as_the_loop(Written(step).to(device), *case("convolution", device)[1:])
+    assert functions[0].module.code.count("aten.convolution.default(") == 2
+
+
 class Gated(nn.Module):
     def __init__(self, conv):
         super().__init__()

@@ -66,7 +66,8 @@ def on_device(value: Value, device: torch.device) -> Value:
 def split_product(value: Value, is_early: Callable[[Value], bool]) -> Value:
     """Turns the product of cat([early, late]) and a weight into a sum of two, of which the first can leave the loop.
 
-    That applies to a linear map and to a convolution. Any other value is returned as it is.
+    That applies to a linear map, and to a convolution unless the first term would be larger than its operand, and so
+    stay in the loop. Any other value is returned as it is.
     """
     if value.name in ("mm", "addmm") and not value.kwargs:
         *bias, operand, weight = value.args
@@ -81,6 +82,8 @@ def split_product(value: Value, is_early: Callable[[Value], bool]) -> Value:
         return value
     parts = joined.args[0]
     if len({is_early(part) for part in parts}) == 1 or any(x and x.kind == Kind.RECURRENT for x in bias):
+        return value
+    if value.name == "convolution" and sum(part.numel for part in parts if is_early(part)) < value.numel:
         return value
     starts = [sum(part.shape[1] for part in parts[:n]) for n in range(len(parts))]
 
