@@ -111,9 +111,10 @@ def _registers(cell: Cell, backward: bool, lanes: int, columns: int, lane_steps:
 
 
 def _step_time(problem: Problem, B: int, gpu: Gpu) -> float:
-    """Each step is taken twice, and its linear part once for each state, by few warps. It is fitted on an H200."""
-    work = (6 + 2 * len(problem.cell.states.items)) * (1 if gpu.capability in FAST_FP64 else 3)
-    return max(1.1 * problem.streaming_time(B, gpu.multiprocessors), work * arithmetic_time(problem.cell, B, gpu))
+    """Few warps take each step twice, and compose maps of K states. The factors are fitted on an H200."""
+    cell, K = problem.cell, len(problem.cell.states.items)
+    operators = 8 * (cell.operators + 3 * K * K * (K + 1)) * (1 if gpu.capability in FAST_FP64 else 3)
+    return max(0.9 * problem.streaming_time(B, gpu.multiprocessors), arithmetic_time(operators, B * cell.width, gpu))
 
 
 def _add_launch(
