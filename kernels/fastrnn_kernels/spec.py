@@ -146,12 +146,15 @@ class Spec:
     shape: Shape
     engine: Any
     config: Any
+    projection: ProductSpec | None = None  # x W, if the forward loop computes it at each step
 
     @functools.cached_property
     def constants(self) -> Any:
         """The form that kernels take. Triton caches kernels by its repr, which also covers this package's source."""
         facts = _source_digest(), self.cell.digest, self.shape, self.config, [P.slices for P in self.products]
-        return _Constants(self, f"{self.engine.name}_{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}")
+        projection = self.projection and (self.projection.product, self.projection.slices)
+        digest = hashlib.sha256(repr((facts, projection)).encode()).hexdigest()
+        return _Constants(self, f"{self.engine.name}_{digest[:24]}")
 
 
 class _Constants:

@@ -12,6 +12,8 @@ takes time upwards, or downwards if `reverse` is set, and the backward loop goes
 launch, `directions` holds the tensors of both directions, the grid's third axis selects one, and the second runs in
 reverse. In a wavefront, `directions` holds the tensors of each layer instead (see engines/gluon/feeding.py).
 
+If S has a `projection`, the forward loop does not load its inputs. The engine computes them from x, one step ahead.
+
 A DRY_RUN stores only the products' inputs, so that cuBLAS can multiply them before the step runs for real.
 
 A step is bound by the latency of the exchanges between programs. So a program first stores what the others wait for.
@@ -29,10 +31,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from .._compat.triton import jit, tl
+from .._compat.triton import constexpr_function, jit, tl
 from .exchange import StepContext, matmul, operand_at, publish
 from .sums import add_terms, load_sums, store_sums
 from .tile import (
+    first_row_at,
     load_column,
     load_slots,
     make_tile,
@@ -40,6 +43,7 @@ from .tile import (
     prefetch_l2,
     prefetch_slots,
     selected,
+    store,
     store_slots,
     time_of,
     to_fp32,
@@ -74,6 +78,8 @@ def forward_loop(
     weights = ()
     for n in tl.static_range(S.shape.products):
         weights += (S.engine.load_weights(matrices[n], workspace, S.products[n]),)
+    if S.projection is not None:
+        projector = S.engine.load_input_weights(workspace, S.projection)
     shared_params, sync_step = load_slots(param_tensors, 0, make_tile(0, B, S), S.cell.params, S), 0
     for group in range(tl.program_id(1), tl.cdiv(B, S.shape.BB), tl.num_programs(1)):
         tile = make_tile(group, B, S)
@@ -83,6 +89,9 @@ def forward_loop(
         t = time_of(first, T, reverse)
         _feed(0, T, sequences[0], tile, workspace, S)
         inputs, reset = _load_forward(sequences, masks, first, T, reverse, tile, S)
+        if S.projection is not None:
+            t_second = time_of(first + 1, T, reverse)
+            inputs = S.engine.first_projection(projector, workspace, t, t_second, tile, S.projection)
         operand_step, active = _operand_step(first, t, SAVE_FOR_BACKWARD, S), _is_active(masks, lengths, t, tile)
         # Only the backward pass reads the last field, `flows`.
         at = StepContext(weights, sequences, workspace, sync_step, operand_step, active, active)
@@ -98,6 +107,9 @@ def forward_loop(
             products = ()
             for n in tl.static_range(len(S.cell.forward_stages[0])):
                 products += (matmul(operands[n], tile, at, S.products[S.cell.forward_stages[0][n]]),)
+            if S.projection is not None:
+                t_after_next = time_of(s + 2, T, reverse)
+                pending = S.engine.start_projection(projector, workspace, t_after_next, tile, S.projection)
             new_states, ys, stored = S.cell.step(inputs, products, states, params, tile, at, S)
             if not S.config.works_ahead:  # the compiler keeps only the loads that the next operands need
                 next_inputs, next_reset = _load_forward(sequences, masks, s + 1, T, reverse, tile, S)
@@ -109,10 +121,14 @@ def forward_loop(
                 states, operands = _begin_step(next_inputs, states, params, reset, masks, s + 1 < T, tile, at, S)
                 store_slots(outputs, t, masked(active, ys), tile, S.cell.outputs, S)
                 if SAVE_FOR_BACKWARD:
+                    if S.projection is not None:
+                        _save_inputs(sequences, t, inputs, tile, S)
                     store_slots(sequences, t, stored, tile, S.cell.stored, S)
-                _prefetch_forward(sequences, time_of(s + S.config.prefetch_steps, T, reverse), tile, S)
+                _prefetch_forward(sequences, workspace, time_of(s + S.config.prefetch_steps, T, reverse), tile, S)
             if not S.config.works_ahead:  # the stores have now freed their registers
                 next_inputs, next_reset = _load_forward(sequences, masks, s + 1, T, reverse, tile, S)
+            if S.projection is not None:
+                next_inputs = S.engine.finish_projection(projector, pending, workspace, t_next, tile, S.projection)
             _report(s + 1, T, workspace, S)
             inputs, reset = next_inputs, next_reset
             sync_step += 1
@@ -145,12 +161,42 @@ def _is_active(masks, lengths, t, tile):
 def _load_forward(sequences, masks, s, T, reverse, tile, S: tl.constexpr):
     """Loads the inputs of step s, and the resets of step s + 1, which are applied at the end of step s."""
     reset = load_column(masks.resets, time_of(s + 1, T, reverse), tile)
-    return load_slots(sequences, time_of(s, T, reverse), tile, S.cell.inputs, S), reset
+    if S.projection is not None:  # the inputs come later, and the first operands do not read them
+        return (tile.zero,) * len(S.cell.inputs.items), reset
+    else:
+        return load_slots(sequences, time_of(s, T, reverse), tile, S.cell.inputs, S), reset
 
 
 @jit
-def _prefetch_forward(sequences, t, tile, S: tl.constexpr):
-    prefetch_slots(sequences, t, tile, S.cell.inputs, S)
+def _prefetch_x(x, t, tile, S: tl.constexpr):
+    """A group's rows are neighbours in memory. Each thread of each of its programs asks for one cache line of them."""
+    I: tl.constexpr = S.projection.product.K
+    LINE: tl.constexpr = 1024 // x.dtype.element_ty.primitive_bitwidth
+    offsets = LINE * (S.engine.threads(S) * S.shape.programs + tl.program_id(0))
+    rows = tl.minimum((tile.B - tile.first_row).to(tl.int32), S.shape.BB)
+    prefetch_l2(first_row_at(x, t, tile, I) + offsets, offsets < rows * I, S)
+
+
+@jit
+def _save_inputs(sequences, t, inputs, tile, S: tl.constexpr):
+    """Leaves the inputs where a GEMM would have, unless a stored value takes their place."""
+    for n in tl.static_range(len(inputs)):
+        if sequences[0] is not None and _keeps_its_place(n, S.cell.inputs, S.cell.stored):
+            first = sequences[0] + S.cell.inputs.items[n].column
+            store(first, t, inputs[n], tile, S.cell.inputs.items[n].row_width, S.cell.inputs.items[n].width, S)
+
+
+@constexpr_function
+def _keeps_its_place(n, inputs, stored):
+    return inputs.items[n] not in stored.items
+
+
+@jit
+def _prefetch_forward(sequences, workspace, t, tile, S: tl.constexpr):
+    if S.projection is not None:
+        _prefetch_x(workspace.feed_rows, t, tile, S)
+    else:
+        prefetch_slots(sequences, t, tile, S.cell.inputs, S)
     # The host has filled the operands with a sentinel. In a long sequence, those lines have since left the L2 cache.
     if S.config.keeps_every_operand:
         for n in tl.static_range(S.shape.products):

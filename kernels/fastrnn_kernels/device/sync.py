@@ -30,7 +30,7 @@ class Workspace(NamedTuple):
     shared_rows: Any = None  # in the tiled engine, 16-bit operands on their way between programs
     scales: Any = None  # and in TF32, the scales of those rows
     reports: Any = None  # in a wavefront, [layers, rows, programs] int32: the steps that each program has finished
-    feed_rows: Any = None  # and the sequence that feeds this layer
+    feed_rows: Any = None  # the sequence that feeds this layer, in a wavefront or for a projection in the loop
     feed_weights: Any = None  # and the weights that multiply it
 
 

@@ -91,6 +91,12 @@ class Engine:
         weights = load_weights(matrix, workspace, P)                          once for each launch
         publish(pointers, operand, mask, workspace, sync_step, is_awaited, P)   stores this tile of the operand
         gates = matmul(weights, operand, published, workspace, sync_step, tile, P)   `published` points to all of it
+    Forward, if S has a projection, which is then P:
+        projector = load_input_weights(workspace, P)                          once for each launch
+        inputs = first_projection(projector, workspace, t, t_next, tile, P)   once for each group
+        pending = start_projection(projector, workspace, t_after_next, tile, P)
+        next_inputs = finish_projection(projector, pending, workspace, t_next, tile, P)   while h is on its way
+        threads(S)                                                            each thread's index
     Backward:
         weights = load_weights_bwd(matrix, workspace, P)                      once for each launch
         pending = start_matmul_bwd(weights, d_gates, workspace, sync_step, tile, P)
@@ -125,6 +131,10 @@ class Engine:
     def configure(self, shape: Shape, products: Sequence[Product], **choices: int) -> tuple[Config, Sequence[Any]]:
         """The engine's config, and its `Slices` for each product, given the choices that it passed to `spec`."""
         raise NotImplementedError
+
+    def with_projection(self, S: Spec, problem: Problem, product: Product, gpu: Gpu) -> Spec | None:
+        """The forward spec S with `product`, which is x W, inside its loop. None if that is not possible or no gain."""
+        return None
 
     def workspace(self, planned: Launch, like: Tensor, backward: bool) -> Workspace:
         """`like` stands for the weights. It has only `dtype`, `new_empty` and `new_zeros`, which return a `Ref`."""
@@ -204,6 +214,8 @@ class Engine:
         own = [self.workspace(planned, like, backward) if cell.products else Workspace() for _ in range(count)]
         if not feeds:
             return own
+        if planned.spec.projection:
+            return [each._replace(feed_rows=x, feed_weights=w) for each, (x, w, _) in zip(own, feeds, strict=True)]
         reports = builder.zeros((count, planned.grid_rows, planned.spec.shape.programs), torch.int32)
         # The first layer never reads its feed, but all layers must have the same tensors.
         pairs = zip(own, [feeds[0], *feeds], strict=True)

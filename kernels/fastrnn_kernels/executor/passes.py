@@ -3,8 +3,8 @@
 The forward pass takes the chain's operands. It returns the results, and with `save` what the chain saves. The backward
 pass takes the operands, what was saved, and the results' gradients. It returns the operands' gradients.
 
-A kernel may compute the projections that *feed* its recurrences, as a wavefront does above its first layer. All other
-projections are GEMMs.
+A kernel may compute the projections that *feed* its recurrences, as a wavefront does above its first layer, and a
+forward loop for a narrow x. All other projections are GEMMs.
 """
 
 import itertools
@@ -35,11 +35,16 @@ def forward(builder: PassBuilder, chain: Chain, plan: ChainPlan, B: int, save: b
             for projection in _projections_of(chain, stage):
                 if projection not in fed:
                     projections.forward(frame, projection, save)
+                elif launch.spec.projection:
+                    if save and projection.result in chain.saved:
+                        values[projection.result] = frame.zero_padding(projection.result, frame.new(projection.result))
                 elif not launch.spec.config.projects_input:
                     values[projection.result] = frame.new(projection.result)
             _add_results(frame, stage, launch, save)
         args = [_direction_args(frame, stage, values, stage.first_states, stage.last_states) for stage in members]
-        feeds = [(values[each.x], _aligned(builder, values[each.weight]), each.K) for each in fed]
+        feeds = [(values[each.x], builder.call(_aligned, values[each.weight]), each.K) for each in fed]
+        if launch.spec.projection:
+            feeds = [(builder.call_once(_aligned, x), weight, K) for x, weight, K in feeds]
         own.engine.build_forward(builder, launch, B, args, save, feeds)
     for projection in chain.projections.values():
         if projection.result in chain.results:
@@ -81,7 +86,7 @@ def backward(
 def _launches(frame: Frame, backward: bool) -> Iterator[tuple[Plan, Launch, list[Recurrence]]]:
     remaining = frame.chain.recurrences
     while remaining:
-        plan = frame.plan.plans[frame.chain.cells.index(remaining[0].cell)]
+        plan = frame.plan.plans[-len(remaining)]
         launch = plan.backward if backward else plan.forward
         count = launch.spec.config.layers + launch.bidirectional
         yield plan, launch, remaining[:count]
@@ -94,13 +99,13 @@ def _projections_of(chain: Chain, stage: Recurrence) -> list[Projection]:
 
 def _fed(chain: Chain, launch: Launch, members: Sequence[Recurrence]) -> list[Projection]:
     config = launch.spec.config
-    stages = members if config.projects_input else members[1 : config.layers]
+    stages = members if config.projects_input or launch.spec.projection else members[1 : config.layers]
     return [chain.projections[stage.inputs[0]] for stage in stages]
 
 
-def _aligned(builder: PassBuilder, weight: Ref) -> Ref:
-    """A kernel copies 16 bytes at a time, and a weight may start anywhere in a flat buffer."""
-    return builder.call(lambda tensor: tensor.clone() if tensor.data_ptr() % 16 else tensor, weight)
+def _aligned(tensor: Tensor) -> Tensor:
+    """A kernel copies 16 bytes at a time, and a tensor may start anywhere in a flat buffer."""
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
 def _add_results(frame: Frame, stage: Recurrence, launch: Launch, save: bool) -> None:
@@ -133,7 +138,7 @@ def _run_backward(
     gradients = [_new_gradients(frame, stage, in_place) for stage in members]
     upper = gradients[len(members) - len(fed) :]
     feeds = [
-        (own.sequences[0], _aligned(builder, frame.values[each.weight]), each.K)
+        (own.sequences[0], builder.call(_aligned, frame.values[each.weight]), each.K)
         for own, each in zip(upper, fed, strict=True)
     ]
     order = -1 if fed else 1  # a wavefront starts at the top layer

@@ -114,7 +114,7 @@ def _planned(program: Program, now: Conditions) -> tuple[Route, Plans]:
     for chain, own in plans.items():
         timed += [(each.engine.microseconds, Route(each.engine.backend, each.reason)) for each in chain.general]
         for stage in chain.recurrences:
-            plan = own.plans[chain.cells.index(stage.cell)]
+            plan = own.plans[chain.recurrences.index(stage)]
             timed.append((plan.microseconds, Route(plan.backend, plan.reason)))
     if not timed:
         return Route(BUILTIN, "the step has no recurrence, so each of its operators runs once for all steps"), plans

@@ -13,6 +13,7 @@ from ..engines.single_step import plan_step
 from ..gpu import Gpu
 from ..spec import Problem
 from . import planner
+from .projecting import with_projection
 
 
 class Conditions(NamedTuple):
@@ -29,7 +30,7 @@ class Conditions(NamedTuple):
 class ChainPlan:
     """Equal plans are one object, by which a prepared pass is looked up."""
 
-    plans: tuple[Plan, ...]  # for each of the chain's cells
+    plans: tuple[Plan, ...]  # for each of the chain's recurrences
     precisions: tuple[str, ...]  # and for each of the program's dtypes
 
 
@@ -56,12 +57,17 @@ def plan_chain(chain: Chain, now: Conditions) -> ChainPlan:
     plans = [planner.plan_for(Problem(cell, precisions[cell.signature.dtype]), T, B, now.gpu) for cell in chain.cells]
     if not now.is_trained:
         plans = [plan.untrained or plan for plan in plans]
-    if len(plans) == 1 and (input_widths := _input_widths(chain)):
-        plans[0] = _with_projections(chain, plans[0], input_widths, T, B, now.is_trained)
-    return _chain_plan(tuple(plans), now.precisions)
+    if len(plans) == 1 and (widths := _input_widths(chain)):
+        if shared := _for_all_layers(chain, plans[0], widths, T, B, now.is_trained):
+            return _chain_plan((shared,) * len(widths), now.precisions)
+        if _owns_projections(chain):
+            plans = [with_projection(plans[0], width) for width in widths]
+            return _chain_plan(tuple(plans), now.precisions)
+    return _chain_plan(tuple([plans[chain.cells.index(stage.cell)] for stage in chain.recurrences]), now.precisions)
 
 
-def _with_projections(chain: Chain, plan: Plan, widths: tuple[int, ...], T: int, B: int, is_trained: bool) -> Plan:
+def _for_all_layers(chain: Chain, plan: Plan, widths: tuple[int, ...], T: int, B: int, is_trained: bool) -> Plan | None:
+    """The plan of a single step or of a wavefront, where one of them suits."""
     if T == 1 and not is_trained:
         single = plan_step(plan.problem, B, max(widths)) if chain.recurrences[0].lengths is None else None
         if single and single.time(T) < plan.time(T) + LAYER_OVERHEAD:
@@ -69,7 +75,7 @@ def _with_projections(chain: Chain, plan: Plan, widths: tuple[int, ...], T: int,
         # One step through the loops took 1.1 times cuDNN's time, and up to 3.4 on the GPU. In training it wins.
         return plan._replace(loses_to_cudnn=True)
     wavefront = plan_wavefront(plan, B, len(widths)) if _is_stack(chain) else None
-    return wavefront.plan if wavefront and wavefront.suits(T, is_trained) else plan
+    return wavefront.plan if wavefront and wavefront.suits(T, is_trained) else None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -78,6 +84,19 @@ def _input_widths(chain: Chain) -> tuple[int, ...]:
     firsts = [chain.projections.get(stage.inputs[0]) if stage.inputs else None for stage in chain.recurrences]
     plain = [each for each in firsts if each and each.gain is None and each.dtype == chain.cells[0].signature.dtype]
     return tuple(each.K for each in plain) if len(plain) == len(firsts) else ()
+
+
+@functools.lru_cache(maxsize=4096)
+def _owns_projections(chain: Chain) -> bool:
+    """Whether each recurrence is the only reader of its projection, which has no bias, and takes an unpadded x."""
+    read = [name for stage in chain.stages for name in stage.operands]
+    own = [chain.projections[stage.inputs[0]] for stage in chain.recurrences]
+    is_plain = all(
+        read.count(each.result) == 1 and each.bias is None and not chain.specs[each.x].padding for each in own
+    )
+    # Two directions may share a launch, which has one width.
+    pairs = zip(own[::2], own[1::2], strict=False) if chain.cells[0].signature.directions == 2 else ()
+    return is_plain and all(ahead.K == back.K for ahead, back in pairs)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -26,7 +26,8 @@ MAX_SPILLED_BYTES = 2 * KB  # for each thread
 
 def compile_for(gpu, name, precision, B, H, monkeypatch, bidirectional=False, **call):
     pretend(gpu, precision, monkeypatch)
-    module = build(name, 16, H, "cpu", precision, zoneout=0.1 * bool(call), bidirectional=bidirectional)
+    # This x is too wide for the loop to project. test_projecting.py compiles the loops that do.
+    module = build(name, 264, H, "cpu", precision, zoneout=0.1 * bool(call), bidirectional=bidirectional)
     return compiled_by(lambda: run(module, *inputs_for(module, 1, B), **call), monkeypatch)
 
 

@@ -5,7 +5,7 @@ Times are microseconds for one step on an H100. A pair such as 0.7 + 0.6 is forw
 
 import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ from ...sizes import KB, MMA_ALIGN, cdiv, next_power_of_2, power_of_2_slices, ro
 from ...spec import Config, Problem, ProductSpec, Shape, Slices, Spec
 from ..cooperative import Candidates, CooperativeEngine, buffer_sizes, gate_rows, partials_size, stats_size
 from ..engine import DirectionArgs, Feeds, Launch
-from . import feeding
+from . import feeding, layouts, projecting
 from . import matmul as device
 
 WARP_WEIGHTS = 8192  # this many 16-bit weights fill half of a warp's registers
@@ -65,6 +65,14 @@ class Feed:
 
 
 @dataclass(frozen=True, kw_only=True)
+class InputSlices(Slices):
+    """How the features of x are cut, where the forward loop projects it (see projecting.py)."""
+
+    widths: tuple[int, ...]
+    starts: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class GluonConfig(Config):
     scales: bool  # fp32 operands are scaled into the range of fp16
     pieces: int  # how many 16-bit numbers stand for each (see mma.py)
@@ -93,6 +101,11 @@ class Gluon(CooperativeEngine):
     all_gather_stats = device.all_gather_stats
     feed = feeding.feed
     report = feeding.report
+    load_input_weights = projecting.load_input_weights
+    first_projection = projecting.first_projection
+    start_projection = projecting.start_projection
+    finish_projection = projecting.finish_projection
+    threads = layouts.threads
 
     def candidates(self, problem: Problem, gpu: Gpu, backward: bool) -> Candidates:
         if (gpu.capability == 90) != self.is_for_hopper:
@@ -103,9 +116,12 @@ class Gluon(CooperativeEngine):
         pieces, whole = _pieces(problem.precision), max(64, next_power_of_2(width))
         warps = min(8, whole // WARP_ROWS)
         if sum(next_power_of_2(product.G) for product in products) * whole * whole * pieces <= WARP_WEIGHTS * warps:
-            for BB in 1, 2, 4, 8:
-                S = self.spec(problem, BB, whole, warps, backward=backward)
-                yield S, _time_without_exchange(S)
+            specs = {BB: self.spec(problem, BB, whole, warps, backward=backward) for BB in (1, 2, 4, 8)}
+            times = {BB: _time_without_exchange(S) for BB, S in specs.items()}
+            if self.is_for_hopper and problem.precision == "tf32" and whole == 64 and not backward:
+                # Each warp then takes a whole batch row. On an H200, four rows took 3% longer than one, and two 8%.
+                times[4] = (times[1] + times[2]) / 2
+            yield from zip(specs.values(), times.values(), strict=True)
         tiles = [(rows, BB) for rows in (64, 128) for BB in (1, 2, 4, 8)]
         if self.is_for_hopper and pieces == 1:
             tiles += [(128, 16), (128, 32)]
@@ -145,6 +161,17 @@ class Gluon(CooperativeEngine):
         )
         return config, slices
 
+    def with_projection(self, S: Spec, problem: Problem, product: Product, gpu: Gpu) -> Spec | None:
+        """It takes wgmma, and an exchange to hide behind. Without one, 128 features made inference a third slower."""
+        shape, rows = S.shape, gate_rows(S.shape, product)
+        suits_wgmma = self.is_for_hopper and shape.BB >= 8 and rows["weight_rows"] >= WARP_ROWS * shape.warps
+        if not suits_wgmma or shape.tiles == 1 or shape.precision == "fp32":
+            return None
+        widths = power_of_2_slices(0, round_up(product.K, MMA_ALIGN), 64)
+        slices = InputSlices(**rows, K_padded=sum(widths), widths=widths, starts=slice_starts(widths))
+        S = replace(S, projection=ProductSpec(product, slices, shape, self, S.config))
+        return S if self.shared_bytes(S, backward=False) <= gpu.shared_bytes else None
+
     def shared_bytes(self, S: Spec, backward: bool) -> int:
         BB, size, all_slices = S.shape.BB, 2 * S.config.pieces, [P.slices for P in S.products]
         weights = sum(each.weight_rows * (each.K_padded - each.in_registers) * size for each in all_slices)
@@ -152,6 +179,8 @@ class Gluon(CooperativeEngine):
         result = max(BB * each.weight_rows * 4 for each in all_slices)  # on its way between layouts
         if feed := S.config.feed:
             result = max(result, feed.buffers * (feed.rows + feed.columns) * feed.BK * S.cell.signature.dtype.itemsize)
+        if P := S.projection:
+            weights += (P.slices.weight_rows + BB) * P.slices.K_padded * S.cell.signature.dtype.itemsize
         # A slice for the registers passes through shared memory first, beside the weights of the products before it.
         first, *later = [each.weight_rows * min(each.BK, each.in_registers) * 2 for each in all_slices]
         return int(max(weights + operands + max([result, *later]) + 2 * KB, first))
@@ -283,7 +312,9 @@ def _time_with_exchange(P: ProductSpec, backward: bool) -> float:
     if backward:
         time = 0.58 + 0.41 * weights + 0.31 * shared + 0.62 * exchanged + shape.tiles / 70 + 0.23 * scales
         return time + (units - 1) * (0.47 if P.config.uses_wgmma else 0.15)
-    return 0.49 + 0.38 * weights + 0.48 * shared + 0.33 * exchanged + 0.32 * units + K / 1280 * scales
+    # At H 256 on an H200, 256 x 8 took up to 15% less than 128 x 16, which the other terms rank first by a hair.
+    latency = 0.46 if P.engine.is_for_hopper and P.slices.weight_rows == 256 else 0.49
+    return latency + 0.38 * weights + 0.48 * shared + 0.33 * exchanged + 0.32 * units + K / 1280 * scales
 
 
 def _units_per_thread(P: ProductSpec) -> float:

@@ -20,6 +20,12 @@ def blocked(columns, warps, warps_across, run=1):
     return gl.BlockedLayout([1, run], [32 // across, across], [warps // wide, wide], [1, 0])
 
 
+@gluon_jit
+def threads(S: gl.constexpr):
+    """Each thread's index within its program."""
+    return arange_2d(32 * S.shape.warps, 1, blocked(1024, S.shape.warps, S.shape.warps))
+
+
 @constexpr_function
 def across(start, end):
     """The bases of a linear layout that step through the columns by start, 2 * start, and so on up to `end`."""

@@ -4,7 +4,7 @@ Times are microseconds for one step of one wave on an H100.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -15,9 +15,10 @@ from ...compiler.backend import Product
 from ...device.sync import COUNTER_STRIDE, Workspace
 from ...gpu import Gpu
 from ...sizes import KB, MMA_ALIGN, cdiv, next_power_of_2, round_up
-from ...spec import Config, Problem, Shape, Slices, Spec, values_moved
+from ...spec import Config, Problem, ProductSpec, Shape, Slices, Spec, values_moved
 from ..cooperative import Candidates, CooperativeEngine, stats_size
 from ..engine import Launch
+from ..gluon.layouts import threads
 from . import layouts
 from . import matmul as device
 
@@ -65,6 +66,8 @@ class TiledConfig(Config):
     warps_across: int  # how many warps share a batch row
     shared_width: int  # of a row of `Workspace.shared_rows`
     polled_tiles: int  # `Shape.tiles`, rounded up to a power of two
+    factor_bits: int = 16
+    cache_modifier: str = ".cg"  # of the operand's copies. This one takes only copies of 16 bytes
 
 
 class Tiled(CooperativeEngine):
@@ -80,6 +83,11 @@ class Tiled(CooperativeEngine):
     start_matmul_bwd = device.start_matmul_bwd
     finish_matmul_bwd = device.finish_matmul_bwd
     arange = device.arange
+    load_input_weights = device.load_input_weights
+    first_projection = device.first_projection
+    start_projection = device.start_projection
+    finish_projection = device.finish_projection
+    threads = threads
     add_folded = layouts.add_folded
     unfold = layouts.unfold
 
@@ -87,7 +95,7 @@ class Tiled(CooperativeEngine):
         if problem.precision == "fp32":
             return
         for tiling in TILINGS:
-            share = (gpu.shared_bytes + KB) // tiling.programs_per_multiprocessor - KB  # the driver takes 1 KB of each
+            share = _share(gpu, tiling.programs_per_multiprocessor)
             for team in (1, 2, 4) if backward else (1,):
                 if not _suits(tiling, team, problem, gpu, backward):
                     continue
@@ -103,7 +111,7 @@ class Tiled(CooperativeEngine):
         widths = [each.G * round_up(each.N, MMA_ALIGN) if backward else each.K for each in products]
         counts = [cdiv(width, shape.team * BK) for width in widths]
         # More than 3 slices in flight gain nothing. Where room is short, it is better spent on the weights.
-        buffers = 4 if choices["shared_bytes"] > 128 * KB or backward else 3
+        buffers = choices.get("buffers", 4 if choices["shared_bytes"] > 128 * KB or backward else 3)
         room = (choices["shared_bytes"] - SCRATCH_BYTES) // (2 * BK) - min(buffers, max(counts)) * shape.BB
         slices: list[TiledSlices] = []
         for product, count in zip(products, counts, strict=True):
@@ -129,6 +137,29 @@ class Tiled(CooperativeEngine):
             polled_tiles=max(4, next_power_of_2(shape.tiles)),
         )
         return config, [*slices]
+
+    def with_projection(self, S: Spec, problem: Problem, product: Product, gpu: Gpu) -> Spec | None:
+        """All weights must stay in shared memory, and x's rows must suit copies of at least 4 bytes.
+
+        x can have features of any scale. So in TF32 it is not held as fp16, and a slice has half as many columns.
+        """
+        shape, BK, size = S.shape, S.config.BK, problem.element_size
+        # Every program of a group reads all of x. With only 16 units each, that took 3% longer than the GEMM.
+        if not S.config.uses_wgmma or product.K * size % 4 or shape.BH < 32:
+            return None
+        tiling = Tiling(shape.BB, shape.BH, shape.warps, BK, S.config.programs_per_multiprocessor)
+        count, parts = cdiv(product.K * size, 2 * BK), next_power_of_2(product.G)
+        share, rows = _share(gpu, tiling.programs_per_multiprocessor), count * parts * shape.BH
+        choices = tiling._asdict() | {"uses_wgmma": True, "shared_bytes": share - 2 * rows * BK}
+        modifier = ".ca" if product.K * size % 16 else ".cg"
+        for buffers in 4, 3:
+            S = self.spec(problem, **choices, backward=False, buffers=buffers)
+            config = replace(S.config, scales=False, BK=2 * BK // size, factor_bits=8 * size, cache_modifier=modifier)
+            slices = _slices(shape, product, parts, count, BK, buffers, rows)
+            S = replace(S, projection=ProductSpec(product, slices, shape, self, config))
+            if not S.config.packed_size and self.shared_bytes(S, backward=False) <= share:
+                return S
+        return None
 
     def shared_bytes(self, S: Spec, backward: bool) -> int:
         """The weights of all products stay, and each product in turn needs a ring for its operand."""
@@ -156,6 +187,11 @@ class Tiled(CooperativeEngine):
             shared_rows=allocate(like.new_empty, shared_rows, factor_dtype),
             scales=allocate(like.new_zeros, exchanges * 2 * (1 + shape.tiles) * shape.BB * config.scales),
         )
+
+
+def _share(gpu: Gpu, programs: int) -> int:
+    """The shared memory of each of a multiprocessor's programs. The driver takes 1 KB of each."""
+    return (gpu.shared_bytes + KB) // programs - KB
 
 
 def _suits(tiling: Tiling, team: int, problem: Problem, gpu: Gpu, backward: bool) -> bool:
@@ -214,7 +250,7 @@ def _time(S: Spec, backward: bool) -> float:
 
 
 def _all_slices(S: Spec) -> list[TiledSlices]:
-    return [P.slices for P in S.products]
+    return [P.slices for P in (*S.products, S.projection) if P]
 
 
 def _streamed_weights(slices: TiledSlices) -> int:

@@ -24,24 +24,29 @@ def tile_layout(S):
 @constexpr_function
 def product_layout(P):
     wide = int(P.config.warps_across)
-    version, shape = (3, [16, int(P.slices.weight_rows) // wide, 16]) if P.config.uses_wgmma else (2, [16, 8])
+    version, shape = (
+        (3, [16, int(P.slices.weight_rows) // wide, 256 // int(P.config.factor_bits)])
+        if P.config.uses_wgmma
+        else (2, [16, 8])
+    )
     return gl.NVMMADistributedLayout([version, 0], [int(P.shape.warps) // wide, wide], shape)
 
 
 @constexpr_function
 def factor_layout(side, P):
-    return gl.DotOperandLayout(side, product_layout(P), 2)
+    return gl.DotOperandLayout(side, product_layout(P), 32 // int(P.config.factor_bits))
 
 
 @constexpr_function
-def shared_layout():
-    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
+def shared_layout(P):
+    return gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=int(P.config.factor_bits), rank=2)
 
 
 @constexpr_function
 def copy_layout(P):
     """Each thread copies 16 bytes of a slice at once."""
-    return blocked(int(P.config.BK) // 8, int(P.shape.warps), 1, 8)
+    run = 128 // int(P.config.factor_bits)
+    return blocked(int(P.config.BK) // run, int(P.shape.warps), 1, run)
 
 
 @constexpr_function

@@ -12,7 +12,7 @@ from __future__ import annotations
 from ..._compat.triton import gl, gluon_jit
 from ...device.matmul import load_weights_at
 from ...device.sync import arrive, buffer_index, wait
-from ...device.tile import own_tile
+from ...device.tile import first_row_at, own_tile
 from ..gluon.layouts import arange_2d, weight_load_layout
 from ..gluon.polling import await_sum, store_relaxed, with_phase
 from ..gluon.scaling import exponent, scales
@@ -73,6 +73,30 @@ def finish_matmul_bwd(loaded, workspace, sync_step, tile, P: gl.constexpr):
         return parts[0]
     else:
         return _reduce_scatter(parts, workspace, sync_step, P)
+
+
+@gluon_jit
+def load_input_weights(workspace, P: gl.constexpr):
+    return keep_weights(_load_slice, workspace.feed_weights, workspace, P)[0]
+
+
+@gluon_jit
+def first_projection(weights, workspace, t, t_next, tile, P: gl.constexpr):
+    return finish_projection(weights, 0, workspace, t, tile, P)
+
+
+@gluon_jit
+def start_projection(weights, workspace, t_after_next, tile, P: gl.constexpr):
+    """There is nothing to start: all the weights are resident, and the recurrent product has no registers to spare."""
+    return 0
+
+
+@gluon_jit
+def finish_projection(weights, pending, workspace, t_next, tile, P: gl.constexpr):
+    I: gl.constexpr = P.product.K
+    x, height = first_row_at(workspace.feed_rows, t_next, tile, I), (tile.B - tile.first_row).to(gl.int32)
+    parts = to_tiles(multiply(weights, x, I, height, I, workspace, P), P)
+    return [part.to(weights.dtype) for part in parts[: P.product.G]]
 
 
 @gluon_jit

@@ -4,7 +4,8 @@ Asynchronous copies bring the operand from the L2 cache into a ring of buffers, 
 need them. The first `resident` slices of the weights stay in shared memory. The others come the same way, from a packed
 copy in `workspace.weights`.
 
-Both factors have 16 bits. In TF32 they are scaled fp16, as in engines/gluon/mma.py.
+Both factors have 16 bits. In TF32 they are scaled fp16, as in engines/gluon/mma.py. Only x and its weights,
+where the loop projects x, keep their 32 bits.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from ..._compat.triton import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
+from ...device.matmul import round_to_tf32
 from ..gluon.layouts import arange_2d
 from ..gluon.mma import opaque_zero
 from ..gluon.scaling import exponent, scales
@@ -33,7 +35,7 @@ def keep_weights(load_slice: gl.constexpr, matrix, workspace, P: gl.constexpr):
     dtype: gl.constexpr = gl.float16 if P.config.scales else matrix.dtype.element_ty
     scale, inverse = _weight_scales(load_slice, matrix, P)
     weights = gl.allocate_shared_memory(
-        dtype, [P.slices.weight_buffers, P.slices.weight_rows, P.config.BK], shared_layout()
+        dtype, [P.slices.weight_buffers, P.slices.weight_rows, P.config.BK], shared_layout(P)
     )
     for n in range(P.slices.count):
         block = load_slice(matrix, n, P)
@@ -58,7 +60,7 @@ def start_multiplying(weights, workspace, P: gl.constexpr):
 def multiply(weights, operand, ROW_WIDTH: gl.constexpr, height, width, workspace, P: gl.constexpr):
     """The operand counts as zero outside its `height` and `width`."""
     BK: gl.constexpr = P.config.BK
-    ring = gl.allocate_shared_memory(weights.dtype, [P.slices.operand_buffers, P.shape.BB, BK], shared_layout())
+    ring = gl.allocate_shared_memory(weights.dtype, [P.slices.operand_buffers, P.shape.BB, BK], shared_layout(P))
     rows, columns = arange_2d(P.shape.BB, 0, copy_layout(P)), arange_2d(BK, 1, copy_layout(P))
     source = operand + (rows * ROW_WIDTH + columns), rows < height, columns, width
     for n in gl.static_range(P.slices.ahead):
@@ -89,7 +91,11 @@ def _multiply_slice(n, zero, product, ring, source, weights, workspace, P: gl.co
         ring.index(n % P.slices.operand_buffers + zero),
         weights.index(_weight_buffer(n, P) + zero).permute((1, 0)),
     )
-    if P.config.uses_wgmma:
+    if P.config.factor_bits == 32:  # the tensor cores would truncate, so the operand is rounded in registers
+        fence_async_shared()
+        left = round_to_tf32(left.load(factor_layout(0, P)), P)
+        product = warpgroup_mma_wait(0, deps=[warpgroup_mma(left, right, product, is_async=True)])
+    elif P.config.uses_wgmma:
         fence_async_shared()  # the threads' copies come before the tensor cores' reads
         product = warpgroup_mma_wait(1, deps=[warpgroup_mma(left, right, product, is_async=True)])
     else:
@@ -109,7 +115,7 @@ def _multiply_slice(n, zero, product, ring, source, weights, workspace, P: gl.co
 def _load_operand(ring, n, source, P: gl.constexpr):
     pointers, row_mask, columns, width = source
     buffer, start = ring.index(n % P.slices.operand_buffers), n * P.config.BK
-    async_load(buffer, pointers + start, row_mask & (columns < width - start), cache_modifier=".cg")
+    async_load(buffer, pointers + start, row_mask & (columns < width - start), cache_modifier=P.config.cache_modifier)
 
 
 @gluon_jit
