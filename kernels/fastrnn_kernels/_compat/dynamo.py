@@ -5,6 +5,7 @@ import functools
 import inspect
 import logging
 import pkgutil
+import re
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -192,10 +193,13 @@ def without_validation() -> AbstractContextManager[Any]:
     return mock.patch.object(torch.distributions.Distribution, "_validate_args", False)
 
 
-def drop_guards_on_validation() -> None:
-    """For a backend to call. That switch is off only during the trace, so a guard on it would never hold."""
+def drop_guards(sources: re.Pattern[str]) -> None:
+    """For a backend to call. It drops the guards on those sources, and on the switch of `without_validation`.
+
+    That switch is off only during the trace, so a guard on it would never hold.
+    """
     guards = _output().guards.inner
-    for guard in [guard for guard in guards if "_validate_args" in guard.name]:
+    for guard in [guard for guard in guards if "_validate_args" in guard.name or sources.match(guard.name)]:
         guards.discard(guard)
 
 

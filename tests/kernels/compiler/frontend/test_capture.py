@@ -18,7 +18,7 @@ from fastrnn_kernels.compiler.frontend import capture
 from fastrnn_kernels.compiler.frontend.capture import eager
 from tests.kernels.cells import BoxcarSpike, SigmoidSpike
 from tests.kernels.helpers import assert_close
-from tests.kernels.scan_helpers import run_scan
+from tests.kernels.scan_helpers import interpreted_ir, run_scan
 
 GAIN = 1.0
 
@@ -231,3 +231,13 @@ def test_a_capture_outlasts_a_reset_of_the_compiler():
     assert_is_current(cell, *arguments())
     torch.compiler.reset()
     assert_is_current(cell, *arguments())
+
+
+def test_each_shape_and_dtype_of_the_rows_gets_its_own_capture():
+    def cell(x, h):
+        return x + h * (len(h) + x.shape[1] + h.element_size())
+
+    for B, H, dtype in (2, 3, torch.float32), (4, 3, torch.float32), (4, 5, torch.float32), (4, 5, torch.float64):
+        xs, h = torch.randn(2, B, H, dtype=dtype), torch.randn(B, H, dtype=dtype)
+        with interpreted_ir():
+            torch.testing.assert_close(fk.scan(cell, xs, h, engine="triton"), fk.scan(cell, xs, h, engine="torch"))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 import random
+import re
 import sys
 import traceback
 import weakref
@@ -39,6 +40,8 @@ PLAIN_NUMPY = frozenset(
     log log2 log10 log1p sin cos tan tanh floor ceil minimum maximum clip lt le gt ge eq ne getitem array asarray
     float32 float64 ones zeros full eye arange linspace reshape transpose copy astype sum mean""".split()  # noqa: SIM905
 )
+# The rows, which have chosen the tracer, and the front end's own functions. They are many of a small cell's guards.
+NEEDS_NO_GUARD = re.compile(r"L\['(inputs|states)'\]|G\['__import_fastrnn_kernels_dot_compiler_(?!.*PYTREE_NODES)")
 
 _traced_cell: ContextVar[Any] = ContextVar("traced_cell")
 
@@ -89,7 +92,7 @@ def _call_cell(cell: Callable[..., Any], nesting: Any, inputs: Any, states: Any)
 
 
 def _backend(traced: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
-    _compat.dynamo.drop_guards_on_validation()
+    _compat.dynamo.drop_guards(NEEDS_NO_GUARD)
     reason, line, assigned = _compat.dynamo.side_effect(), "", _compat.dynamo.assignments()
     slots = slots_of(_traced_cell.get(), assigned) if assigned else []
     if slots is None:
