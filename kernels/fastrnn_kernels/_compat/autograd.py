@@ -133,3 +133,8 @@ def is_hooked(tensor: Any) -> bool:
     with tensor.grad_fn.register_hook(print) as after, tensor.grad_fn.register_prehook(print) as before:
         node_is_hooked = len(after.hooks_dict_ref()) + len(before.hooks_dict_ref()) > 2
     return node_is_hooked or tensor.retains_grad or bool(getattr(tensor, "_backward_hooks", True))
+
+
+def check_linalg_errors(info: Tensor, name: str) -> None:
+    """Raises the error of torch.linalg's function of that name, if the `info` of any matrix is not zero."""
+    torch.ops.aten._linalg_check_errors(info, name, is_matrix=False)

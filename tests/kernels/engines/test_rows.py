@@ -203,6 +203,7 @@ OPERATORS = {
     "scalars": lambda h: h.mean().sum(0) + h.amax().softmax(-1) + h.mean().norm(2, -1),
     "sum of booleans": lambda h: (h > 0).sum(3, True, dtype=torch.bool) * h,
     "integers": lambda h: (4 * h).long().clamp(-5, 4) // 3 * ((4 * h).long() % 3 - 1).abs() * h,
+    "cosine": lambda h: F.cosine_similarity(h, h[:, :, :1].tanh(), 3, eps=1.5)[..., None],
     "powers": lambda h: 2**h + h**0,
     "one of each row": lambda h: h[torch.arange(B, device=h.device), h[:, :, 0, 0].argmax(1) - 1][:, None],
     "vectors": lambda h: torch.cross(h, h * h, 2) + torch.addr(h[0, 0], h[1, 0, :, 0], h[2, 1, 0])[:, :3].trace(),

@@ -34,6 +34,7 @@ LARGE_STATE = 4  # times the inputs and outputs of a step
 # The products' gradients are kept for a block of steps: a quarter of them, or as many as fit in this.
 BLOCKS, MIN_BLOCK_BYTES = 4, 16 * MB
 ALL_STEPS = 2**31
+OWN_PRODUCTS = 1.8  # how much longer than estimated a small GRU took, whose row programs hold its matrices
 GRAPH_PRODUCT_TIME = 30  # microseconds in both passes, for each product of a step in the general engine
 
 
@@ -56,6 +57,8 @@ def estimate(step: GeneralStep, lowered: StepWithAxes, gpu: Gpu | None, precisio
     tiling = choose_tiling(passes, gpu, precision)
     if tiling.room and tiling.microseconds > GRAPH_PRODUCT_TIME * len(lowered.products):
         raise Refusal("the batch is so large that cuBLAS is faster with the step's weights")
+    if any(not product.is_lookup for product in lowered.products):
+        return OWN_PRODUCTS * tiling.microseconds
     return tiling.microseconds
 
 

@@ -40,7 +40,7 @@ class Kernel:
     def __call__(self, tensors: Mapping[str, Tensor], *numbers: int) -> None:
         """Triton picks a kernel by the device, and by which tensors are aligned to 16 bytes."""
         if words := self.source.mail_words:
-            device = next(iter(tensors.values())).device
+            device = next(tensors[name] for name in self.source.tensors if name != MAIL).device
             tensors = {**tensors, MAIL: torch.zeros(words, dtype=torch.int64, device=device)}
         given = [tensors[name] for name in self.source.tensors]
         addresses = list(map(Tensor.data_ptr, given))

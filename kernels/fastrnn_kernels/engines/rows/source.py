@@ -159,6 +159,9 @@ class Source:
                 )
         if node.op in _INTEGER:
             return _INTEGER[node.op].format(*map(self.value, node.args))
+        axes = self.types[node].axes
+        if node.op in ("div", "sqrt"):  # which are many times slower for a whole warp if the padding is zero or NaN
+            return pointwise_expression(node, lambda x: self._masked(self.value(x), axes, range(len(axes)), "1.0"))
         return pointwise_expression(node, self.value)
 
     def _reduction(self, node: Node) -> str:

@@ -124,4 +124,4 @@ class Work:
             return 4 * numel(axes) * max(1, SECTOR / run)
 
         streamed = sum(count * moved(axes) for axes, count in self.streamed.items())
-        return streamed + sum((2 * tiling.replicas(axes) - 1) * n * moved(axes) for axes, n in self.partial.items())
+        return streamed + sum((3 * tiling.replicas(axes) - 2) * n * moved(axes) for axes, n in self.partial.items())

@@ -1,8 +1,8 @@
 """`solve`, `inv` and `cholesky` raise if their `info` says so. A scan reads it after its last step."""
 
-import torch
 from torch import Tensor
 
+from .... import _compat
 from . import graph
 from .graph import Graph, Kind, Value
 
@@ -22,5 +22,5 @@ def checked(outputs: list[Tensor], step: Graph) -> list[Tensor]:
     """The outputs that are the cell's own. It raises torch's error, which counts the matrices of all steps."""
     own = len(outputs) - len(step.checks)
     for info, (_, name) in zip(outputs[own:], step.checks, strict=True):
-        torch.ops.aten._linalg_check_errors(info, name, is_matrix=False)
+        _compat.autograd.check_linalg_errors(info, name)
     return outputs[:own]

@@ -90,6 +90,23 @@ def _masked_assignment(x: Tensor, indices: Sequence[Any], value: Tensor, accumul
     return x.copy_(torch.where(mask.reshape(*mask.shape, *[1] * (x.dim() - mask.dim())), value.reshape(()), x))
 
 
+def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """torch clamps each norm in place, where autograd does not see it."""
+
+    def unit(x: Tensor) -> Tensor:
+        norm = torch.linalg.vector_norm(x, 2, dim, keepdim=True)
+        return x / torch.where(norm < eps, norm - norm.detach() + eps, norm)
+
+    dtype = torch.result_type(x1, x2)
+    if torch.is_autocast_enabled(x1.device.type) and x1.is_cuda:
+        dtype = torch.promote_types(dtype, torch.float32)
+    x1, x2 = torch.broadcast_tensors(x1.to(dtype), x2.to(dtype))
+    return (unit(x1) * unit(x2)).sum(dim)
+
+
+# Functions that are replaced before torch takes them apart.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {torch.cosine_similarity: _cosine_similarity}
+
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     **SAMPLERS,
     "_thnn_fused_lstm_cell": lstm_cell,

@@ -19,6 +19,7 @@ from .... import _compat
 from .. import trees
 from ..refusal import Refusal, summary
 from . import graph
+from .decompositions import FUNCTIONS
 from .gradients import GradientRecorder
 from .graph import Graph, Kind, Row
 from .schedule import Schedule
@@ -115,7 +116,7 @@ def _run(module: fx.GraphModule, tensors: list[Any], recorder: GradientRecorder,
                 raise Refusal("the cell enables gradients, which its caller has disabled")
             elif name in ("detach_", "requires_grad_"):  # Autograd handles these, so the recorder would miss them.
                 raise Refusal(f"{name} changes in place whether a tensor has a gradient")
-            definition = _compat.dynamo.definition_for_autograd(node.target)
+            definition = FUNCTIONS.get(node.target) or _compat.dynamo.definition_for_autograd(node.target)
             result = interpreter.env[node] = definition(*args, **kwargs) if definition else interpreter.run_node(node)
             if name in _compat.dynamo.ENTERS:
                 exits.append(functools.partial(_compat.dynamo.ENTERS[name], result))

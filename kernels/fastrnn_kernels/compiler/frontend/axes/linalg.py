@@ -15,7 +15,7 @@ from ..refusal import Refusal
 from . import primitives
 from .primitives import apply, arange, compare, total, where
 
-MAX_ORDER = 16
+MAX_ORDER = 8  # A Kalman filter's kernels then take half a minute to compile.
 
 
 def _order(A: Value) -> int:
