@@ -47,6 +47,7 @@ def test_the_example_plugin(bench, in_process):
 
 
 @needs_torchscript
+@pytest.mark.slow
 def test_a_model_from_a_notebook_cell_that_ran_twice(monkeypatch):
     """As in IPython, the source is only in linecache, and the definitions are in no module that can be imported."""
     monkeypatch.setitem(linecache.cache, "<cell-1>", (len(CELL), None, CELL.splitlines(keepends=True), "<cell-1>"))

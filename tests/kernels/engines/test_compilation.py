@@ -214,6 +214,7 @@ print(len(driver.launches))
 """
 
 
+@pytest.mark.slow
 def test_a_process_that_compiles_a_gluon_kernel_is_quiet(tmp_path):
     finished = run_python(COMPILE_ONE, TRITON_CACHE_DIR=str(tmp_path))
     assert (finished.stdout.strip(), finished.stderr) == ("1", "")

@@ -68,6 +68,7 @@ except torch._dynamo.exc.Unsupported as refusal:
 
 
 @pytest.mark.parametrize("first", ["", pytest.param("import torch._dynamo", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_torch_compile_takes_our_modules_and_treats_torch_s_as_before(first, uninterpreted):
     finished = run_python(COMPILES_ONLY_OURS.format(first=first, imported=bool(first)))
     assert "does not support RNN" in finished.stdout, finished.stderr

@@ -87,6 +87,7 @@ def test_torch_compile_makes_one_graph_for_every_length(name, backend, device):
     assert counter.frame_count == 2  # torch takes T as fixed, until it has seen it change
 
 
+@pytest.mark.slow
 def test_torch_compile_of_a_model_sees_its_changes(fused):
     class Model(nn.Module):
         def __init__(self):

@@ -65,6 +65,7 @@ def test_the_lstm_group_without_a_gpu(bench, no_gpu):
     assert (folder / "lstm-train.png").exists()
 
 
+@pytest.mark.slow
 def test_a_faulty_model_costs_its_own_rows_and_no_others(bench):
     expected = {
         "raises": ("failed", "ValueError: =planted, [red]with"),

@@ -234,6 +234,7 @@ def test_first_calls_in_four_threads_leave_nothing_patched():
     assert settings_now() == before
 
 
+@pytest.mark.slow
 def test_a_process_s_first_scan_leaves_torch_as_it_was():
     program = """
 import torch, torch._dynamo, pytest, fastrnn_kernels as fk

@@ -106,6 +106,7 @@ def test_explain_names_each_recurrence_and_every_obstacle():
     assert lines == {"sort": str(first + 2), "lgamma": str(first + 3), "cumprod": str(first + 4)}
 
 
+@pytest.mark.slow
 def test_a_step_that_would_take_minutes_to_compile_goes_to_the_general_engine_unless_the_kernels_are_asked_for(
     monkeypatch,
 ):
