@@ -48,9 +48,12 @@ a dividend of `int_div` is a multiple of it.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
+
+Vertex = TypeVar("Vertex")
 
 ARITHMETIC = {
     1: "neg abs sign floor ceil round exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan sinh cosh atan erf "
@@ -188,10 +191,14 @@ def pointwise(op: str, *operands: Node | float) -> Node:
     return Node(op, args, None, max(widths, default=0), is_bool)
 
 
-def topological_order(results: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
-    """The nodes that the results depend on, each after its arguments. The search does not go past `known` nodes."""
-    order: list[Node] = []
-    seen: set[Node] = set()
+def topological_order(
+    results: Iterable[Vertex],
+    known: Container[Vertex] = (),
+    reads: Callable[[Vertex], Sequence[Vertex]] = attrgetter("args"),
+) -> list[Vertex]:
+    """The nodes that the results depend on, each after those that it `reads`. The search stops at `known` nodes."""
+    order: list[Vertex] = []
+    seen: set[Vertex] = set()
     stack = [(node, False) for node in reversed(list(results))]
     while stack:
         node, arguments_done = stack.pop()
@@ -199,5 +206,5 @@ def topological_order(results: Iterable[Node], known: Container[Node] = ()) -> l
             order.append(node)
         elif node not in seen and node not in known:
             seen.add(node)
-            stack += [(node, True), *((arg, False) for arg in reversed(node.args))]
+            stack += [(node, True), *((arg, False) for arg in reversed(reads(node)))]
     return order

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 
 from ...compiler import ir
+from ...compiler.backend import schedule
 from ...compiler.frontend.axes.lower import contiguous_strides
 from ...compiler.ir import Node
 from ...sizes import KB
@@ -86,7 +87,9 @@ def backward_kernel(memory: Memory, reverse: bool, gradients: Gradients, used: C
 
     stores = [(node, memory.d_inputs[n], "") for n, node in gradients.inputs.items()]
     stores += [(node, memory.d_products[n], "") for n, node in gradients.products.items()]
-    kernel.compute(nodes if kernel.exchange else _with_a_gradient(nodes), stores, terms)
+    # The other nodes are values of the forward pass. Each is computed just before its first use, which saves registers.
+    with_a_gradient = schedule.dependents(results, [x for x in nodes if x.op in ("d_state", "d_output")], memory.saved)
+    kernel.compute(nodes if kernel.exchange else list(with_a_gradient), stores, terms)
     kernel.end_loop({f"d_state{n}": kernel.tile(d, lowered.states[n]) for n, d in gradients.states.items()})
     for name, place in carried.items():
         kernel.store(place, name)
@@ -104,15 +107,6 @@ def _terms(d: Node, memory: Memory) -> list[Node]:
         else:
             terms.append(node)
     return terms
-
-
-def _with_a_gradient(nodes: Sequence[Node]) -> list[Node]:
-    """The others are values of the forward pass. Each is computed just before its first use, which saves registers."""
-    found: dict[Node, None] = {}
-    for node in nodes:
-        if node.op in ("d_state", "d_output") or any(arg in found for arg in node.args):
-            found[node] = None
-    return list(found)
 
 
 class _Kernel(Source):

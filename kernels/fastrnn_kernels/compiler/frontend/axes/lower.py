@@ -6,7 +6,6 @@ axes the node has, and in which order. A node gains and orders its axes when an 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,6 +16,7 @@ from ...ir import Axes, Node
 from ..advice import with_advice
 from ..aten.graph import Value
 from ..lowering import pointwise, rounding
+from ..lowering.indexing import strides_of
 from ..lowering.pointwise import Term
 from ..refusal import Refusal
 from .integers import is_integer, lower_integers
@@ -80,7 +80,7 @@ def lower(step: GeneralStep, precisions: Collection[torch.dtype]) -> StepWithAxe
     """A cast to one of `precisions` is left out, since the kernels compute in fp32. Raises a `Refusal`."""
     new, arguments = to_primitives(step)
     states, new_states, outputs = ([new[x] for x in group] for group in (step.states, step.new_states, step.outputs))
-    values = _in_order([*states, *new_states, *outputs])
+    values = ir.topological_order([*states, *new_states, *outputs], reads=_reads)
     lowering = _Lowering(find_axes(values, zip(states, new_states, strict=True)), step, arguments, precisions)
     for value in values:
         try:
@@ -99,18 +99,10 @@ def lower(step: GeneralStep, precisions: Collection[torch.dtype]) -> StepWithAxe
     return StepWithAxes(ir.Step(*tensors, *results), inputs, params, lowering.products, *shapes, lowering.independent)
 
 
-def _in_order(results: Iterable[Value]) -> list[Value]:
-    """All values that the results need in either pass, each after those that it reads."""
-    order: dict[Value, None] = {}
-    stack = [(result, False) for result in reversed(list(results))]
-    while stack:
-        value, is_ready = stack.pop()
-        if is_ready:
-            order[value] = None
-        elif value not in order:
-            gradients = (value.backward.cotangent, *value.backward.gradients) if value.backward else ()
-            stack += [(value, True), *((read, False) for read in reversed([*value.operands, *gradients]))]
-    return list(order)
+def _reads(value: Value) -> list[Value]:
+    """What the value needs in either pass."""
+    gradients = (value.backward.cotangent, *value.backward.gradients) if value.backward else ()
+    return [*value.operands, *gradients]
 
 
 class _Lowering:
@@ -304,7 +296,7 @@ class _Lowering:
 
 
 def contiguous_strides(axes: Sequence[ir.Axis]) -> tuple[int, ...]:
-    return tuple(math.prod(axis.size for axis in axes[dim + 1 :]) for dim in range(len(axes)))
+    return strides_of([axis.size for axis in axes])
 
 
 def _joined(runs: Iterable[Iterable[Any]]) -> tuple[Any, ...]:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...ir import CustomGradient, Node
+from ...ir import CustomGradient, Node, topological_order
 from .indexing import Selection
 
 
@@ -40,15 +40,7 @@ def reads(node: Node) -> list[Node]:
 
 def all_nodes(roots: Iterable[Node]) -> list[Node]:
     """Every node that the roots need in either pass, each after those that it reads."""
-    order: dict[Node, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, is_ready = stack.pop()
-        if is_ready:
-            order[node] = None
-        elif node not in order:
-            stack += [(node, True), *((read, False) for read in reversed(reads(node)))]
-    return list(order)
+    return topological_order(roots, reads=reads)
 
 
 def rewrite(roots: Sequence[Node], rule: Callable[[Node, Node], Node]) -> list[Node]:
