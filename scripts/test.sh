@@ -9,10 +9,12 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 [ -n "${TEST_VENV:-}" ] || scripts/setup.sh dev
 PATH=${TEST_VENV:-$PWD/.venv}/bin:$PATH
 
+mypy_process=
 if [ $# -eq 0 ]; then
   ruff check .
   ruff format --check .
-  mypy
+  mypy & # it uses one core, so the tests start beside it
+  mypy_process=$!
 fi
 
 export OMP_NUM_THREADS=1
@@ -26,6 +28,11 @@ env -u TRITON_INTERPRET pytest "${options[@]}" "$@" || compiled=$?
 echo "Under Triton's interpreter:"
 TRITON_INTERPRET=1 pytest "${options[@]}" "$@" tests/kernels \
   tests/compatibility/test_modules.py::test_pickled_modules_load || interpreted=$?
+
+if [ -n "$mypy_process" ] && ! wait "$mypy_process"; then
+  echo "Error: mypy failed. Its messages are above." >&2
+  exit 1
+fi
 
 # pytest exits with 5 when it selects no test. That is fine for one of the two runs.
 case "$compiled,$interpreted" in

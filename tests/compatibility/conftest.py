@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.bench.conftest import bench, isolated  # noqa: F401
+from tests.bench.conftest import bench, in_process, isolated  # noqa: F401
 
 RELEASES = sorted(Path(__file__).with_name("releases").iterdir())
 

@@ -70,7 +70,7 @@ def test_rules_decide_what_only_warns(bench):
     assert warned.status == 0 and "PASS, with a warning" in warned.stdout
 
 
-def test_a_config_and_its_plugin_plan_the_same_run_and_its_recorded_options_resume(bench):
+def test_a_config_and_its_plugin_plan_the_same_run_and_its_recorded_options_resume(bench, in_process):
     assert bench("run", "--config", "config.toml", "--out", "again").status == 0
     assert planned("again") == planned("run")
     for file in ("results.csv", "samples.csv"):  # new columns go at the end

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import pytest
@@ -24,7 +25,10 @@ def device():
 
 @pytest.fixture(autouse=True)
 def quicker_interpreter(monkeypatch):
-    """The interpreter spends 40% of its time patching Triton's language at each call. Once a launch is enough."""
+    """The interpreter spends 40% of its time patching Triton's language at each call. Once a launch is enough.
+
+    A third of the rest goes into tests for integer overflow, whose results it drops outside its debug mode.
+    """
     if not INTERPRETED:
         return
     from triton.runtime import interpreter
@@ -40,6 +44,8 @@ def quicker_interpreter(monkeypatch):
         patched.clear()
         return launch(*args, **kwargs)
 
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
     monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
 

@@ -177,7 +177,7 @@ def test_only_a_kernel_that_spills_with_few_registers_gets_a_limit(registers, sp
 
 
 def test_polled_words_are_written_by_relaxed_stores(monkeypatch):
-    for kernel in compile_for(GPUS["H100"], "lstm", "fp16", 64, 512, monkeypatch)[1]:
+    for kernel in compile_for(GPUS["A100"], "lstm", "fp16", 32, 512, monkeypatch)[1]:  # which an earlier test compiles
         ptx = kernel.asm["ptx"]
         assert "ld.relaxed.gpu" in ptx and "st.relaxed.gpu" in ptx and "st.global.cg" not in ptx
 

@@ -19,9 +19,10 @@ CUDA = torch.device("cuda", 0)
 
 @pytest.mark.parametrize("gpu", [*GPUS.values(), Gpu(90, 14, 227 * KB, 5 * MB), Gpu(86, 20, 99 * KB, 2 * MB)])
 def test_programs_that_wait_are_all_resident_and_few_kernels_cover_every_batch(gpu):
+    batches = [B for B in range(1, 300) if B <= 32 or B % 8 in (0, 1)]  # the larger ones fill a group, or start one
     for H, directions in itertools.product([1, 17, 72, 256, 650, 1150, 4096], [1, 2]):
         problem = problem_of("lstm", H, "bf16", directions)
-        plans = [planner.plan_for(problem, 100, B, gpu) for B in [*range(1, 300), 1000, 10**6]]
+        plans = [planner.plan_for(problem, 100, B, gpu) for B in [*batches, 1000, 10**6]]
         for spec, rows, bidirectional in (launch for plan in plans for launch in (plan.forward, plan.backward)):
             assert 1 <= rows <= 65535
             places = gpu.multiprocessors * spec.config.programs_per_multiprocessor
