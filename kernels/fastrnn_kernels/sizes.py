@@ -4,6 +4,7 @@ KB = 1 << 10
 MB = 1 << 20
 MMA_ALIGN = 16  # the shortest matmul of the tensor cores; rows of h are padded with zeros to a multiple of it
 GEMM_ALIGN = 8  # cuBLAS has its fast kernels only for an N and a K that are multiples of this
+MIN_BLOCK_BYTES = 16 * MB
 
 
 def cdiv(a: int, b: int) -> int:
@@ -17,6 +18,11 @@ def round_up(n: int, multiple: int) -> int:
 def next_power_of_2(n: int) -> int:
     """The smallest power of two that is at least n."""
     return 1 << (n - 1).bit_length()
+
+
+def steps_in_block(T: int, step_bytes: int, room: int = 0) -> int:
+    """For how many steps the factors of a weight's gradient are kept: a quarter of them, or as many as fit."""
+    return min(T, max(cdiv(T, 4), max(MIN_BLOCK_BYTES, room) // step_bytes))
 
 
 def power_of_2_slices(start: int, end: int, widest: int) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import fastrnn_kernels as fk
 from fastrnn_kernels import _compat
 from fastrnn_kernels.compiler.frontend import trees
-from fastrnn_kernels.engines.general import convolutions, engine, walk
+from fastrnn_kernels.engines.general import convolutions, walk
 from tests.kernels.cells import CELLS, SigmoidSpike
 from tests.kernels.helpers import assert_close
 from tests.kernels.scan_helpers import (
@@ -136,7 +136,7 @@ def test_it_can_be_forced_on_any_cell(name, device):
 @pytest.mark.parametrize("T", [1, 2, 13])
 def test_what_the_loss_leaves_out_adds_nothing_in_any_block_of_steps(T, reverse, device, monkeypatch):
     """The last input is NaN, and reaches only the last state. The second output has an infinite slope."""
-    monkeypatch.setattr(engine, "MIN_BLOCK_BYTES", 0)
+    monkeypatch.setattr("fastrnn_kernels.sizes.MIN_BLOCK_BYTES", 0)
     cell = Written(lambda p, x, h: ((h * p.pole, (h - h).sqrt()), ((h * x) @ p.W).softmax(1))).to(device)
     xs, state = torch.randn(T, B, H, device=device), torch.randn(B, H, device=device)
     xs[0 if reverse else -1] = math.nan

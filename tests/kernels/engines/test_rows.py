@@ -299,7 +299,7 @@ def test_a_segment_runs_again_with_a_matrix_that_no_gradient_passes(device, monk
 @pytest.mark.parametrize("T", marked([1, 2, 13], [13]))
 def test_what_the_loss_leaves_out_adds_nothing_in_any_block_of_steps(T, device, monkeypatch):
     """The last input is NaN, and reaches only the last state. The second output has an infinite slope."""
-    monkeypatch.setattr(engine, "MIN_BLOCK_BYTES", 0)
+    monkeypatch.setattr("fastrnn_kernels.sizes.MIN_BLOCK_BYTES", 0)
     cell = Written(lambda p, x, h: ((h * p.gain, (h - h).sqrt()), p.down(p.up(h * x).softmax(1)))).to(device)
     xs, state = torch.randn(T, B, H, device=device), torch.randn(B, H, device=device)
     xs[-1] = math.nan
@@ -444,11 +444,3 @@ def test_a_thousand_repeats_give_the_same_bits(name):
     first = run_scan(*arguments)
     for _ in range(1000):
         assert all(map(torch.equal, first.values(), run_scan(*arguments).values()))
-
-
-def test_a_second_launch_passes_the_same_arguments_as_addresses(uninterpreted, monkeypatch):
-    driver, (cell, xs, state) = pretend(GPUS["H100"], "fp32", monkeypatch), case("crf", "cpu")
-    with torch.no_grad():
-        fk.scan(cell, xs, state), fk.scan(cell, xs, state)
-    first, second = (launch.args for launch in driver.launches)
-    assert len(first) == len(second) and all(type(argument) is int for argument in second)

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-import linecache
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..._compat.triton import jit, tl
 from ...device import affine_maps, exchange, math, reductions
 from .. import ir
 from . import codegen
@@ -129,15 +127,8 @@ def compile_cell(step: ir.Step, signature: Signature) -> Cell:
     facts |= {name: Slots(tuple(slots)) for name, slots in tables.items()}
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
     if digest not in _cells_by_digest:
-        _cells_by_digest[digest] = Cell(digest=digest, **facts, **_define(code.source, digest))
+        source = f"from __future__ import annotations\n\n{code.source}"
+        defined = codegen.define(f"cell_{digest}", source, affine_maps, exchange, math, reductions)
+        functions: dict[str, Any] = {name: defined.get(name) for name in codegen.FUNCTIONS}
+        _cells_by_digest[digest] = Cell(digest=digest, **facts, **functions)
     return _cells_by_digest[digest]
-
-
-def _define(source: str, digest: str) -> dict[str, Any]:
-    """Triton reads a function's source back, which it finds in `linecache` as it would in a file."""
-    name, source = f"<cell {digest}>", f"from __future__ import annotations\n\n{source}"
-    linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
-    namespace = {"jit": jit, "tl": tl, "math": math, "exchange": exchange, "reductions": reductions}
-    namespace |= {"affine_maps": affine_maps, "__name__": f"cell_{digest}"}
-    exec(compile(source, name, "exec"), namespace)
-    return {function: namespace.get(function) for function in codegen.FUNCTIONS}

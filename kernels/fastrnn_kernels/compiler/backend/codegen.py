@@ -21,13 +21,15 @@ With them comes `compose`, which is that of device/affine_maps.py with the flat 
 
 from __future__ import annotations
 
+import linecache
 import math
 import struct
 from collections import ChainMap, Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
-from ..._compat.triton import INTERPRETED
+from ..._compat.triton import INTERPRETED, jit, tl
 from .. import ir
 from ..ir import Node
 from . import affine, schedule
@@ -101,6 +103,15 @@ def generate(graph: Graph, layout: Layout) -> Code:
         max(sum(len(schedule.gathers(stage)) for stage in each) for each in (later, stages)),
         *(list(part) for part in (*gradients, *sums)),
     )
+
+
+def define(name: str, source: str, *modules: ModuleType) -> dict[str, Any]:
+    """Runs generated source. Triton reads a function's source back, which it finds in `linecache` as in a file."""
+    imported = {module.__name__.rpartition(".")[2]: module for module in modules}
+    file, namespace = f"<{name}>", {"__name__": name, "jit": jit, "tl": tl, **imported}
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    exec(compile(source, file, "exec"), namespace)
+    return namespace
 
 
 Split = tuple[dict[Slot, Node], dict[Slot, Node]]

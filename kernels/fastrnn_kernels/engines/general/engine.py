@@ -19,13 +19,9 @@ from ...compiler.frontend.aten.idling import without_idle_rows
 from ...compiler.frontend.general import Convolution, GeneralStep, Product
 from ...compiler.program import TensorSpec
 from ...runtime import gemm
-from ...sizes import MB, cdiv
+from ...sizes import steps_in_block
 from .tracing import StepPasses, empty
 from .walk import Walk
-
-# The factors of the weights' gradients are kept for a block of steps: a quarter of them, or as many as fit in this,
-# or in the memory of the sums over the blocks, which a single block does not need.
-BLOCKS, MIN_BLOCK_BYTES = 4, 16 * MB
 
 Tensors = Mapping[Value, Any]
 
@@ -90,7 +86,7 @@ class GeneralEngine:
         step_bytes = max(1, sum(value.numel * value.dtype.itemsize for value in factors))
         uses = Counter(weight for _, _, weight in passes.products)
         sums_bytes = sum(weight.numel * _wide(weight).itemsize for weight in uses)
-        block = min(T, max(cdiv(T, BLOCKS), max(MIN_BLOCK_BYTES, sums_bytes) // step_bytes))
+        block = steps_in_block(T, step_bytes, room=sums_bytes)  # a single block needs no sums over the blocks
         buffers = [empty(value, block) for value in factors]
         fed = [self._fed(used, states) for states in live]
         for done in range(0, T, block):

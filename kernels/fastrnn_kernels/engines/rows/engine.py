@@ -20,7 +20,7 @@ from ...compiler.frontend.general import GeneralStep
 from ...compiler.frontend.refusal import Refusal
 from ...compiler.program import TensorSpec
 from ...gpu import Gpu
-from ...sizes import MB, cdiv
+from ...sizes import MB, steps_in_block
 from .finishing import Finisher
 from .kernels import backward_kernel, forward_kernel
 from .launching import Kernel
@@ -31,8 +31,6 @@ from .tiling import choose_tiling
 MAX_NODES = 1500  # in both passes together, without those that resets add
 SEGMENT_BYTES, MIN_SEGMENT = 256 * MB, 16
 LARGE_STATE = 4  # times the inputs and outputs of a step
-# The products' gradients are kept for a block of steps: a quarter of them, or as many as fit in this.
-BLOCKS, MIN_BLOCK_BYTES = 4, 16 * MB
 ALL_STEPS = 2**31
 OWN_PRODUCTS = 1.8  # how much longer than estimated a small GRU took, whose row programs hold its matrices
 GRAPH_PRODUCT_TIME = 30  # microseconds in both passes, for each product of a step in the general engine
@@ -159,7 +157,7 @@ class RowsEngine:
         tensors = self._named(given, runs_forward=len(segments) > 1) | {name: given[name] for name in memory.saves}
         tensors |= {f"d_output_{index}": d_outputs[index] for index in used}
         tensors |= self._finisher.start(T, d_last)
-        block = min(T, max(cdiv(T, BLOCKS), MIN_BLOCK_BYTES // _bytes(memory.scratch))) if memory.scratch else T
+        block = steps_in_block(T, _bytes(memory.scratch)) if memory.scratch else T
         tensors |= self._empty(memory.scratch, block)
         found: dict[Value, Tensor] = {}
         for n, (start, count) in reversed(list(enumerate(segments))):

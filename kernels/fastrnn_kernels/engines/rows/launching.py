@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import linecache
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ... import _compat
-from ..._compat.triton import jit, tl
+from ..._compat.triton import jit
+from ...compiler.backend import codegen
 from ...device import axes, math
 from ...runtime.launch import compile_and_launch
 from . import exchange, product_programs
@@ -56,10 +56,6 @@ class Kernel:
 
 @functools.lru_cache(maxsize=256)
 def _define(name: str, text: str, unaligned: tuple[str, ...]) -> Any:
-    """Triton reads a function's source back, which it finds in `linecache` as it would in a file."""
     digest = hashlib.sha256(text.encode()).hexdigest()[:24]
-    file, namespace = f"<rows {digest}>", {"tl": tl, "math": math, "axes": axes, "__name__": f"rows_{digest}"}
-    namespace |= {"exchange": exchange, "product_programs": product_programs}
-    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
-    exec(compile(text, file, "exec"), namespace)
+    namespace = codegen.define(f"rows_{digest}", text, axes, exchange, math, product_programs)
     return jit(namespace[name], do_not_specialize=NUMBERS[name], do_not_specialize_on_alignment=unaligned)
