@@ -14,7 +14,7 @@ computed in fp32, or are boolean, whatever the dtype of the tensors that they ar
 | param     |                 | (index, block)   | One block of a tensor that is the same at every step              |
 | constant  |                 | float or bool    | A number                                                          |
 | matmul    | operand         | index            | All gates of operand @ weight.T. Use `item` to take one           |
-| moments   | blocks of a row |                  | The row's mean (item 0) and biased variance (item 1), as columns  |
+| moments   | blocks of a row |                  | Mean (item 0) and biased variance (item 1) of blocks of one width |
 | item      | matmul, moments | index            | One of its argument's results                                     |
 | row_sum   | blocks of a row |                  | The sum over all units of all blocks, as a column                 |
 | broadcast | a column        |                  | The column, repeated to the node's width                          |

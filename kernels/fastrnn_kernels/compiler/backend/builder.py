@@ -53,14 +53,9 @@ class Builder:
         return self.node("row_sum", [self.add(block for block in blocks if block.width == width) for width in widths])
 
     def moments(self, blocks: Sequence[Node]) -> tuple[Node, Node]:
-        """The mean and the variance. Blocks of one width need one exchange, and those of several widths two."""
-        if len({block.width for block in blocks}) == 1:
-            both = self.node("moments", blocks)
-            return self.node("item", (both,), 0), self.node("item", (both,), 1)
-        count = sum(block.width for block in blocks)
-        mean = self.apply("div", self.row_sum(blocks), count)
-        squares = [self.apply("pow", self.apply("sub", block, mean), 2) for block in blocks]
-        return mean, self.apply("div", self.row_sum(squares), count)
+        """The mean and the variance."""
+        both = self.node("moments", blocks)
+        return self.node("item", (both,), 0), self.node("item", (both,), 1)
 
     def copy(self, roots: Iterable[Node], copies: dict[Node, Any], values_only: bool = False) -> list[Node]:
         """Rebuilds a graph, and adds to `copies` what became of each node. Those already there are not rebuilt.
@@ -74,10 +69,6 @@ class Builder:
                 copies[old] = self.apply(old.op, *args)
             elif old.op == "row_sum":
                 copies[old] = self.row_sum(args)
-            elif old.op == "moments":
-                copies[old] = self.moments(args)
-            elif old.op == "item" and old.args[0].op == "moments":
-                copies[old] = args[0][old.attr]
             elif old.op in ("detach", "custom") and values_only:
                 copies[old] = args[0]
             else:

@@ -44,14 +44,8 @@ def storage_dtypes(
             dtypes[node] = product if node.op == "matmul" else torch.float32
         else:
             dtypes[node] = reduce(torch.promote_types, [dtypes[arg] for arg in node.args], torch.bool)
-    return defaultdict(
-        lambda: torch.float32,
-        {
-            node: dtype
-            for node, dtype in dtypes.items()
-            if node.op == "input" or (node.width and dtype.is_floating_point)
-        },
-    )
+    typed = {node: dtype for node, dtype in dtypes.items() if node.width and dtype.is_floating_point}
+    return defaultdict(lambda: torch.float32, typed)
 
 
 def choose_saved(needed: Sequence[Node], dtypes: dict[Node, torch.dtype], in_memory: Collection[Node]) -> list[Node]:

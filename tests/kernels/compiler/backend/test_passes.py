@@ -91,7 +91,7 @@ def test_each_operator_has_torch_s_gradient(op):
 
 def test_the_gradient_through_columns_and_norms_of_two_widths():
     wide, narrow, column = block(0), block(1, 0, 5), block(2, 0, 0)
-    moments = Node("moments", (wide, narrow))
+    moments = Node("moments", (narrow, f("sin", narrow)))
     scale = f("mul", Node("item", (moments,), 1), f("sigmoid", column))
     result = f("add", f("mul", normalised(f("tanh", wide)), scale), Node("row_sum", (f("exp", narrow), wide)))
     assert_gradient_is_torch_s(result, [torch.randn(3, width, dtype=torch.float64) for width in (H, 5, 1)])

@@ -64,7 +64,7 @@ def _row_sum(blocks: Sequence[Node]) -> Term:
 
 
 def moments(blocks: Sequence[Node]) -> tuple[Term, Term]:
-    """The mean and the biased variance."""
+    """The mean and the biased variance. Blocks of one width need one exchange, and those of several widths two."""
     if len({block.width for block in blocks}) == 1:
         both = Node("moments", tuple(blocks))
         return Term(Node("item", (both,), 0)), Term(Node("item", (both,), 1))
