@@ -1,5 +1,6 @@
 """Private names for tracing a function and compiling it with Inductor. Each is imported when first needed."""
 
+import copy
 import threading
 import warnings
 from collections.abc import Callable
@@ -62,7 +63,7 @@ def compile(module: fx.GraphModule, examples: Examples) -> Callable[..., Any]:
 
     def run() -> Any:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # such as its advice to turn TF32 on
-            return _inductor.compile(fx.GraphModule(module, _copied(module.graph)), examples(), options)  # type: ignore[arg-type]
+            return _inductor.compile(fx.GraphModule(module, copy.deepcopy(module.graph)), examples(), options)  # type: ignore[arg-type]
 
     try:
         compiled: Callable[..., Any] = _isolated(run)
@@ -70,12 +71,6 @@ def compile(module: fx.GraphModule, examples: Examples) -> Callable[..., Any]:
         warnings.warn(f"Inductor cannot compile a step, so its operators run one by one: {error}", stacklevel=2)
         return module
     return compiled
-
-
-def _copied(graph: fx.Graph) -> fx.Graph:
-    copy = fx.Graph()
-    copy.output(copy.graph_copy(graph, {}))
-    return copy
 
 
 def _isolated(function: Callable[[], Result]) -> Result:

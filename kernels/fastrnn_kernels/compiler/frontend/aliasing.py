@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from torch import Tensor
 
+from ..program import Map, Tensors
 from .aten import graph
 from .aten.graph import Graph, Value
 
@@ -52,9 +53,13 @@ def sharing_gradients(computed: Sequence[Value], outputs: Iterable[Value]) -> se
     return sharing
 
 
-def with_own_gradient(tensor: Tensor) -> Tensor:
-    """A view of the tensor, through which it gets a copy of the gradient."""
-    view = tensor.view_as(tensor)
-    if view.requires_grad:
-        view.register_hook(lambda gradient: gradient if gradient is None else gradient.clone())
-    return view
+def with_own_gradient(argument: Value) -> Map:
+    """Puts a view in the argument's place, through which it gets a copy of the gradient."""
+
+    def compute(tensors: Tensors, T: int) -> Tensor:
+        view = tensors[argument].view_as(tensors[argument])
+        if view.requires_grad:
+            view.register_hook(lambda gradient: gradient if gradient is None else gradient.clone())
+        return view
+
+    return Map(argument, compute)

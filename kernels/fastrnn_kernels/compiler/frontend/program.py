@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ... import _compat
 from ..backend import Signature, compile_cell
-from ..program import GeneralRecurrence, Map, Name, Packed, Program, Projection, Recurrence, Tensors
+from ..program import GeneralRecurrence, Name, Packed, Program, Projection, Recurrence, Tensors
 from . import aliasing, padding
 from .aten import graph
 from .aten.graph import Kind, Value
@@ -68,7 +68,7 @@ class _Builder:
             sequences, states = add(each, [self.first_states[index] for index in each.loop.indices])
             last_states |= zip(each.loop.indices, states, strict=True)
             for stand_in, sequence in zip(each.loop.stored.values(), sequences, strict=True):
-                stages.stand_for(stand_in, sequence, _filled if self.masks else lambda tensors, y: y)
+                stages.stand_for(stand_in, sequence, fills=self.masks)
         outputs, states = self.step.outputs, [last_states[index] for index in range(len(last_states))]
         stages.compute([*outputs, *states])
 
@@ -80,9 +80,7 @@ class _Builder:
         results = [stages.add_map(("result", n), finish) for n, finish in enumerate(finishes)]
 
         sharing = aliasing.sharing_gradients(stages.computed, outputs)
-        own = [
-            Map(x, functools.partial(_own_gradient, x)) for x in stages.arguments if x in sharing and x.differentiable
-        ]
+        own = [aliasing.with_own_gradient(x) for x in stages.arguments if x in sharing and x.differentiable]
         arguments = [*stages.arguments, "lengths", "resets"]
         return Program(arguments, own + stages.in_order(), results, stages.unread, follows_cudnn=False)
 
@@ -156,18 +154,8 @@ class _Builder:
         return outputs, last_states
 
 
-def _filled(tensors: Tensors, sequence: Tensor) -> Tensor:
-    filled: Tensor = tensors["padding"].fill(sequence)
-    return filled
-
-
 def _filler(state: Value, tensors: Tensors, T: int) -> Tensor:
-    filler: Tensor = tensors["padding"].first_state(tensors[state], tensors["resets"])
-    return filler
-
-
-def _own_gradient(argument: Value, tensors: Tensors, T: int) -> Tensor:
-    return aliasing.with_own_gradient(tensors[argument])
+    return tensors["padding"].first_state(tensors[state], tensors["resets"])
 
 
 def _output(value: Value, masks: bool, copies: bool, tensors: Tensors, T: int) -> Tensor:

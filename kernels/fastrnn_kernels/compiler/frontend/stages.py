@@ -38,7 +38,7 @@ class Stages:
         self._early: list[Any] = []
         self._late: list[Any] = []
         self._known, self._late_values = set(arguments), set[Value]()
-        self._stand_ins: dict[Value, tuple[Value, Callable[[Tensors, Any], Any]]] = {}
+        self._stand_ins: dict[Value, tuple[Value, bool]] = {}
         self._readers: Counter[Name] = Counter()
         self._saved_by_loop = aliasing.saved_by_loop(step, self.trained([*step.outputs, *step.new_states]))
 
@@ -72,9 +72,9 @@ class Stages:
         self._known.update(results)
         self._late_values.update(results)
 
-    def stand_for(self, stand_in: Value, sequence: Value, prepare: Callable[[Tensors, Any], Any]) -> None:
-        """The stand-in is a recurrence's output, which a map reads as `prepare(tensors, that sequence)`."""
-        self._stand_ins[stand_in] = sequence, prepare
+    def stand_for(self, stand_in: Value, sequence: Value, fills: bool) -> None:
+        """The stand-in is a recurrence's output. `fills` says that a map reads it with its padded rows filled in."""
+        self._stand_ins[stand_in] = sequence, fills
 
     def compute(self, results: Iterable[Value]) -> None:
         for value in graph.ancestors(results, self._known):
@@ -121,10 +121,10 @@ class Stages:
 
     def _compute(self, value: Value) -> None:
         if value in self._stand_ins:
-            sequence, prepare = self._stand_ins[value]
+            sequence, fills = self._stand_ins[value]
             self.compute([sequence])
             self._readers[sequence] += 1
-            self._add(Map(value, lambda tensors, T: prepare(tensors, tensors[sequence])), None)
+            self.add_map(value, lambda known, T: known["padding"].fill(known[sequence]) if fills else known[sequence])
         elif value.op == "linear":
             x, (weight,), bias = value.args
             names = self.operand(x, is_read=True), self.operand(weight, is_read=True)

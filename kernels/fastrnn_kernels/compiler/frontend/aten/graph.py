@@ -29,10 +29,12 @@ from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
 
+from ...ir import topological_order
 from .. import trees
 
 Row = tuple[tuple[int, ...], torch.dtype, torch.device]  # the shape, dtype and device of one step's input or state
@@ -114,12 +116,7 @@ def is_pointwise(value: Value) -> bool:
 
 def ancestors(results: Iterable[Value], known: Iterable[Value] = ()) -> list[Value]:
     """The results and all that they depend on, each after its operands. The search stops before `known` values."""
-    seen, found, stack = set(known), [], list(results)
-    while stack:
-        if (value := stack.pop()) not in seen:
-            seen.add(value)
-            found.append(value)
-            stack += value.operands
+    found = topological_order(results, set(known), reads=lambda value: value.operands)
     return sorted(found, key=lambda value: value.serial)
 
 
@@ -188,9 +185,7 @@ def cat(values: Sequence[Value], dim: int) -> Value:
     parts = [value for value in values if value.numel] or [values[0]]
     if len(parts) == 1:
         return parts[0]
-    dtype = parts[0].dtype
-    for part in parts:
-        dtype = torch.promote_types(dtype, part.dtype)
+    dtype = reduce(torch.promote_types, [part.dtype for part in parts])
     shape = (*parts[0].shape[:dim], sum(part.shape[dim] for part in parts), *parts[0].shape[dim + 1 :])
     return derive("cat", (tuple(parts), dim), shape, dtype)
 

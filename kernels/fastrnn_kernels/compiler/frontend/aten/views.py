@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -24,13 +25,11 @@ class View(NamedTuple):
 
 def views_of(name: str, given: dict[str, Any], results: Sequence[Tensor]) -> list[View] | None:
     """One view for each result of the operator, or None if it is not one of the views that are known here."""
-    if name in RESHAPES and "dtype" not in given:
-        return [_reshaped(results[0].shape)]
+    if (name in RESHAPES and "dtype" not in given) or name == "expand":
+        read = partial(graph.expand if name == "expand" else graph.reshape, shape=results[0].shape)
+        return [View(read, _write_whole)]
     if name == "detach":
         return [DETACHED]
-    if name == "expand":
-        shape = results[0].shape
-        return [View(lambda base: graph.expand(base, shape), _write_whole)]
     if name == "diagonal":
         return [_diagonal(results[0].shape, given["offset"], given["dim1"], given["dim2"])]
     if name == "as_strided" and _is_main_diagonal(results[0], given["self"]):  # as `fill_diagonal_` takes it
@@ -60,10 +59,6 @@ def _permutation(given: dict[str, Any], rank: int) -> list[int]:
         first, second = given.get("dim0", 0), given.get("dim1", 1)
         dims[first], dims[second] = dims[second], dims[first]
     return dims
-
-
-def _reshaped(shape: Sequence[int]) -> View:
-    return View(lambda base: graph.reshape(base, shape), _write_whole)
 
 
 def _permuted(dims: list[int]) -> View:

@@ -220,22 +220,18 @@ def has_rule(value: Value) -> bool:
 
 def _are_counts(values: Iterable[Value]) -> bool:
     """Integers from outside the step, such as ids or time stamps, may be too large for fp32."""
-    pending = list(values)
-    seen = set(pending)
-    while pending:
-        value = pending.pop()
+
+    def reads(value: Value) -> list[Value]:
+        return value.operands if value.dtype in COUNTS and value.kind != Kind.RECURRENT else []
+
+    def keeps_small(value: Value) -> bool:
         if value.dtype not in COUNTS:
-            if value.dtype != torch.bool:
-                return False
-        elif value.op == "full":
-            if abs(value.args[0]) >= 2**24:
-                return False
-        elif value.kind != Kind.RECURRENT:
-            if value.name not in (*VIEWS, *COUNTING):
-                return False
-            pending += set(value.operands) - seen
-            seen.update(value.operands)
-    return True
+            return value.dtype == torch.bool
+        if value.op == "full":
+            return abs(value.args[0]) < 2**24
+        return value.kind == Kind.RECURRENT or value.name in (*VIEWS, *COUNTING)
+
+    return all(map(keeps_small, ir.topological_order(values, reads=reads)))
 
 
 def lower_pointwise(value: Value, operand: Callable[[Value], Node]) -> Node:
