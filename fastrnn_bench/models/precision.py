@@ -27,14 +27,7 @@ class Precision:
 
     def wrap(self, forward: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
         """`forward` under autocast, if this precision uses it. Each call casts the weights anew, as training must."""
-        if self.autocast is None:
-            return forward
-
-        def under_autocast(*inputs: Any) -> Any:
-            with torch.autocast(device.type, self.autocast):
-                return forward(*inputs)
-
-        return under_autocast
+        return forward if self.autocast is None else torch.autocast(device.type, self.autocast)(forward)
 
     def unavailable(self, device: torch.device) -> str | None:
         """The reason why the device does not support this precision, or None."""

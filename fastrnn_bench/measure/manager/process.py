@@ -32,7 +32,7 @@ class Worker:
         self._sent_models: set[str] = set()
         self._process: subprocess.Popen[bytes] | None = None
         self._ready = self._closed = False
-        self._lock = threading.Lock()  # one thread may close the worker while another waits for its reply
+        self._lock = threading.RLock()  # one thread may close the worker while another waits for its reply
 
     def __enter__(self) -> Self:
         return self
@@ -42,15 +42,26 @@ class Worker:
         self.stop()
 
     def start(self) -> None:
-        """Starts the process ahead of its first job."""
+        """Starts the process. The first job does so too."""
         with self._lock:
-            self._start()
+            self._spawn()
+            try:
+                self._send_and_wait(self._setup, START_TIMEOUT_S)
+            except TimeoutError:
+                self.stop()
+                raise ChildProcessError(f"a worker process did not start within {START_TIMEOUT_S} s") from None
+            except (EOFError, ConnectionError):
+                raise ChildProcessError(f"a worker process {self._describe_exit()} while starting") from None
+            self._ready, self._sent_models = True, set()
 
     def stop(self) -> None:
         """Ends the process. The next job starts another."""
-        self._kill()
+        self._kill()  # which ends another thread's wait for its reply, and so frees the lock
         with self._lock:
-            self._stop()
+            if self._process is not None:
+                with self._process, self._connection:  # leaving the block closes the pipes and waits for the process
+                    self._kill()
+                    self._process, self._ready = None, False
 
     @property
     def is_running(self) -> bool:
@@ -62,35 +73,21 @@ class Worker:
 
     def run(self, job: Job, task: Task) -> Reply:
         with self._lock:
-            return self._run(job, task)
-
-    def _run(self, job: Job, task: Task) -> Reply:
-        if not self._ready:
-            self._start()
-        model = None if task.model in self._sent_models else serialization.serialize(registry.models()[task.model])
-        try:
-            reply: Reply = self._send_and_wait((job, task, model), task.timeout)
-        except TimeoutError:
-            self._stop()
-            return Reply(Outcome(status="timeout", message=f"no result within {task.timeout:g} s (--timeout)"))
-        except (EOFError, ConnectionError):
-            return Reply(Outcome(status="failed", message=f"its process {self._describe_exit()}"))
-        if reply.outcome.status != "failed":  # a failure may have come from deserializing the model
-            self._sent_models.add(task.model)
-        if reply.restart_worker:
-            self._stop()
-        return reply
-
-    def _start(self) -> None:
-        self._spawn()
-        try:
-            self._send_and_wait(self._setup, START_TIMEOUT_S)
-        except TimeoutError:
-            self._stop()
-            raise ChildProcessError(f"a worker process did not start within {START_TIMEOUT_S} s") from None
-        except (EOFError, ConnectionError):
-            raise ChildProcessError(f"a worker process {self._describe_exit()} while starting") from None
-        self._ready, self._sent_models = True, set()
+            if not self._ready:
+                self.start()
+            model = None if task.model in self._sent_models else serialization.serialize(registry.models()[task.model])
+            try:
+                reply: Reply = self._send_and_wait((job, task, model), task.timeout)
+            except TimeoutError:
+                self.stop()
+                return Reply(Outcome(status="timeout", message=f"no result within {task.timeout:g} s (--timeout)"))
+            except (EOFError, ConnectionError):
+                return Reply(Outcome(status="failed", message=f"its process {self._describe_exit()}"))
+            if reply.outcome.status != "failed":  # a failure may have come from deserializing the model
+                self._sent_models.add(task.model)
+            if reply.restart_worker:
+                self.stop()
+            return reply
 
     def _spawn(self) -> None:
         if self._closed:
@@ -135,18 +132,11 @@ class Worker:
         assert process is not None
         with suppress(subprocess.TimeoutExpired):
             process.wait(timeout=10)
-        self._stop()
+        self.stop()
         if process.returncode >= 0:
             return f"exited with status {process.returncode}"
         hint = ", perhaps for lack of memory" if process.returncode == -signal.SIGKILL else ""
         return f"was ended by signal {-process.returncode} ({signal.strsignal(-process.returncode)}){hint}"
-
-    def _stop(self) -> None:
-        if self._process is None:
-            return
-        with self._process, self._connection:  # leaving the block closes the pipes and waits for the process
-            self._kill()
-            self._process, self._ready = None, False
 
     def _kill(self) -> None:
         if (process := self._process) is not None:

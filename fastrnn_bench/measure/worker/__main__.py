@@ -13,7 +13,6 @@ from fastrnn_bench.errors import one_line
 from fastrnn_bench.measure.messages import Reply
 from fastrnn_bench.measure.worker.jobs import JobRunner
 from fastrnn_bench.measure.worker.launch import CaptureError
-from fastrnn_bench.measure.worker.timers import synchronize
 from fastrnn_bench.models import serialization
 from fastrnn_bench.models.definition import Unsupported
 from fastrnn_bench.models.plugins import load_plugins
@@ -71,7 +70,7 @@ def reply_for_error(error: Exception, device: torch.device) -> Reply:
 def _device_works(device: torch.device) -> bool:
     """After a fault on the device, every later CUDA call in the process fails."""
     try:
-        synchronize(device)
+        torch.get_device_module(device).synchronize()
     except RuntimeError:
         return False
     return True

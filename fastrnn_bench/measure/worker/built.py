@@ -1,30 +1,18 @@
 """Builds a model and runs it until its compilers are done, recording the setup time and the peak memory."""
 
 import time
-from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 
 from fastrnn_bench.measure.worker.backend import observe_backend
-from fastrnn_bench.measure.worker.budget import COMPILING, repeat
+from fastrnn_bench.measure.worker.budget import COMPILING, Repeated, repeat
 from fastrnn_bench.measure.worker.harness import ModelHarness
 from fastrnn_bench.measure.worker.memory import peak_mem_mb
-from fastrnn_bench.measure.worker.timers import synchronize
 from fastrnn_bench.models import registry
 from fastrnn_bench.models.case import Case
 from fastrnn_bench.models.precision import PRECISIONS
 from fastrnn_bench.models.problem import Problem
-
-
-@dataclass(frozen=True)
-class SteadyState:
-    """What the iterations that compiled a model showed about it."""
-
-    slow: bool
-    # The peak of an eager iteration, on top of the weights and inputs. A CUDA graph makes the same allocations, but
-    # only once, when it is captured.
-    peak_mem_mb: float | None
 
 
 class BuiltModel:
@@ -35,15 +23,18 @@ class BuiltModel:
         self.harness = ModelHarness(definition, problem, PRECISIONS[case.precision], autograd)
         self.setup_s = time.perf_counter() - start
         self._known_backend = model.backend
-        self._steady: dict[bool, SteadyState] = {}  # keyed by whether it includes a backward pass
+        self._steady: dict[bool, Repeated[float | None]] = {}  # keyed by whether it includes a backward pass
 
-    def finish_compiling(self, backward: bool) -> SteadyState:
-        """Runs a few iterations, whatever --warmup says, so that no compilation happens during timing."""
+    def finish_compiling(self, backward: bool) -> Repeated[float | None]:
+        """Runs a few iterations, whatever --warmup says, so that no compilation happens during timing.
+
+        The result of each is its peak memory, on top of the weights and inputs. A CUDA graph makes the same
+        allocations, but only once, when it is captured.
+        """
         if backward not in self._steady:
             start = time.perf_counter()
-            peaks, slow = repeat(lambda: self._iterate_and_measure_memory(backward), COMPILING)
+            self._steady[backward] = repeat(lambda: self._iterate_and_measure_memory(backward), COMPILING)
             self.setup_s += time.perf_counter() - start
-            self._steady[backward] = SteadyState(slow, peaks[-1])
         return self._steady[backward]
 
     @cached_property
@@ -58,5 +49,5 @@ class BuiltModel:
             return None
         harness.clear_gradients()
         peak = peak_mem_mb(lambda: harness.iterate(backward))
-        synchronize(harness.device)
+        torch.cuda.synchronize()
         return peak

@@ -13,8 +13,8 @@ from fastrnn_bench.measure.messages import NO_ROOM
 from fastrnn_bench.measure.nvml import interference_notes
 from fastrnn_bench.measure.planning.task import BuildKey, Task
 from fastrnn_bench.measure.worker import alternatives
-from fastrnn_bench.measure.worker.budget import SAMPLING, WARMUP, repeat
-from fastrnn_bench.measure.worker.built import BuiltModel, SteadyState
+from fastrnn_bench.measure.worker.budget import SAMPLING, WARMUP, Repeated, repeat
+from fastrnn_bench.measure.worker.built import BuiltModel
 from fastrnn_bench.measure.worker.fuser import missing_switch_notes, set_jit_options
 from fastrnn_bench.measure.worker.launch import LAUNCHERS
 from fastrnn_bench.measure.worker.memory import no_garbage_collection
@@ -64,11 +64,11 @@ class JobRunner:
         return outcomes[0]
 
     def _measure(self, build: _Build, task: Task) -> Outcome:
-        steady = self._finish_compiling(build, task)
+        peaks, is_slow = self._finish_compiling(build, task)
         model, backend = build.timed, build.timed.backend
         with no_garbage_collection():
             iteration = LAUNCHERS[task.launch](model.harness, task)
-            if task.warmup is not None or not (steady.slow and task.launch == "eager"):
+            if task.warmup is not None or not (is_slow and task.launch == "eager"):
                 repeat(iteration, WARMUP, task.warmup)
             times_ms = repeat(iteration, SAMPLING, task.nloops).results
         notes = interference_notes(self._device, task.idle_workers)
@@ -80,9 +80,7 @@ class JobRunner:
         if outcome.status != "ok":
             return outcome
         message = "; ".join(filter(None, [outcome.message, *notes]))
-        return replace(
-            outcome, message=message, times_ms=times_ms, peak_mem_mb=steady.peak_mem_mb, setup_s=model.setup_s
-        )
+        return replace(outcome, message=message, times_ms=times_ms, peak_mem_mb=peaks[-1], setup_s=model.setup_s)
 
     def precompile(self, task: Task, keep: bool = False) -> Outcome:
         """Compiles whatever the task needs, in order to fill the compilers' disk caches."""
@@ -148,7 +146,7 @@ class JobRunner:
         set_jit_options(task.case.jit)
         return registry.models()[task.model]
 
-    def _finish_compiling(self, build: _Build, task: Task) -> SteadyState:
+    def _finish_compiling(self, build: _Build, task: Task) -> Repeated[float | None]:
         if task.backward and not build.timed.harness.has_backward:
             raise Unsupported(NO_BACKWARD)
         if refusal := self._refusals.get((task.build_key, task.backward)):

@@ -56,8 +56,3 @@ Timer = HostTimer | CudaTimer
 
 def make_timer(device: torch.device) -> Timer:
     return CudaTimer() if device.type == "cuda" else HostTimer()
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize()

@@ -266,7 +266,7 @@ def test_preloading_leaves_the_rows_no_reference_to_compute(monkeypatch):
 
 @pytest.mark.slow
 def test_a_run_goes_on_where_only_one_worker_can_start(bench, monkeypatch):
-    start, started = Worker._start, []
+    start, started = Worker.start, []
 
     def exclusive(worker):
         started.append(worker)
@@ -275,7 +275,7 @@ def test_a_run_goes_on_where_only_one_worker_can_start(bench, monkeypatch):
         start(worker)
 
     monkeypatch.setattr("fastrnn_bench.measure.manager.runner.worker_count", lambda device: 2)
-    monkeypatch.setattr(Worker, "_start", exclusive)
+    monkeypatch.setattr(Worker, "start", exclusive)
     finished = bench(*TINY, "--device", "cpu", "--models", "py", "--phase", "train", "--rounds", 1, "--out", "run")
     assert finished.status == 0 and len(started) >= 2
 
