@@ -1,7 +1,8 @@
-"""The report's rankings: by shape and run, with a shape's precisions side by side."""
+"""The report's rankings: by shape and run, with a shape's precisions side by side. report.html reads them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pandas as pd
 from matplotlib.colors import to_hex
@@ -26,37 +27,6 @@ class Cell:
     is_fastest: bool = False
 
 
-@dataclass(frozen=True)
-class Line:
-    model: str
-    colour: str
-    cells: list[Cell]  # one for each precision
-
-
-@dataclass(frozen=True)
-class Ranking:
-    """One phase and launch mode."""
-
-    title: str
-    precisions: list[str]
-    sections: dict[str, list[Line]]  # by title; a section holds the models of one baseline
-    details: TextTable
-
-
-@dataclass(frozen=True)
-class Shape:
-    anchor: str
-    group: str  # with the device
-    name: str
-    sizes: str
-    run_id: str
-    provenance: str
-    models: int
-    fastest: str
-    phases: dict[str, list[Ranking]]  # by title, the most work first
-    notes: list[str]
-
-
 def newest_rows(results: pd.DataFrame) -> pd.DataFrame:
     """The last row of each series, in the order in which the series first appear."""
     results = results.reset_index(drop=True)
@@ -66,7 +36,7 @@ def newest_rows(results: pd.DataFrame) -> pd.DataFrame:
     return ordered.drop_duplicates("series", keep="last").sort_values("series")
 
 
-def shapes(runs: pd.DataFrame, current: pd.DataFrame) -> list[Shape]:
+def shapes(runs: pd.DataFrame, current: pd.DataFrame) -> list[SimpleNamespace]:
     """`current` holds the `newest_rows` of those whole runs. The shapes of a group stay together.
 
     A ranking holds one run's rows, so that its times fit its speed-ups. An earlier run keeps the rankings in which it
@@ -86,13 +56,13 @@ def shapes(runs: pd.DataFrame, current: pd.DataFrame) -> list[Shape]:
     return [_shape(f"case-{number}", part) for number, part in enumerate(parts, 1)]
 
 
-def _shape(anchor: str, rows: pd.DataFrame) -> Shape:
+def _shape(anchor: str, rows: pd.DataFrame) -> SimpleNamespace:
     first = rows.iloc[0]
     timed = rows[rows["time_ms"].notna()]
     # A phase in which nothing has a time comes last.
     order = dict.fromkeys([*reversed(labels.phases_in(timed)), *reversed(labels.phases_in(rows))])
     phases = {labels.PHASE_TITLES[phase]: list(_rankings(rows[rows["phase"] == phase])) for phase in order}
-    return Shape(
+    return SimpleNamespace(
         anchor=anchor,
         group=f"{first['group']} on {first['device_name']}",
         name=", ".join(filter(None, rows["case_name"].unique())),
@@ -106,7 +76,8 @@ def _shape(anchor: str, rows: pd.DataFrame) -> Shape:
     )
 
 
-def _rankings(rows: pd.DataFrame) -> Iterator[Ranking]:
+def _rankings(rows: pd.DataFrame) -> Iterator[SimpleNamespace]:
+    """One for each launch mode of a phase. A section holds the models of one baseline."""
     for launch in reversed(labels.launches_in(rows)):
         own = rows[rows["launch"] == launch]
         precisions = [name for name in PRECISIONS if (own["precision"] == name).any()]
@@ -117,7 +88,7 @@ def _rankings(rows: pd.DataFrame) -> Iterator[Ranking]:
         sections = sorted(
             labels.split(own, ["section"]), key=lambda part: (not part["section"].iloc[0], -part["model"].nunique())
         )
-        yield Ranking(
+        yield SimpleNamespace(
             title=labels.LAUNCH_TITLES[launch],
             precisions=precisions,
             sections={labels.rivals_title(part["section"].iloc[0]): _lines(part, precisions) for part in sections},
@@ -125,7 +96,7 @@ def _rankings(rows: pd.DataFrame) -> Iterator[Ranking]:
         )
 
 
-def _lines(rows: pd.DataFrame, precisions: list[str]) -> list[Line]:
+def _lines(rows: pd.DataFrame, precisions: list[str]) -> list[SimpleNamespace]:
     longest = rows["time_ms"].max()
 
     def cell(row: pd.Series) -> Cell:
@@ -144,7 +115,8 @@ def _lines(rows: pd.DataFrame, precisions: list[str]) -> list[Line]:
     lines = []
     for own in labels.split(rows, ["model"]):
         cells, first = {row["precision"]: cell(row) for _, row in own.iterrows()}, own.iloc[0]
-        lines.append(Line(labels.model_label(first), first["colour"], [cells.get(name, Cell()) for name in precisions]))
+        in_order = [cells.get(name, Cell()) for name in precisions]
+        lines.append(SimpleNamespace(model=labels.model_label(first), colour=first["colour"], cells=in_order))
     return lines
 
 

@@ -1,6 +1,6 @@
 """Each series over time, laid out for the HTML report's small charts. Matplotlib would take minutes over hundreds."""
 
-from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -16,39 +16,12 @@ WIDTH, HEIGHT = 240, 70
 MAX_NIGHTS = 365  # more than a chart has pixels
 
 
-@dataclass(frozen=True)
-class Mark:
-    x: float
-    y: float
-    verdict: str
-    about: str
-
-
-@dataclass(frozen=True)
-class Trend:
-    title: str
-    failing: bool
-    latest: str
-    values: str  # the points of a polyline
-    limits: str
-    marks: list[Mark]
-    y_labels: tuple[str, str]  # top, bottom
-    x_labels: tuple[str, str]
-
-
-@dataclass(frozen=True)
-class Case:
-    title: str
-    provenance: str
-    trends: list[Trend]
-
-
-def trends(judged: pd.DataFrame) -> list[Case]:
+def trends(judged: pd.DataFrame) -> list[SimpleNamespace]:
     """By case, for each series of a timeline that has a time and more than one run. Those that fail come first.
 
     A series whose peak memory has changed gets a second chart, of that.
     """
-    charts: dict[str, list[Trend]] = {}
+    charts: dict[str, list[SimpleNamespace]] = {}
     runs: dict[str, list[pd.DataFrame]] = {}
     for nights in labels.split(with_separate_verdicts(judged.groupby("series").tail(MAX_NIGHTS)), ["series"]):
         described = nights[nights["group"] != ""]  # a night that is known only from its acceptance has no group
@@ -58,13 +31,15 @@ def trends(judged: pd.DataFrame) -> list[Case]:
             title = wording.case_title(about)
             charts.setdefault(title, []).extend(_trend(nights, about, each) for each in quantities)
             runs.setdefault(title, []).append(described)
+    for own in charts.values():
+        own.sort(key=lambda trend: not trend.failing)
     return [
-        Case(title, provenance(pd.concat(runs[title]).sort_index()), sorted(own, key=lambda trend: not trend.failing))
+        SimpleNamespace(title=title, provenance=provenance(pd.concat(runs[title]).sort_index()), trends=own)
         for title, own in charts.items()
     ]
 
 
-def _trend(nights: pd.DataFrame, about: pd.Series, quantity: Quantity) -> Trend:
+def _trend(nights: pd.DataFrame, about: pd.Series, quantity: Quantity) -> SimpleNamespace:
     values, verdicts = nights[quantity.value], nights[quantity.verdict]
     bottom, top = 0.95 * values.min(), max(1.05 * values.max(), 1.1 * values.min())
     x = pd.Series(np.linspace(0, WIDTH, len(nights)), nights.index).round(1)
@@ -74,19 +49,20 @@ def _trend(nights: pd.DataFrame, about: pd.Series, quantity: Quantity) -> Trend:
 
     marked = nights.assign(x=x, y=y.fillna(HEIGHT))[verdicts.isin([*FAILING, "accepted", "cleared"])]
     latest = labels.format_number(values.iloc[-1])
-    return Trend(
+    return SimpleNamespace(
         title=f"{labels.model_label(about)}, {about['phase']}, {about['launch']}" + ", memory" * (quantity is MEMORY),
         failing=verdicts.iloc[-1] in FAILING,
         latest=f"{latest} {quantity.unit}" if latest else verdicts.iloc[-1],
         values=_points(x, y),
         limits=_points(x, limit),
-        marks=[Mark(row["x"], row["y"], row[quantity.verdict], _about(row, quantity)) for _, row in marked.iterrows()],
+        marks=[(row["x"], row["y"], row[quantity.verdict], _about(row, quantity)) for _, row in marked.iterrows()],
         y_labels=(labels.format_number(top), labels.format_number(bottom)),
         x_labels=(f"{nights['timestamp'].iloc[0]:%Y-%m-%d}", f"{nights['timestamp'].iloc[-1]:%Y-%m-%d}"),
     )
 
 
 def _points(x: pd.Series, y: pd.Series) -> str:
+    """Those of a polyline."""
     return " ".join(f"{across:g},{down:g}" for across, down in zip(x[y.notna()], y.dropna(), strict=True))
 
 
