@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class InputError(ValueError):
@@ -15,6 +15,13 @@ def unknown(kind: str, name: str, choices: Iterable[str]) -> InputError:
     nearest = difflib.get_close_matches(name, choices, n=1, cutoff=0.5)
     hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
     return InputError(f"unknown {kind} {name!r}. {hint}")
+
+
+def known(kind: str, name: str, choices: Collection[str]) -> str:
+    """The name, if it is one of the choices."""
+    if name not in choices:
+        raise unknown(kind, name, choices)
+    return name
 
 
 def one_line(error: BaseException) -> str:

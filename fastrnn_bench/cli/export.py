@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from fastrnn_bench.errors import unknown
+from fastrnn_bench.errors import known
 
 FORMATS = "github-action-benchmark, bencher-v1, bencher (for a Bencher project on version 0) or markdown."
 
@@ -19,8 +19,7 @@ def export_command(run: Path, name: str) -> int:
     from fastrnn_bench.report.labels import rankable
     from fastrnn_bench.results.load import load_run
 
-    if name not in EXPORTERS:
-        raise unknown("format", name, EXPORTERS)
+    export = EXPORTERS[known("format", name, EXPORTERS)]
     results = load_run(run)
     untimed = results.drop(rankable(results).index)
     if len(untimed) == len(results):
@@ -28,5 +27,5 @@ def export_command(run: Path, name: str) -> int:
         return 1
     if len(untimed):
         warnings.warn(f"some rows of {', '.join(untimed['model'].unique())} have no time to export", stacklevel=1)
-    click.echo(EXPORTERS[name](results), nl=False)
+    click.echo(export(results), nl=False)
     return 0

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from fastrnn_bench.errors import InputError, one_line, unknown
+from fastrnn_bench.errors import InputError, known, one_line
 
 
 @click.command("model")
@@ -46,10 +46,9 @@ def _build(file: str, function: str) -> tuple[Any, Any]:
     from fastrnn_bench.models.workloads.user_model import model_and_inputs
 
     functions = {name: value for name, value in vars(import_file(file, "file")).items() if callable(value)}
-    if function not in functions:
-        raise unknown("function", function, functions)
+    build = functions[known("function", function, functions)]
     try:
-        built = functions[function]()
+        built = build()
     except (Exception, SystemExit) as error:
         raise InputError(f"{file}:{function} raised {one_line(error)}") from error
     return model_and_inputs(built, f"{file}:{function}")

@@ -16,7 +16,6 @@ from fastrnn_bench.cli.single_pass import (
 )
 from fastrnn_bench.measure.planning.options import Options, uses_triton_interpreter
 from fastrnn_bench.results.findings import COLUMNS, VERIFY, records
-from fastrnn_bench.results.write import csv_text
 
 INTERPRETED_TIMEOUT_S = 3600.0
 
@@ -41,6 +40,7 @@ def verify_command(config: str | None, **values: Any) -> int:
 
     from fastrnn_bench.measure.manager.single_pass import verify_plan
     from fastrnn_bench.report.single_pass import verification
+    from fastrnn_bench.results.write import csv_text
 
     console, statuses = Console(), []
     with (folder / VERIFY).open("x", encoding="utf-8", newline="") as file, closing(verify_plan(plan)) as replies:

@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 
 from fastrnn_bench import _compat
-from fastrnn_bench.errors import InputError, unknown
+from fastrnn_bench.errors import InputError, known
 from fastrnn_bench.models import requirements
 from fastrnn_bench.models.definition import ModelDef, Unsupported
 from fastrnn_bench.models.problem import Problem
@@ -101,11 +101,12 @@ def find_workload(name: str, group: str, computes: str | None) -> Workload:
     """The workload of a user's model. A group that only users' creators are in may compute anything."""
     members = [model for model in models().values() if model.group == group]
     if members and (members[0].origin == "built-in" or members[0].add_group):
-        return _choose(computes or members[0].workload.name, _workloads(members))
+        choices = _workloads(members)
+        return choices[known("workload", computes or members[0].workload.name, choices)]
     _check_new_group(group)
     first = members[0] if members and members[0].name != name else None
     choices = {UNCHECKED.name: UNCHECKED} | _workloads(models().values())
-    workload = _choose(computes or (first.workload if first else UNCHECKED).name, choices)
+    workload = choices[known("workload", computes or (first.workload if first else UNCHECKED).name, choices)]
     return replace(workload, baseline=first.name if first else name)
 
 
@@ -115,12 +116,6 @@ def _workloads(members: Iterable[Model]) -> dict[str, Workload]:
     for model in members:
         found.setdefault(model.workload.name, model.workload)
     return found
-
-
-def _choose(name: str, workloads: dict[str, Workload]) -> Workload:
-    if name not in workloads:
-        raise unknown("workload", name, workloads)
-    return workloads[name]
 
 
 def _check_new_group(group: str) -> None:

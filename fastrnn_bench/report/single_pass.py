@@ -8,7 +8,7 @@ import pandas as pd
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from fastrnn_bench.report import labels
+from fastrnn_bench.report import labels, wording
 from fastrnn_bench.report.table import plain_table, status_style
 from fastrnn_bench.results.stats import Outcome
 from fastrnn_bench.results.trace import Summary
@@ -24,7 +24,7 @@ class Profiled(NamedTuple):
 
 
 def verification(row_key: dict[str, Any], outcome: Outcome) -> RenderableType:
-    heading = _heading(row_key, _case(row_key), outcome)
+    heading = _heading(row_key, wording.case(pd.Series(row_key)), outcome)
     if not outcome.findings:
         return heading
     table = plain_table(["check", "tensor"], ["rel. error", "tolerance"])
@@ -73,12 +73,8 @@ def profile_overview(profiles: Sequence[Profiled], on_gpu: bool) -> RenderableTy
     return Group(*parts)
 
 
-def _case(row_key: dict[str, Any]) -> str:
-    return ", ".join(labels.case_parts(pd.Series(row_key)))
-
-
 def _setting(row_key: dict[str, Any]) -> str:
-    return f"{_case(row_key)}, {row_key['phase']}, {row_key['launch']}"
+    return f"{wording.case(pd.Series(row_key))}, {row_key['phase']}, {row_key['launch']}"
 
 
 def _heading(row_key: dict[str, Any], setting: str, outcome: Outcome) -> Text:

@@ -1,19 +1,15 @@
 """Gives rows another baseline than their model's own: one that the user chose, or the fastest of torch's loops."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+
+import pandas as pd
 
 from fastrnn_bench.errors import InputError, unknown
 from fastrnn_bench.results.schema import ROW_TYPES, Key, Row, case_of
 from fastrnn_bench.results.stats import with_speedups
 from fastrnn_bench.results.write import records_of
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 Chosen = Mapping[str, Collection[str]]  # the models that --baseline names, by case name
 

@@ -65,20 +65,13 @@ def with_speedups(rows: Sequence[Row]) -> Iterator[Row]:
     An unchecked model may compute something else, so it gets none over a baseline that is checked.
     """
     wrong = {(row.model, case_of(row)) for row in rows if row.status == "wrong"}
-    timed = {
-        (row.model, case_of(row), row.launch, row.phase): row for row in rows if (row.model, case_of(row)) not in wrong
-    }
+    timed = [row for row in rows if row.median_ms and (row.model, case_of(row)) not in wrong]
+    found = {(row.model, case_of(row), row.launch, row.phase): row for row in timed}
     for row in rows:
-        own, other = (timed.get((model, case_of(row), row.launch, row.phase)) for model in (row.model, row.baseline))
+        own, other = (found.get((model, case_of(row), row.launch, row.phase)) for model in (row.model, row.baseline))
         speedup = None
-        if (
-            own
-            and other
-            and own.median_ms
-            and other.median_ms
-            and (own.rel_error is not None or other.rel_error is None)
-        ):
-            speedup = other.median_ms / own.median_ms
+        if own and other and (own.rel_error is not None or other.rel_error is None):
+            speedup = other.median_ms / own.median_ms  # type: ignore[operator]
         yield row if speedup == row.speedup else replace(row, speedup=speedup)
 
 

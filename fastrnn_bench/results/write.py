@@ -1,21 +1,18 @@
 """Formats records, rows and frames as CSV text."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import pandas as pd
 
 from fastrnn_bench.results.schema import ROW_TYPES, Row
 from fastrnn_bench.results.throughput import DERIVED_FROM, THROUGHPUT, throughput
 from fastrnn_bench.text import printable
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 # A spreadsheet runs text that starts like this as a formula, unless an apostrophe comes first.
 FORMULA = re.compile(r"['\s]*[=+\-@]")

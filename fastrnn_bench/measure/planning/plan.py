@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fastrnn_bench.errors import InputError, unknown
+from fastrnn_bench.errors import InputError, known
 from fastrnn_bench.measure.planning.config import Config, load_config
 from fastrnn_bench.measure.planning.options import JIT_OPTIONS, Options
 from fastrnn_bench.measure.planning.task import Task
@@ -127,11 +127,9 @@ def _resolve(options: Options) -> Options:
 def _select_models(options: Options) -> tuple[str, ...]:
     models, groups = registry.models(), options.group or ("all",)
     for group in groups:
-        if group not in (choices := [*registry.groups(), "all"]):
-            raise unknown("group", group, choices)
+        known("group", group, [*registry.groups(), "all"])
     for name in (*options.models, *options.exclude):
-        if name not in models:
-            raise unknown("model", name, models)
+        known("model", name, models)
 
     members = {name: model for name, model in models.items() if model.group in groups or "all" in groups}
     for name in options.models:

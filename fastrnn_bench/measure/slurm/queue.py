@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from fastrnn_bench.errors import InputError, one_line, unknown
+from fastrnn_bench.errors import InputError, known, one_line
 
 CPUS_PER_GPU_JOB = 4  # for compiling models in parallel
 
@@ -33,9 +33,7 @@ class Queue:
         if not shutil.which("sbatch"):
             raise InputError("--slurm needs Slurm's commands, and there is no sbatch on PATH")
         nodes = [line.split() for line in _slurm("sinfo", "--all", "--noheader", "--format=%R %G").splitlines()]
-        if partition not in (names := {name: None for name, *_ in nodes}):
-            raise unknown("partition", partition, names)
-        self.partition = partition
+        self.partition = known("partition", partition, dict.fromkeys(name for name, *_ in nodes))
         self.has_gpus = any(name == partition and "gpu" in resources for name, resources in nodes)
 
     def submit(self, name: str, logs: Path, gpu: bool, work: Callable[[], None]) -> str:

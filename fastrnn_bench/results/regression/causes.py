@@ -1,7 +1,6 @@
 """What else changed when a series got worse: a library, the commit, or the speed of the machine."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import pandas as pd
 
@@ -10,12 +9,6 @@ from fastrnn_bench.results.regression.gate import Judgement
 from fastrnn_bench.results.schema import WORSE
 
 _RIVALS = [name for name in SERIES if name != "model"]
-
-
-class CommitRange(NamedTuple):
-    good: str
-    bad: str
-    failures: pd.DataFrame
 
 
 def last_good_nights(judgement: Judgement, rows: pd.DataFrame) -> Iterator[tuple[pd.Series, pd.DataFrame]]:
@@ -37,15 +30,15 @@ def likely_causes(judgement: Judgement) -> dict[str, list[str]]:
     return {cause: list(models) for cause, models in causes.items()}
 
 
-def suspect_commits(judgement: Judgement) -> list[CommitRange]:
-    """The ranges of commits since the failing series were last good. The range with the most failures comes first."""
+def suspect_commits(judgement: Judgement) -> list[tuple[str, str, pd.DataFrame]]:
+    """The commit at which some failing series were last good, the bad one, and their rows. The most rows come first."""
     ranges: dict[tuple[str, str], list[pd.DataFrame]] = {}
     for then, rows in last_good_nights(judgement, _measured_failures(judgement)):
         good, bad = then["commit"], rows["commit"].iloc[0]
         if good and bad and good != bad:
             ranges.setdefault((good, bad), []).append(rows)
-    found = (CommitRange(*ends, pd.concat(parts)) for ends, parts in ranges.items())
-    return sorted(found, key=lambda suspects: -len(suspects.failures))
+    found = ((good, bad, pd.concat(parts)) for (good, bad), parts in ranges.items())
+    return sorted(found, key=lambda suspects: -len(suspects[2]))
 
 
 def _measured_failures(judgement: Judgement) -> pd.DataFrame:

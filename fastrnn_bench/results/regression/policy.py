@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from fastrnn_bench.errors import InputError, unknown
+from fastrnn_bench.errors import InputError, known
 from fastrnn_bench.results.load import SERIES
 from fastrnn_bench.results.threshold import parse_threshold
 from fastrnn_bench.text import read_toml
@@ -27,9 +27,7 @@ class Pattern:
         self.text, self._conditions = text, []
         for condition in text.lower().split(","):
             column, _, glob = condition.partition("=") if "=" in condition else ("model", "", condition)
-            column = column.strip().replace("-", "_")
-            if column not in PATTERN_COLUMNS:
-                raise unknown("column", column, PATTERN_COLUMNS)
+            column = known("column", column.strip().replace("-", "_"), PATTERN_COLUMNS)
             self._conditions.append((column, glob.strip()))
 
     def matches(self, rows: pd.DataFrame) -> pd.Series:
@@ -41,14 +39,7 @@ class Pattern:
         return matched
 
 
-@dataclass(frozen=True)
-class Rule:
-    """A setting of None is left as it is."""
-
-    pattern: Pattern
-    threshold: float | None
-    memory_threshold: float | None
-    warn_only: bool | None
+Rule = tuple[Pattern, dict[str, Any]]  # with the settings that it changes
 
 
 @dataclass(frozen=True)
@@ -61,13 +52,12 @@ class Policy:
         """Each row's `threshold`, `memory_threshold` and `warn_only`."""
         settings = pd.DataFrame({"threshold": self.threshold, "warn_only": False}, rows.index)
         settings["memory_threshold"] = pd.Series(self.memory_threshold, rows.index, float)
-        for rule in self.rules:
-            matched = rule.pattern.matches(rows)
+        for pattern, changes in self.rules:
+            matched = pattern.matches(rows)
             if not matched.any():
-                warnings.warn(f"the rule for {rule.pattern.text!r} matches no series", stacklevel=1)
-            for name in settings:
-                if (value := getattr(rule, str(name))) is not None:
-                    settings.loc[matched, str(name)] = value
+                warnings.warn(f"the rule for {pattern.text!r} matches no series", stacklevel=1)
+            for name, value in changes.items():
+                settings.loc[matched, name] = value
         return settings.fillna({"memory_threshold": settings["threshold"]})
 
 
@@ -87,16 +77,12 @@ def read_policy(threshold: float, rules: Path | None, memory_threshold: float | 
 
 
 def _parse_rule(table: dict[str, Any]) -> Rule:
-    table = {key.lower().replace("-", "_"): value for key, value in table.items()}
-    for key in table:
-        if key not in _RULE_KEYS:
-            raise unknown("key", key, _RULE_KEYS)
-    pattern, *thresholds, warn_only = map(table.get, _RULE_KEYS)
-    if not isinstance(pattern, str):
+    table = {known("key", key.lower().replace("-", "_"), _RULE_KEYS): value for key, value in table.items()}
+    if not isinstance(pattern := table.pop("match", None), str):
         raise InputError('each rule needs a pattern, such as match = "jit*, launch=eager"')
-    if thresholds == [None, None] and warn_only is None:
+    if not table:
         raise InputError(f"the rule for {pattern!r} sets neither threshold nor warn_only nor memory_threshold")
-    if not isinstance(warn_only, bool | None):
-        raise InputError(f"warn_only must be true or false, not {warn_only!r}")
-    time, memory = (None if given is None else parse_threshold(str(given)) for given in thresholds)
-    return Rule(Pattern(pattern), time, memory, warn_only)
+    if not isinstance(table.get("warn_only", False), bool):
+        raise InputError(f"warn_only must be true or false, not {table['warn_only']!r}")
+    thresholds = {name: parse_threshold(str(given)) for name, given in table.items() if name != "warn_only"}
+    return Pattern(pattern), table | thresholds
