@@ -57,7 +57,9 @@ class ModelTruth:
 
     def errors(self, found: list[Tensors], groups: int | None = None) -> list[float]:
         """The error of each group, or of that many at the start."""
-        return _errors(found, self.exact[:groups])
+        if len(found) != len(exact := self.exact[:groups]):
+            return [math.inf] * len(exact)
+        return list(map(_relative_error, found, exact))
 
     def results(self, swap: Callable[[nn.Module], nn.Module], mode: "_InFp64 | None" = None) -> list[Tensors]:
         """The outputs and gradients of one iteration of a copy of the model, after `swap`."""
@@ -107,12 +109,6 @@ def _in_torch(model: nn.Module) -> nn.Module:
 def _is_ours(module: nn.Module) -> bool:
     packages = {base.__module__.partition(".")[0] for base in type(module).__mro__}
     return "fastrnn_kernels" in packages and hasattr(module, "engine")
-
-
-def _errors(found: list[Tensors], exact: list[Tensors]) -> list[float]:
-    if len(found) != len(exact):
-        return [math.inf] * len(exact)
-    return [_relative_error(*pair) for pair in zip(found, exact, strict=True)]
 
 
 def _relative_error(found: Tensors, exact: Tensors) -> float:

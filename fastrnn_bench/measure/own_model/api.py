@@ -1,8 +1,7 @@
 """`fastrnn_bench.benchmark_model`."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import pandas as pd
@@ -38,7 +37,10 @@ def benchmark_model(model: nn.Module, inputs: Any) -> pd.DataFrame:
     except (TypeError, RuntimeError) as error:
         raise InputError(f"the model and its inputs must work with copy.deepcopy: {one_line(error)}") from error
 
-    with _quietly(), torch.inference_mode(False), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+    on_device = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    with warnings.catch_warnings(), torch.inference_mode(False), on_device:
+        # The rows already say what `convert` leaves, and only the fp64 reference has scattered weights.
+        warnings.filterwarnings("ignore", "(convert|revert) leaves|RNN module weights are not part of single")
         phases = {
             phase: _measure(ModelCall(model, args, kwargs, phase == "training", device)) for phase in PHASE_PREFIXES
         }
@@ -53,14 +55,6 @@ def _device_of(tensors: list[Tensor]) -> torch.device:
     if len(devices) > 1 or any(device.type != "cuda" for device in devices):
         raise InputError(f"the model must be on the CPU or on one NVIDIA GPU, not on {', '.join(map(str, devices))}")
     return devices.pop() if devices else torch.device("cpu")
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """The rows already say what `convert` leaves, and only the fp64 reference has scattered weights."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(convert|revert) leaves|RNN module weights are not part of single")
-        yield
 
 
 def _measure(call: ModelCall) -> Rows:

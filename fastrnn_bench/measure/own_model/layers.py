@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 from unittest import mock
@@ -23,18 +23,24 @@ UNCHANGED = "unchanged"  # the backend of a layer that `convert` leaves as it is
 _PRECISIONS = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
-class Settings(NamedTuple):
-    """The state of the thread at one call of a layer."""
+class LayerCall(NamedTuple):
+    """One call of a layer, and the state of the thread at that call."""
 
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
     device_type: str
     grad_enabled: bool
     autocast: torch.dtype | None
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
+    @property
+    def input(self) -> Any:
+        return self.args[0] if self.args else self.kwargs.get("input", next(tensors_in(self.kwargs), None))
+
+    def repeat(self, function: Callable[..., Any], *first: Any) -> Any:
+        """Calls the function with these arguments after the `first`, in that state."""
         autocast = torch.autocast(self.device_type, self.autocast, enabled=self.autocast is not None)
         with torch.set_grad_enabled(self.grad_enabled), autocast:
-            yield
+            return function(*first, *self.args, **self.kwargs)
 
 
 class Replay(nn.Module):
@@ -44,22 +50,8 @@ class Replay(nn.Module):
         super().__init__()
         self.layer = layer
 
-    def forward(self, calls: list["LayerCall"]) -> list[Any]:
-        results = []
-        for args, kwargs, settings in calls:
-            with settings.applied():
-                results.append(self.layer(*args, **kwargs))
-        return results
-
-
-class LayerCall(NamedTuple):
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    settings: Settings
-
-    @property
-    def input(self) -> Any:
-        return self.args[0] if self.args else self.kwargs.get("input", next(tensors_in(self.kwargs), None))
+    def forward(self, calls: list[LayerCall]) -> list[Any]:
+        return [call.repeat(self.layer) for call in calls]
 
 
 class Layer(NamedTuple):
@@ -104,9 +96,7 @@ def _recording_calls(layer: Layer) -> Iterator[None]:
     def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         nonlocal is_recorded
         kind = next(module.parameters()).device.type
-        layer.calls.append(
-            LayerCall(*leaf_copy((args, kwargs)), Settings(kind, torch.is_grad_enabled(), autocast(kind)))
-        )
+        layer.calls.append(LayerCall(*leaf_copy((args, kwargs)), kind, torch.is_grad_enabled(), autocast(kind)))
         is_recorded = True
 
     def recording_forward(*args: Any, **kwargs: Any) -> Any:
@@ -130,18 +120,13 @@ def describe(layer: Layer) -> dict[str, Any]:
         return row | {"backend": UNCHANGED if reason else "", "reason": reason or "the model did not call it"}
 
     largest = max(layer.calls, key=lambda call: next(tensors_in(call.input)).numel())
-    row |= _sizes(module, largest.input) | {
-        "precision": precision(next(module.parameters()), largest.settings.autocast)
-    }
+    row |= _sizes(module, largest.input) | {"precision": precision(next(module.parameters()), largest.autocast)}
     if isinstance(module, nn.RNNCellBase) and len(layer.calls) > 1:
         reason = f"it is called {len(layer.calls)} times in a loop, which fastrnn_kernels.scan may be able to fuse"
     if reason:
         return row | {"backend": UNCHANGED, "reason": reason}
 
-    routes = []
-    for args, kwargs, settings in largest, *layer.calls:
-        with settings.applied():
-            routes.append(fastrnn_kernels.explain(converted, *args, **kwargs))
+    routes = [call.repeat(fastrnn_kernels.explain, converted) for call in (largest, *layer.calls)]
     return row | {"backend": "+".join(dict.fromkeys(route.backend for route in routes)), "reason": routes[0].reason}
 
 

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -20,27 +19,23 @@ from fastrnn_bench.models.workloads.workload import Workload
 MAX_STATES = 64
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
+_Way = Callable[..., registry.Model]  # one way to run a user's code, which makes one model of the group
 
 
-@dataclass(frozen=True)
-class _Way:
-    """One way to run a user's code, which makes one model of the group."""
-
-    create: registry.Creator
-    requirement: registry.Requirement = requirements.nothing
-    on_request: bool = False
-    uncapturable: str = ""
+def _way(create: registry.Creator, requirement: registry.Requirement = requirements.nothing, **traits: Any) -> _Way:
+    summary = registry.summary_of(create)
+    return partial(registry.Model, summary=summary, create=create, unavailable=requirement, **traits)
 
 
 _CELL_WAYS = {
-    "py": _Way(scans.python_loop),
-    "jit": _Way(scans.scripted_loop, requirements.torchscript),
-    "compile": _Way(scans.compiled_step, requirements.inductor),
-    "scan": _Way(scans.torch_scan, requirements.torch_scan, on_request=True, uncapturable=scans.READS_THE_STEP),
-    "triton": _Way(scans.fused, requirements.triton),
+    "py": _way(scans.python_loop),
+    "jit": _way(scans.scripted_loop, requirements.torchscript),
+    "compile": _way(scans.compiled_step, requirements.inductor),
+    "scan": _way(scans.torch_scan, requirements.torch_scan, on_request=True, uncapturable=scans.READS_THE_STEP),
+    "triton": _way(scans.fused, requirements.triton),
 }
 _SCAN_WAYS = {suffix: way for suffix, way in _CELL_WAYS.items() if suffix != "jit"}
-_MODEL_WAYS = {"torch": _Way(user_model.as_it_is), "triton": _Way(user_model.converted, requirements.triton)}
+_MODEL_WAYS = {"torch": _way(user_model.as_it_is), "triton": _way(user_model.converted, requirements.triton)}
 
 
 def register_scan(name: str, *, reference: Callable[..., Any] | None = None) -> Callable[[Factory], Factory]:
@@ -96,21 +91,8 @@ def register_model(name: str) -> Callable[[Factory], Factory]:
 
 
 def _add_group(workload: Workload, ways: Mapping[str, _Way]) -> None:
-    members = [
-        registry.Model(
-            name=f"{workload.name}_{suffix}",
-            group=workload.name,
-            workload=workload,
-            summary=registry.summary_of(way.create),
-            create=way.create,
-            unavailable=way.requirement,
-            origin=registry.current_origin.get(),
-            on_request=way.on_request,
-            uncapturable=way.uncapturable,
-            add_group=partial(_add_group, workload, ways),
-        )
-        for suffix, way in ways.items()
-    ]
+    shared = {"origin": registry.current_origin.get(), "add_group": partial(_add_group, workload, ways)}
+    members = [way(f"{workload.name}_{suffix}", workload.name, workload, **shared) for suffix, way in ways.items()]
     registry.add_group(workload.name, members)
 
 
