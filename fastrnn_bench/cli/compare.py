@@ -1,6 +1,5 @@
 """`bench compare`."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ import click
 
 from fastrnn_bench.cli.commit_flags import commit_flags, interruptible, run_keywords
 from fastrnn_bench.cli.flags import given_flags, option_flag
+from fastrnn_bench.cli.progress import say
 from fastrnn_bench.cli.verdict_flags import memory_threshold_flag, summary_flag, threshold_flag
 from fastrnn_bench.errors import InputError
 from fastrnn_bench.measure.planning.options import Options
@@ -48,7 +48,7 @@ def compare_command(
     if commits:
         ends, rounds = [require_commit(old), require_commit(new)], values["rounds"] or Options.rounds
         with interruptible():
-            runs = measure_both(ends, run_keywords(config, values), rounds, partial(click.echo, err=True))
+            runs = measure_both(ends, run_keywords(config, values), rounds, say)
         titles = [run_title(run, str(commit)) for run, commit in zip(runs, ends, strict=True)]
     elif config or given_flags(values).explicit:
         raise InputError("the options of a run need --commits")

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from fastrnn_bench.cli.commit_flags import interruptible
 from fastrnn_bench.cli.flags import plugin_flag
+from fastrnn_bench.cli.progress import ProgressBar, say
 from fastrnn_bench.cli.verdict_flags import memory_threshold_flag, rules_flag, summary_flag, threshold_flag
 from fastrnn_bench.errors import InputError
 
@@ -37,15 +37,13 @@ if TYPE_CHECKING:
 def gate_command(
     new: Path,
     history: Path,
-    threshold: float,
-    memory_threshold: float | None,
-    rules: Path | None,
     confirm: bool,
     reason: str | None,
     only: tuple[str, ...],
     allow_empty_history: bool,
     summary: Path | None,
     plugin: tuple[str, ...],
+    **limits: Any,
 ) -> int:
     """Judge a run against the earlier runs of a history.
 
@@ -60,7 +58,7 @@ def gate_command(
     from fastrnn_bench.results.regression.policy import Pattern, read_policy
 
     check_acceptance(reason, only, history)
-    policy, patterns = read_policy(threshold, rules, memory_threshold), [Pattern(text) for text in only]
+    policy, patterns = read_policy(**limits), [Pattern(text) for text in only]
     run_id, file = load_run(new)["run_id"].iloc[0], named_files(new, RESULTS)[0]
     if confirm and not (file.name == RESULTS and file.with_name(RUN).exists()):
         raise InputError(f"--confirm needs the run folder, with its {RUN}, and {new} is none")
@@ -99,13 +97,11 @@ def _confirmed(judgement: Judgement, folder: Path, plugins: Sequence[str], notes
     from fastrnn_bench.results.regression.history import save_evidence
 
     def repeat(suspects: pd.DataFrame) -> pd.DataFrame:
-        from fastrnn_bench.cli.progress import ProgressBar
         from fastrnn_bench.measure.manager.confirm import measure_again  # only this imports torch
 
         say(f"Measuring again: {', '.join(suspects['model'].unique())}")
         return measure_again(folder, suspects, plugins, ProgressBar)
 
-    say = partial(click.echo, err=True)
     compare = LastGoodComparer(judgement, folder, plugins, say)
     try:
         with interruptible():

@@ -10,12 +10,13 @@ import click
 from fastrnn_bench.cli.commit_flags import interruptible
 from fastrnn_bench.cli.flags import given_flags
 from fastrnn_bench.cli.gate import check_acceptance, gate_command
+from fastrnn_bench.cli.progress import say
 from fastrnn_bench.cli.report import report_command
 from fastrnn_bench.cli.run import measure, run_command
 from fastrnn_bench.errors import InputError
 from fastrnn_bench.measure.planning.config import combined_options, load_config
 from fastrnn_bench.measure.planning.options import Options
-from fastrnn_bench.text import printable, write_output
+from fastrnn_bench.text import write_output
 
 _POLICY = ("threshold", "memory_threshold", "rules")  # the report judges each night as the gate does
 _RUN_FLAGS = [flag for flag in run_command.params if flag.name not in ("out", "resume")]
@@ -73,14 +74,14 @@ def nightly_command(
             Pattern(text)
         flags, loaded = given_flags(values), None if config is None else load_config(config)
         if branch is not None:
-            _say(f"Fetching the history from the branch {branch}")
+            say(f"Fetching the history from the branch {branch}")
             fetch_history(history, branch)
         if partition is None and _gpu_is_missing(combined_options(loaded, flags).device, history):
             publish([Heading("ERROR: no GPU was found, but the history is of a GPU.")], summary)
             return 3
 
         run = runs / new_run_id()
-        _say(f"Measuring into {run}")
+        say(f"Measuring into {run}")
         measure(flags | Options.of(out=str(run)), loaded, partition)  # faulty rows are for the gate to judge
 
         # These run last to first, each even if the gate or another one raises. A failing night joins the history too:
@@ -89,9 +90,9 @@ def nightly_command(
             afterwards.callback(invoke, report_command, runs=(history,), out=report, **policy)
             if branch is not None:
                 afterwards.callback(push_history, history, branch)
-                afterwards.callback(_say, f"Pushing the history to the branch {branch}")
+                afterwards.callback(say, f"Pushing the history to the branch {branch}")
             afterwards.callback(add_to_history, run, history)
-            _say(f"Judging the run against {history}")
+            say(f"Judging the run against {history}")
             return invoke(
                 gate_command,
                 new=run,
@@ -137,7 +138,3 @@ def _gpu_is_missing(device: str | None, history: Path) -> bool:
     devices = (str(description["options"].get("device")) for description in earlier.descriptions.values())
     replayed = (earlier.results["launch"] == "graph") & (earlier.results["status"] == "ok")  # needs no run.json
     return any(name.startswith("cuda") for name in devices) or bool(replayed.any())
-
-
-def _say(line: str) -> None:
-    click.echo(printable(line), err=True)

@@ -3,12 +3,18 @@
 import time
 from collections.abc import Sequence
 
+import click
+
 from fastrnn_bench.measure.planning.task import Task
 from fastrnn_bench.measure.progress import Observer
 from fastrnn_bench.text import printable
 
 LINE_EVERY_S = 15
 MAX_NAMES = 4
+
+
+def say(line: str) -> None:
+    click.echo(printable(line), err=True)
 
 
 class ProgressBar(Observer):

@@ -1,6 +1,7 @@
 """`bench report`."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -14,9 +15,7 @@ from fastrnn_bench.text import write_output
 @threshold_flag
 @memory_threshold_flag
 @rules_flag
-def report_command(
-    runs: tuple[Path, ...], out: Path, threshold: float, memory_threshold: float | None, rules: Path | None
-) -> None:
+def report_command(runs: tuple[Path, ...], out: Path, **limits: Any) -> None:
     """Write one HTML file on some runs, or on a whole history."""
     from fastrnn_bench.report.html.document import html_report
     from fastrnn_bench.results.folder import RESULTS
@@ -24,6 +23,6 @@ def report_command(
     from fastrnn_bench.results.regression.history import read_runs
     from fastrnn_bench.results.regression.policy import read_policy
 
-    policy = read_policy(threshold, rules, memory_threshold)
+    policy = read_policy(**limits)
     write_output(out, html_report(read_runs(named_files(runs, RESULTS), runs), policy))
     click.echo(out)

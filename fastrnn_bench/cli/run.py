@@ -3,13 +3,13 @@
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 from fastrnn_bench.cli.flags import command_line, given_flags, option_flag, round_flags, selection_flags
+from fastrnn_bench.cli.progress import ProgressBar, say
 from fastrnn_bench.cli.show import print_tables
 from fastrnn_bench.measure.planning.config import Config, load_config
 from fastrnn_bench.measure.planning.options import Options
@@ -35,7 +35,6 @@ def run_command(config: str | None, resume: bool, partition: str | None, **value
 
 def measure(flags: Options, loaded: Config | None, partition: str | None, resume: bool = False) -> int:
     """Measures with a progress bar, shows the results and returns the exit status."""
-    from fastrnn_bench.cli.progress import ProgressBar
     from fastrnn_bench.measure.manager.runner import execute
     from fastrnn_bench.measure.manager.session import new_run, resumed_run
     from fastrnn_bench.measure.planning.plan import SMALL_PRESET_NOTICE
@@ -44,7 +43,7 @@ def measure(flags: Options, loaded: Config | None, partition: str | None, resume
     if partition is not None or (resume and is_slurm_run(flags, loaded)):
         with open_slurm_run(flags, loaded, partition, resume, command_line()) as run:
             with _resume_hint_on_interruption(run.folder.path):
-                run.execute(ProgressBar, notify=partial(click.echo, err=True))
+                run.execute(ProgressBar, notify=say)
             return _report(run.folder.path)
 
     with resumed_run(flags, loaded) if resume else new_run(flags, loaded, command_line()) as (plan, folder):

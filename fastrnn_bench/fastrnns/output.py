@@ -61,9 +61,7 @@ def notes(results: pd.DataFrame) -> list[str]:
     """The caveats and messages, for which fastrnns's formats have no field."""
     with_message = results[results["message"] != ""].drop_duplicates(["model", "status"])
     lines = labels.caveats(results)
-    for model, status, message in zip(
-        with_message["model"], with_message["status"], with_message["message"], strict=True
-    ):
+    for model, status, message in with_message[["model", "status", "message"]].to_numpy():
         left_out = status != "ok" and message != NO_BACKWARD
         lines.append(f"{model}{f' ({status})' * left_out}: {message}")
     return lines

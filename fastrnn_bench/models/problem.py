@@ -11,13 +11,15 @@ from fastrnn_bench.models.case import Sizes
 from fastrnn_bench.models.definition import ModelDef
 from fastrnn_bench.models.tensors import cast, map_tensors
 
+CPU = torch.device("cpu")
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Problem(Sizes):
     """The sizes and the seeded tensors. Every model of a workload gets the same values, in a copy of its own."""
 
-    dtype: torch.dtype
-    device: torch.device
+    dtype: torch.dtype = torch.float32
+    device: torch.device = CPU
     weights: dict[str, Tensor]  # named and ordered as in torch.nn's state_dict; each requires a gradient
     inputs: tuple[Any, ...]  # torch.nn's arguments: for an LSTM, (x, (h0, c0)), and for other cells (x, h0)
     grad_output: Any  # the gradient to send back into the output sequence, and nested like it

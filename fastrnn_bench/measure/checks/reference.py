@@ -25,6 +25,7 @@ SPIKE_MARGIN_FACTOR = 4  # times the minimum tolerance: how close to its thresho
 WEAK_TOLERANCE = 0.5  # a check that lets an error of this size pass says little, and its row gets a note
 
 UNCHECKED = "unchecked: there is no reference for it, so it only has to be finite"
+_NOT_FINITE = "holds NaN or infinity"
 
 Tensors = dict[str, Tensor]
 Experiment = Callable[[ModelHarness], Tensors]
@@ -58,7 +59,7 @@ class GroundTruth:
         if tensor.shape != exact.shape:
             return replace(finding, defect=f"has shape {tuple(tensor.shape)}, not {tuple(exact.shape)}")
         error = _relative_error(tensor, exact)
-        return replace(finding, error=error) if math.isfinite(error) else _finite(finding, False)
+        return replace(finding, error=error) if math.isfinite(error) else replace(finding, defect=_NOT_FINITE)
 
     def findings(self, whole: str, names: Sequence[str], tensors: Sequence[Tensor | None]) -> list[Finding]:
         """A finding for each tensor or, if their number is wrong, one for the `whole`."""
@@ -112,7 +113,8 @@ class Reference:
         def finding(name: str, tensors: Sequence[Tensor | None]) -> Finding:
             if any(tensor is None for tensor in tensors):
                 return Finding(tensor=name, defect="is missing")
-            return _finite(Finding(tensor=name), all(tensor.isfinite().all() for tensor in tensors_in(tensors)))
+            is_finite = all(tensor.isfinite().all() for tensor in tensors_in(tensors))
+            return Finding(tensor=name, defect="" if is_finite else _NOT_FINITE)
 
         findings = [finding("the result", list(tensors_in(result)))]
         return findings if gradients is None else [*findings, finding("a gradient of params", gradients.params)]
@@ -197,10 +199,6 @@ def _weak_check_note(findings: Sequence[Finding]) -> str:
     if tolerance < WEAK_TOLERANCE:
         return ""
     return f"weakly checked: rounding changes {tensor} so much that its tolerance is {tolerance:.2g}"
-
-
-def _finite(finding: Finding, is_finite: bool) -> Finding:
-    return finding if is_finite else replace(finding, defect="holds NaN or infinity")
 
 
 def _relative_error(tensor: Tensor, exact: Tensor) -> float:

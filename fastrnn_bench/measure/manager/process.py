@@ -7,10 +7,10 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -23,7 +23,7 @@ START_TIMEOUT_S = 300  # starting a process does not count towards any row's tim
 _POLL_S = 0.5
 
 
-class Worker:
+class Worker(AbstractContextManager["Worker"]):
     """The manager's handle on a worker process. The process starts on first use, and again after a crash or timeout."""
 
     def __init__(self, device: torch.device, plugins: Sequence[str], interpret: bool = False) -> None:
@@ -31,11 +31,9 @@ class Worker:
         self._setup, self._interpret = (device, plugins), interpret
         self._sent_models: set[str] = set()
         self._process: subprocess.Popen[bytes] | None = None
-        self._ready = self._closed = False
+        self.is_running = False  # the process has started, and so holds a CUDA context if the device is a GPU
+        self._closed = False
         self._lock = threading.RLock()  # one thread may close the worker while another waits for its reply
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self._closed = True
@@ -52,7 +50,7 @@ class Worker:
                 raise ChildProcessError(f"a worker process did not start within {START_TIMEOUT_S} s") from None
             except (EOFError, ConnectionError):
                 raise ChildProcessError(f"a worker process {self._describe_exit()} while starting") from None
-            self._ready, self._sent_models = True, set()
+            self.is_running, self._sent_models = True, set()
 
     def stop(self) -> None:
         """Ends the process. The next job starts another."""
@@ -61,19 +59,14 @@ class Worker:
             if self._process is not None:
                 with self._process, self._connection:  # leaving the block closes the pipes and waits for the process
                     self._kill()
-                    self._process, self._ready = None, False
-
-    @property
-    def is_running(self) -> bool:
-        """Whether the process has started, and so holds a CUDA context if the device is a GPU."""
-        return self._ready
+                    self._process, self.is_running = None, False
 
     def measure(self, task: Task) -> Reply:
         return self.run("measure", task)
 
     def run(self, job: Job, task: Task) -> Reply:
         with self._lock:
-            if not self._ready:
+            if not self.is_running:
                 self.start()
             model = None if task.model in self._sent_models else serialization.serialize(registry.models()[task.model])
             try:

@@ -53,20 +53,21 @@ def load_config(name_or_file: str) -> Config:
 
 
 def parse_config(document: dict[str, Any]) -> Config:
-    tables = document.get("case", [])
+    top = dict(document)
+    tables = top.pop("case", [])
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise InputError("each case must be a table of its own, headed [[case]]")
     cases: dict[str, Options] = {}
-    for table in tables:
-        name = table.get("name")
+    for table in map(dict, tables):
+        name = table.pop("name", None)
         if not isinstance(name, str) or (not name and len(tables) > 1):
             raise InputError("each [[case]] needs a name")
         if name in cases:
             raise InputError(f"two cases are named {name!r}")
-        cases[name] = _parse_table(_without("name", table))
+        cases[name] = _parse_table(table)
         if misplaced := [option for option in WHOLE_RUN_OPTIONS if option in cases[name].explicit]:
             raise InputError(f"{misplaced[0]} holds for the whole run: move it from the case {name!r} to the top")
-    return Config(_parse_table(_without("case", document)), cases)
+    return Config(_parse_table(top), cases)
 
 
 def _parse_table(table: dict[str, Any]) -> Options:
@@ -87,7 +88,3 @@ def _refuse_thousands(name: str, text: str) -> None:
                 f"{name} has {number}, which may be one size or {len(items)}. "
                 f"Write {''.join(items)} or [{', '.join(items)}], without quotes."
             )
-
-
-def _without(key: str, table: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in table.items() if name != key}

@@ -1,6 +1,5 @@
 """The `lstm` group."""
 
-import torch
 from torch import Tensor, nn
 
 from fastrnn_bench.models import requirements
@@ -46,13 +45,8 @@ def jit_simple(problem: Problem) -> ModelDef:
     """jit, returning only the final state."""
     loop, weights = script(loops.final_state), _unidirectional_weights(problem)
     last_gradient = problem.grad_output[-1]
-    return ModelDef(
-        inputs=problem.inputs,
-        params=problem.weights.values(),
-        forward=lambda x, state: loop(x, *state, weights),
-        backward_setup=lambda state: (state[0][-1], last_gradient),
-        backward=torch.autograd.backward,
-    )
+    model = sequence_model(problem, lambda x, state: loop(x, *state, weights), problem.weights.values())
+    return model._replace(backward_setup=lambda state: (state[0][-1], last_gradient))
 
 
 @group.contender("jit_multilayer", LSTM, requirements.torchscript)

@@ -74,7 +74,8 @@ class Cell:
                 weights |= {kind + suffix: norm_weights[kind]() for kind in self.norm_weights}
         x = normal(T, B, I, grad=case.input_grad)
         states = tuple(normal(L * D, B, P if name == "h" else H, grad=case.state_grad) for name in self.states)
-        return cpu_problem(case, weights, (x, as_torch_state(states)), normal(T, B, D * P))
+        dy = normal(T, B, D * P)
+        return Problem(**sizes_of(case), weights=weights, inputs=(x, as_torch_state(states)), grad_output=dy)
 
     def reference(self, problem: Problem) -> ModelDef:
         """The reference loop. It supports lengths and zoneout, but not dropout, which is checked at a rate of 0."""
@@ -113,12 +114,6 @@ class Cell:
                 y[t] = torch.where(t < lengths, h, 0)
                 states = tuple(torch.where(t < lengths, *pair) for pair in zip((h, *rest), states, strict=True))
         return torch.stack(y), states
-
-
-def cpu_problem(case: Case, weights: Weights, inputs: tuple[Any, ...], grad_output: Tensor) -> Problem:
-    """The case's problem in fp32 on the CPU, without lengths, dropout or zoneout."""
-    sizes, cpu = sizes_of(case), torch.device("cpu")
-    return Problem(**sizes, dtype=torch.float32, device=cpu, weights=weights, inputs=inputs, grad_output=grad_output)
 
 
 def length_range(seq_len: int) -> tuple[int, int]:

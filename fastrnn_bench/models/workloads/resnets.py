@@ -4,8 +4,7 @@ import torch
 
 from fastrnn_bench.models.case import Case
 from fastrnn_bench.models.definition import NO_PROJECTION, Unsupported
-from fastrnn_bench.models.problem import Problem
-from fastrnn_bench.models.workloads.recurrence import cpu_problem
+from fastrnn_bench.models.problem import Problem, sizes_of
 from fastrnn_bench.models.workloads.workload import Workload
 
 BATCH, IMAGE_SIDE, CLASSES = 32, 224, 1000
@@ -19,7 +18,7 @@ def _make_problem(case: Case) -> Problem:
     images = torch.randn(case.batch, 3, IMAGE_SIDE, IMAGE_SIDE, generator=generator)
     # About as large as the gradient of a mean cross-entropy. A standard normal one could overflow in fp16.
     grad_output = torch.randn(case.batch, CLASSES, generator=generator) / (case.batch * CLASSES**0.5)
-    return cpu_problem(case, {}, (images,), grad_output)
+    return Problem(**sizes_of(case), weights={}, inputs=(images,), grad_output=grad_output)
 
 
 RESNET18, RESNET50 = (

@@ -13,7 +13,7 @@ from fastrnn_bench.errors import InputError
 from fastrnn_bench.models.case import Case
 from fastrnn_bench.models.definition import ModelDef, Unsupported
 from fastrnn_bench.models.precision import Precision
-from fastrnn_bench.models.problem import ModelProblem, Problem, copy_of, sizes_of
+from fastrnn_bench.models.problem import CPU, ModelProblem, Problem, copy_of, sizes_of
 from fastrnn_bench.models.seeding import OutputGradients, generator_states, seeded
 from fastrnn_bench.models.tensors import cast_module, leaf_copy, map_tensors, tensors_in
 from fastrnn_bench.models.workloads.workload import Workload
@@ -114,7 +114,7 @@ def _definition(problem: ModelProblem, model: nn.Module) -> ModelDef:
 
 def _make_problem(name: str, factory: Callable[[], Any], case: Case) -> Problem:
     on_gpu = torch.cuda.is_initialized()
-    with seeded(torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu"), case.seed):
+    with seeded(torch.device("cuda", torch.cuda.current_device()) if on_gpu else CPU, case.seed):
         try:
             model, inputs = model_and_inputs(factory(), f"the function of {name!r}")
         except NotImplementedError as error:
@@ -122,8 +122,7 @@ def _make_problem(name: str, factory: Callable[[], Any], case: Case) -> Problem:
     gpus = (tensor.device for tensor in (*model.parameters(), *model.buffers()) if tensor.is_cuda)
     return ModelProblem(
         **sizes_of(case),
-        dtype=torch.float32,
-        device=next(gpus, torch.device("cpu")),
+        device=next(gpus, CPU),
         weights={},
         inputs=arguments(inputs if case.input_grad else map_tensors(Tensor.detach, inputs)),
         grad_output=(),

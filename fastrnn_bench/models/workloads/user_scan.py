@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from fastrnn_bench.models.case import Case
 from fastrnn_bench.models.definition import NO_PROJECTION, ModelDef, Unsupported
 from fastrnn_bench.models.precision import PRECISIONS, Precision
-from fastrnn_bench.models.problem import Problem, ScanProblem, copy_of, sizes_of
+from fastrnn_bench.models.problem import CPU, Problem, ScanProblem, copy_of, sizes_of
 from fastrnn_bench.models.seeding import seeded
 from fastrnn_bench.models.tensors import cast, cast_module, map_tensors, named_tensors, stack, tensors_in, unstack
 from fastrnn_bench.models.workloads.thresholds import CloseCalls, MovedThresholds, only_decided
@@ -21,8 +21,6 @@ from fastrnn_bench.models.workloads.workload import Workload
 
 CLOSE_CALL_FACTOR = 4  # times the precision's kink margin: how close to a jump a value may fall on either side
 MIN_DECIDED = 0.1  # the share of all rows' steps that must come before a close call, for the check to use them alone
-
-_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ class UserScan:
         return cell if isinstance(cell, nn.Module) else _FunctionCell(cell), xs, state
 
     def _new_cell(self, case: Case) -> nn.Module:
-        with seeded(_CPU, case.seed):
+        with seeded(CPU, case.seed):
             return self._build(case)[0]
 
     def _make_problem(self, case: Case) -> Problem:
@@ -67,10 +65,10 @@ class UserScan:
             raise Unsupported("a registered cell runs as one layer in one direction")
         if case.proj_size:
             raise Unsupported(NO_PROJECTION)
-        with seeded(_CPU, case.seed):
+        with seeded(CPU, case.seed):
             cell, xs, state = self._build(case)
-            in_fp32 = partial(cast, dtype=torch.float32, device=_CPU)
-            tensors = map_tensors(in_fp32, _own_tensors(cast_module(cell, torch.float32, _CPU)))
+            in_fp32 = partial(cast, dtype=torch.float32, device=CPU)
+            tensors = map_tensors(in_fp32, _own_tensors(cast_module(cell, torch.float32, CPU)))
             xs = map_tensors(lambda x: in_fp32(x).requires_grad_(case.input_grad and _is_inexact(x)), xs)
             state = map_tensors(in_fp32, state)
             y, traits = self._probe(cell, map_tensors(lambda x: x[0], xs), state)
@@ -80,13 +78,11 @@ class UserScan:
         dtype = PRECISIONS[case.precision].dtype
         return ScanProblem(
             **sizes_of(case),
-            dtype=torch.float32,
-            device=_CPU,
             weights=weights,
             inputs=(xs, state),
             grad_output=grad_output,
             new_cell=partial(self._new_cell, case),
-            constants={name: cast(tensor, dtype, _CPU) for name, tensor in tensors.items() if name not in weights},
+            constants={name: cast(tensor, dtype, CPU) for name, tensor in tensors.items() if name not in weights},
             **traits,
         )
 

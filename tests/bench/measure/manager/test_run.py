@@ -208,8 +208,8 @@ def parallel_run(monkeypatch, bench):
             return Reply(answer(worker, job, task) or timed(1.0))
 
         monkeypatch.setattr(Worker, "run", reply)
-        monkeypatch.setattr(Worker, "start", lambda worker: setattr(worker, "_ready", True))
-        monkeypatch.setattr(Worker, "stop", lambda worker: setattr(worker, "_ready", False))
+        monkeypatch.setattr(Worker, "start", lambda worker: setattr(worker, "is_running", True))
+        monkeypatch.setattr(Worker, "stop", lambda worker: setattr(worker, "is_running", False))
         monkeypatch.setattr("fastrnn_bench.measure.manager.runner.worker_count", lambda device: workers)
         monkeypatch.setattr("fastrnn_bench.report.plots.save_plots", lambda *args: [])
         return jobs, bench(*QUICK, "--models", "py,cudnn", "--phase", "train", "--rounds", 1, *flags)
