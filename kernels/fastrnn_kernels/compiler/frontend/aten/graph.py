@@ -169,7 +169,7 @@ def reshape(value: Value, shape: Sequence[int]) -> Value:
 
 def narrow(value: Value, dim: int, start: int, length: int, step: int = 1) -> Value:
     shape = (*value.shape[:dim], length, *value.shape[dim + 1 :])
-    return value if shape == value.shape else derive("narrow", (value, dim, start, step), shape)
+    return value if shape == value.shape and step > 0 else derive("narrow", (value, dim, start, step), shape)
 
 
 def permute(value: Value, dims: Sequence[int]) -> Value:

@@ -271,7 +271,7 @@ def narrow(x: Value, dim: int, start: int, length: int, step: int = 1) -> Value:
     if x.op == "narrow" and x.args[1] == dim:
         return narrow(x.args[0], dim, x.args[2] + x.args[3] * start, length, x.args[3] * step)
     if x.op != "cat" or x.args[1] != dim or step != 1:
-        return x if (start, length, step) == (0, x.shape[dim], 1) else _slice(x, dim, start, length, step)
+        return graph.narrow(x, dim, start, length, step)
     parts, first = [], 0
     for part in x.args[0]:
         low, high = max(start - first, 0), min(start + length - first, part.shape[dim])
@@ -280,13 +280,9 @@ def narrow(x: Value, dim: int, start: int, length: int, step: int = 1) -> Value:
     return graph.cat(parts, dim)
 
 
-def _slice(x: Value, dim: int, start: int, length: int, step: int) -> Value:
-    return graph.derive("narrow", (x, dim, start, step), (*x.shape[:dim], length, *x.shape[dim + 1 :]))
-
-
 def _flip(x: Value, dims: Sequence[int]) -> Value:
     for dim in _dims(x, dims) if dims else ():
-        x = _slice(x, dim, x.shape[dim] - 1, x.shape[dim], -1)
+        x = graph.narrow(x, dim, x.shape[dim] - 1, x.shape[dim], -1)
     return x
 
 
