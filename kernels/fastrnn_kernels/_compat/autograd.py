@@ -18,6 +18,14 @@ if not hasattr(_forward_ad, "_current_level"):
     _forward_ad = SimpleNamespace(_current_level=0)  # type: ignore[assignment]
 
 
+# A thread numbers the nodes that it makes.
+next_node_number: Callable[[], int] = find(torch, "_C._autograd._get_sequence_nr", lambda: 0)
+
+
+def node_number(node: Any) -> int:
+    return int(find(node, "_sequence_nr", lambda: 0)())
+
+
 def is_in_backward() -> bool:
     return bool(_graph_task() >= 0)
 

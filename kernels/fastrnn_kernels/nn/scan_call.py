@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from .. import _compat
 from ..compiler.frontend import padding, trees
 from . import route
 from .call import read_lengths, read_resets
+from .idle_rows import guard_idle_rows
 
 Results = tuple[Any, list[Tensor]]  # the outputs, nested as the cell nests them, and the leaves of the last state
 
@@ -93,6 +95,8 @@ def run_loop(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Results:
     if lengths is not None and len(lengths):
         padded = padding.Padding(lengths, T, reverse)
         active, fillers = padded.active, [padded.first_state(state, resets) for state in states]
+    is_guarded = active is not None and not torch.compiler.is_compiling()
+    first_node = _compat.autograd.next_node_number() if is_guarded else 0
     for t in reversed(range(T)) if reverse else range(T):
         entering = states if resets is None else [padding.zero(state, ~resets[t]) for state in states]
         if active is not None:
@@ -102,6 +106,8 @@ def run_loop(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Results:
         states = new_states if active is None else _select(active[t], new_states, states)
         steps.append(trees.leaves(output))
     ys = [torch.stack(leaves[::-1] if reverse else leaves) for leaves in zip(*steps, strict=True)]
+    if is_guarded:
+        guard_idle_rows([*ys, *states], first_node, sequences[0].shape[1])
     return trees.with_leaves(output, ys if active is None else [padding.zero(y, active) for y in ys]), states
 
 

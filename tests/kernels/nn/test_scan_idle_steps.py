@@ -85,6 +85,27 @@ def test_each_row_s_last_step_spoils_no_gradient(name, engine, lengths, device, 
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(
+    "singular",
+    [torch.sqrt, lambda z: z**0.3, lambda z: (1 - z.tanh()).acos(), lambda z: z.view(1, -1, 2).sqrt().view_as(z)],
+    ids=["sqrt", "pow", "acos", "other axes"],
+)
+def test_an_infinite_slope_at_a_short_row_s_end_spoils_no_gradient_of_the_python_loop(singular, reverse):
+    def step(p, x, h, g):
+        h = (h @ p.W + x + g).tanh()
+        return h, (h, singular((h * p.gain).square() * x[:, :1].square()))
+
+    cell, lengths, xs = Weights(step).double(), [T, 1, 3], torch.randn(T, B, H, dtype=torch.float64)
+    state = [torch.randn(B, H, dtype=torch.float64) for _ in "hg"]
+    xs[[0 if reverse else length - 1 for length in lengths], range(B), 0] = 0
+    leaves = [cell.W, cell.gain, xs.requires_grad_()]
+    ours = fk.scan(cell, xs, state, lengths=lengths, reverse=reverse, engine="torch")[0]
+    in_order = torch.stack([xs[:, b].flip(0).roll(length, 0) for b, length in enumerate(lengths)], 1) if reverse else xs
+    exact = each_row_by_itself(cell, in_order, state, lengths)
+    torch.testing.assert_close(*[torch.autograd.grad(ys.square().sum(), leaves) for ys in (ours, exact)])
+
+
 def test_a_second_derivative_sees_through_gradients_that_are_zero(device):
     cell, found = Weights(STEPS["layer norm"][0]).to(device), []
     xs, state = torch.randn(T, B, H, device=device, requires_grad=True), (torch.randn(B, H, device=device),) * 2
