@@ -5,6 +5,9 @@ loop's. That is why maps are in fp64.
 
 A gain above MAX_GAIN becomes NaN. The states would then be small differences of large terms, or zero times infinity,
 where the loop may well be exact. Whoever predicts a state that is not finite takes the steps in order instead.
+
+A prediction is off by a rounding, so it leaves a fixed point at which the loop stays, and an unstable step then takes
+it ever further away. `stable` and `keeps` find such steps.
 """
 
 from __future__ import annotations
@@ -12,6 +15,7 @@ from __future__ import annotations
 from .._compat.triton import jit, tl
 
 MAX_GAIN = tl and tl.constexpr(2.0**16)
+ROUNDING = tl and tl.constexpr(2.0**-19)  # of some steps in fp32
 
 
 @jit
@@ -61,3 +65,23 @@ def bounded(gains):
     for n in tl.static_range(len(gains)):
         results += (tl.where(tl.abs(gains[n]) <= MAX_GAIN, gains[n], float("nan")),)
     return results
+
+
+@jit
+def stable(gains, K: tl.constexpr):
+    """The gains, or NaN where their trace shows an eigenvalue outside the unit circle."""
+    trace = gains[0]
+    for i in tl.static_range(1, K):
+        trace += gains[i * K + i]
+    return [tl.where(tl.abs(trace) > K * (1 + ROUNDING), float("nan"), gain) for gain in gains]
+
+
+@jit
+def keeps(affine_map, states):
+    """Whether a state stays where it is because its offset cancels the rest. Without an offset, nothing is rounded."""
+    K: tl.constexpr = len(states)
+    results, found = apply(affine_map, states), False
+    for i in tl.static_range(K):
+        offset = tl.abs(affine_map[K * K + i])
+        found |= (offset > 0) & (tl.abs(results[i] - states[i]) <= ROUNDING * (offset + tl.abs(states[i])))
+    return found

@@ -198,6 +198,37 @@ def test_extreme_values_go_as_in_the_loop(prepare, device):
 
 
 @slow
+@pytest.mark.parametrize(
+    ("start", "early", "late"), [(0.3, 1.7, 1.7), (0.3, 1.01, -1.1), (0.3, 0.7, 1.7), (5.0, 0, 1.7)]
+)
+def test_a_state_stays_at_a_fixed_point(start, early, late, device):
+    a, h = late + torch.rand(T, 2, 3, device=device) / 200, torch.full((2, 3), start, device=device)
+    a[: T // 2 if early else 1] = early
+    ys, _ = fk.scan(lambda a, h: a * (h - 0.3) + 0.3, a, h, engine="triton")
+    assert torch.equal(ys, torch.full_like(ys, 0.3))
+
+
+@slow
+def test_two_states_stay_at_a_saddle(device):
+    def step(x, state):
+        u, v = state
+        return 0.4 * (v - 0.7) + 0.3, x * (u - 0.3) + 0.7
+
+    xs, state = 3 + torch.rand(T, 2, 3, device=device), [torch.full((2, 3), x, device=device) for x in (0.3, 0.7)]
+    ys, _ = fk.scan(step, xs, state, engine="triton")
+    assert torch.equal(ys, torch.full_like(ys, 0.3))
+
+
+@slow
+def test_a_gradient_stays_at_a_fixed_point(device):
+    a, b = torch.full((T, 2, 3), 1.7, device=device), torch.zeros(T, 2, 3, device=device, requires_grad=True)
+    dy = 1 - a
+    dy[-1] = 1
+    ys, _ = fk.scan(linear, (a, b), torch.zeros(2, 3, device=device), engine="triton")
+    assert torch.equal(torch.autograd.grad(ys, b, dy)[0], torch.ones_like(b))
+
+
+@slow
 def test_a_zero_gradient_survives_gains_that_overflow(device):
     """The gradients overwrite the projection, which the steps in order must have read by then."""
     layer, xs = nn.Linear(2, 3).to(device), torch.randn(T, 2, 2, device=device)

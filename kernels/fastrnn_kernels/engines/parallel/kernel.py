@@ -8,7 +8,8 @@ another. Its tile has BB *lanes*, each of which owns `lane_steps` consecutive st
 3. lets each lane take its steps from there, with the cell's own arithmetic, and store the results.
 
 If a prediction is not finite, the block waits for the one before it, and finds those states by taking its steps in
-order. So only the step itself ever gives an infinity or a NaN.
+order. So only the step itself ever gives an infinity or a NaN. It does the same where an affine step is unstable, and
+where the first states are a fixed point, at which later unstable steps must still find them.
 
 A block reads and writes only its own steps and columns, so gradients may overwrite saved values.
 """
@@ -51,13 +52,13 @@ def parallel_pass(directions, T, B, dt, BACKWARD: tl.constexpr, SAVE: tl.constex
         lookback.post_map(board, scanned, prefixes, S)
         entering = lookback.predict_states(board, scanned, first_states, S)
         leaving = affine_maps.apply(prefixes, entering)
-        if _are_finite(to_fp32(leaving)):
+        if _are_sound(to_fp32(leaving), affine_maps.keeps(prefixes, first_states)):
             lookback.post_states(board, scanned, leaving, S)
             rotated = to_fp32(selected(scanned.lanes == S.shape.BB - 1, entering, leaving))
             before = (block.lanes + (S.shape.BB - 1)) % S.shape.BB + 0 * block.columns
             states = [tl.gather(state, before, 0) for state in rotated]
         else:
-            states = _in_order(args, board, states_in, block, params, BACKWARD, S)
+            states = _in_order(loaded, board, states_in, block, params, BACKWARD, S)
         ticket = lookback.take_ticket(board)
         _finish_block(args, loaded, states, params, block, BACKWARD, SAVE, S)
 
@@ -72,6 +73,8 @@ def _lane_maps(loaded, params, block, BACKWARD: tl.constexpr, S: tl.constexpr):
         for n in tl.static_range(len(loaded)):
             gains = steps.take_linear(loaded[n], gains, params, block, BACKWARD, S)
         lane_maps += affine_maps.bounded(gains)
+    if S.cell.linear_step is not None:  # The gradients of other steps often grow for a while.
+        lane_maps = affine_maps.stable(lane_maps, K)
     offsets = to_fp32(affine_maps.column(identity, K, K))
     for n in tl.static_range(len(loaded)):
         offsets = steps.take(loaded[n], offsets, params, block, BACKWARD, S)[0]
@@ -82,25 +85,25 @@ def _lane_maps(loaded, params, block, BACKWARD: tl.constexpr, S: tl.constexpr):
 
 
 @jit
-def _are_finite(values):
-    total = values[0] * 0
-    for n in tl.static_range(1, len(values)):
-        total += values[n] * 0
+def _are_sound(predictions, is_at_rest):
+    total = is_at_rest.to(tl.float32)
+    for n in tl.static_range(len(predictions)):
+        total += predictions[n] * 0
     return tl.sum(tl.sum(total, 0), 0) == 0
 
 
 @jit
-def _in_order(args, board, states_in, block, params, BACKWARD: tl.constexpr, S: tl.constexpr):
-    """All lanes take all steps of the block. Posts its last states, and returns those that enter each lane."""
+def _in_order(loaded, board, states_in, block, params, BACKWARD: tl.constexpr, S: tl.constexpr):
+    """Each lane in turn hands on its states. Posts the block's last ones, and returns those that enter each lane."""
     first_states = to_fp32(load_slots(states_in, 0, row_tile(block), S.cell.states, S))
     states = lookback.await_states(board, block, first_states, S)
     entering = states
-    for n in range(S.config.chunk_steps):
-        entering = selected(block.lanes * S.config.lane_steps == n, states, entering)
-        loaded = steps.load(args, block, 0 * block.lanes + n, BACKWARD, S)
-        states = steps.take(loaded, states, params, block, BACKWARD, S)[0]
+    for lane in range(S.shape.BB):
+        entering = selected(block.lanes == lane, states, entering)
+        for n in tl.static_range(len(loaded)):
+            states = steps.take(loaded[n], states, params, block, BACKWARD, S)[0]
+        states = [tl.gather(state, lane + block.zero.to(tl.int32), 0) for state in states]
     lookback.post_states(board, block, masked(block.rows < block.B, states), S)
-    tl.debug_barrier()  # every warp has read the steps before another overwrites them
     return entering
 
 
