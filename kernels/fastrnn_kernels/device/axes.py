@@ -9,6 +9,23 @@ _INTERPRETED = tl and tl.constexpr(INTERPRETED)
 
 
 @jit
+def load_staged(pointers, mask, RUN: tl.constexpr):
+    """A load that Triton can keep in flight, which takes 4 bytes for each thread. One gets RUN neighbouring elements.
+
+    If those are less, each element is taken out of the aligned word that holds it. Left as a plain load, the one bf16
+    number of a delta rule's step doubled its time.
+    """
+    dtype: tl.constexpr = pointers.dtype.element_ty
+    if RUN * dtype.primitive_bitwidth >= 32:
+        return tl.load(pointers, mask, None if mask is None else 0)
+    else:
+        addresses = pointers.to(tl.int64)
+        words = tl.load((addresses & -4).to(tl.pointer_type(tl.int32)), mask, None if mask is None else 0)
+        bits = words >> (8 * (addresses.to(tl.int32) & 3))
+        return bits.to(tl.int16).to(dtype, bitcast=True) if dtype.primitive_bitwidth == 16 else (bits & 255).to(dtype)
+
+
+@jit
 def maximum(x, DIM: tl.constexpr):
     """Unlike `tl.max`, it is NaN if any element is. The interpreter is quick only with Triton's own reductions."""
     if _INTERPRETED:

@@ -13,7 +13,7 @@ from torch import nn
 
 import fastrnn_kernels as fk
 from fastrnn_kernels.compiler.frontend import cutting
-from fastrnn_kernels.engines.rows import engine, tiling
+from fastrnn_kernels.engines.rows import engine, launching, tiling
 from fastrnn_kernels.engines.rows.passes import numel
 from fastrnn_kernels.nn import fusion, scan_capture
 from fastrnn_kernels.planning.scans import Bids
@@ -318,6 +318,33 @@ def test_autocast(name, device):
     dtype = torch.bfloat16 if device == "cuda" else torch.float16
     precision = "bf16" if device == "cuda" else "fp16"
     assert_as_accurate_as_the_loop(case(name, device)[0], calls, precision, under_autocast(dtype))
+
+
+def scaled_by_narrow_inputs(x, S):
+    rate, is_kept, count, key = x
+    return (S * rate[:, None, None]).softmax(1) + is_kept[..., None] * count[:, None] * key[..., None]
+
+
+def narrow_inputs(device):
+    """Each starts at an odd element, so that its words also hold other tensors' bytes."""
+    shapes = {torch.float16: [], torch.bool: [3], torch.int8: [3], torch.bfloat16: [3]}
+    flat = [torch.randint(-1, 2, (5 * B * math.prod(shape) + 1,)).to(device, dtype) for dtype, shape in shapes.items()]
+    return [x[1:].view(5, B, *shape) for x, shape in zip(flat, shapes.values(), strict=True)]
+
+
+def test_inputs_of_one_and_two_bytes_are_read_from_their_words(device):
+    xs, state = narrow_inputs(device), torch.randn(B, 3, 3, device=device)
+    torch.testing.assert_close(*[fk.scan(scaled_by_narrow_inputs, xs, state, engine=x) for x in ("triton", "torch")])
+
+
+@pytest.mark.slow
+def test_no_narrow_input_is_waited_for_within_its_step(uninterpreted, monkeypatch):
+    pretend(GPUS["H100"], "fp32", monkeypatch)
+    kernels, compile_and_launch = [], launching.compile_and_launch
+    monkeypatch.setattr(launching, "compile_and_launch", lambda *args: kernels.append(compile_and_launch(*args)))
+    fk.scan(scaled_by_narrow_inputs, narrow_inputs("cpu"), torch.randn(B, 3, 3), engine="triton")
+    loop = kernels[0].asm["ttgir"].partition("scf.for")[2]
+    assert "async_copy" in loop and "tt.load" not in loop
 
 
 @pytest.mark.parametrize("name", marked(["triton", "graph"], ["triton"]))

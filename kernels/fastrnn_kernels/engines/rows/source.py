@@ -6,6 +6,7 @@ too, so every operator that reads along an axis masks it.
 
 from __future__ import annotations
 
+import math
 from collections import ChainMap, Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -70,7 +71,10 @@ class Source:
     def load(self, place: Place, dtype: torch.dtype | None, only_first_replica: bool = False, clock: str = "") -> str:
         """`only_first_replica` gives the other replicas zeros."""
         mask = self.inside(place.axes) + self._is_first_replica(place.axes) * only_first_replica
-        loaded = _load(self._pointers(place, clock), mask)
+        pointers = self._pointers(place, clock)
+        loaded = _load(pointers, mask)
+        if place in self.streamed.values():
+            loaded = f"axes.load_staged({pointers}, {' & '.join(mask) or None}, {self._run(place)})"
         return self.converted(loaded, dtype) if dtype else loaded
 
     def converted(self, loaded: str, dtype: torch.dtype) -> str:
@@ -101,6 +105,14 @@ class Source:
         """What gives a tile that lacks the `new` ones of the axes a dim of size 1 for each."""
         entries = ["None" if n in new else ":" for n, axis in enumerate(axes) if self.tiling.extent(axis) > 1]
         return f"[{', '.join(entries)}]" if {"None", ":"} == set(entries) else ""
+
+    def _run(self, place: Place) -> int:
+        """How many neighbouring elements, up to 4, each thread is sure to load together."""
+        if 1 not in place.strides:
+            return 1
+        axis, others = place.axes[place.strides.index(1)], [stride for stride in place.strides if stride != 1]
+        each_thread = max(1, self.tiling.elements(place.axes) // (32 * self.tiling.warps))
+        return math.gcd(4, each_thread, self.tiling.extent(axis), axis.size, place.offset, place.row_stride, *others)
 
     def _is_first_replica(self, axes: Axes) -> list[str]:
         return [self._is(f"block_{axis.group}", 0, axes) for axis in self.tiling.lacking(axes)]
