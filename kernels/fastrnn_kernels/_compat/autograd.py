@@ -1,5 +1,6 @@
 """Private and version-dependent names of autograd, and of the transforms and tracers that are built on it."""
 
+import operator
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +14,8 @@ graph_is_retained: Callable[[], bool] = find(torch, "_C._autograd._get_current_g
 
 _graph_task = find(torch, "_C._current_graph_task_id", lambda: -1)
 _saved_tensor_hooks = find(torch, "_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
+_inference_mode = find(torch, "_C._InferenceMode", torch.inference_mode)
+_set_grad_enabled = find(torch, "_C._set_grad_enabled", torch.set_grad_enabled)
 _forward_ad = torch.autograd.forward_ad
 if not hasattr(_forward_ad, "_current_level"):
     _forward_ad = SimpleNamespace(_current_level=0)  # type: ignore[assignment]
@@ -53,18 +56,29 @@ def is_batched(tensor: Tensor) -> bool:
     return False
 
 
-def guard(tensors: Sequence[Tensor], free_axis: int) -> Callable[..., bool]:
-    """A quick test of whether as many other tensors are like these, apart from strides and one size of the first.
+def guard(tensors: Sequence[Tensor], free_axis: int, sequences: int = 1) -> Callable[..., bool]:
+    """A quick test of whether as many other tensors are like these, apart from strides and one size of the first ones.
 
-    It compares types, dtypes, devices, shapes, `requires_grad`, and the modes that act on them, such as autocast.
-    It may say no although they are alike, as it does if one tensor is given twice.
+    It compares types, dtypes, devices, shapes, `requires_grad`, and the modes that act on them: autocast, inference
+    mode, dispatch modes, transforms and jit's tracer. It may say no although they are alike.
     """
     make = find(torch, "_C._dynamo.guards.TensorGuards")
     if make is None:
         return lambda *tensors: False
+    if len(set(map(id, tensors))) < len(tensors):  # One guard says no to a tensor that is given twice.
+        each = [guard([tensor], free_axis, n < sequences) for n, tensor in enumerate(tensors)]
+        return lambda *others: len(others) == len(each) and all(map(operator.call, each, others))
     sizes: list[list[int | None]] = [list(tensor.shape) for tensor in tensors]
-    sizes[0][free_axis] = None
+    for shape in sizes[:sequences]:
+        shape[free_axis] = None
     return make(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=[[None] * len(each) for each in sizes]).check
+
+
+def outside_inference_mode(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls it without gradients. The public context managers take as long as a small cell's guards."""
+    with _inference_mode(False):  # which restores the switch of gradients too
+        _set_grad_enabled(False)
+        return function(*args)
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

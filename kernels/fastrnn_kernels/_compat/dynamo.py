@@ -72,6 +72,7 @@ DYNAMO_SETTINGS = {
     "optimize_ddp": False,  # which would cut the graph into pieces
     "suppress_errors": False,
     "allow_rnn": True,
+    "record_runtime_overhead": False,  # two events for the profiler, which take longer than a small cell's guards
     "replay_side_effects": False,
     # Dynamo counts the captures of all cells of one class together. We count those of each cell.
     "recompile_limit": sys.maxsize,

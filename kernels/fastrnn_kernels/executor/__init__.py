@@ -9,7 +9,9 @@ weight_gradients.py   the gradients of a cell's matrices and parameters
 general.py            and the recurrences of the general engine
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -21,10 +23,13 @@ from . import compiling, function
 
 def run(program: Program, plans: Plans | None, arguments: Sequence[Any], T: int) -> list[Any]:
     """The program's results. A traced call has no `plans`, because each operator makes its own when it runs."""
-    tensors: Tensors = dict(zip(program.arguments, arguments, strict=True))
     if plans is not None and plans.are_new:
         plans.are_new = False
-        compiling.compile_ahead(program, plans, tensors)
+        compiling.compile_ahead(program, plans, dict(zip(program.arguments, arguments, strict=True)))
+    if plans is not None and (only := _as_one_chain(program)):
+        chain, take_arguments, take_results = only
+        return list(take_results(function.run_chain(chain, plans[chain], T, take_arguments(arguments))))
+    tensors: Tensors = dict(zip(program.arguments, arguments, strict=True))
     for part in program.parts:
         if isinstance(part, Chain):
             plan = None if plans is None else plans[part]
@@ -32,7 +37,17 @@ def run(program: Program, plans: Plans | None, arguments: Sequence[Any], T: int)
             tensors.update(zip(part.results, results, strict=True))
         else:
             tensors[part.result] = part.compute(tensors, T)
-    return [tensors[name] for name in program.results]
+    return list(map(tensors.__getitem__, program.results))
+
+
+@functools.lru_cache(maxsize=4096)
+def _as_one_chain(program: Program) -> tuple[Chain, Callable[..., Any], Callable[..., Any]] | None:
+    """A module's usual program needs no names. Its chain's arguments and results are only in another order."""
+    if program.parts != program.chains[:1] or len(program.results) < 2:
+        return None
+    (chain,) = program.chains
+    arguments, results = map(program.arguments.index, chain.arguments), map(chain.results.index, program.results)
+    return chain, itemgetter(*arguments), itemgetter(*results)
 
 
 def specialised(argument: Any) -> Any:

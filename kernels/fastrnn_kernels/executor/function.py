@@ -34,7 +34,7 @@ def run_chain(chain: Chain, plan: ChainPlan | None, T: int, arguments: Sequence[
 class FusedChain(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, chain: Chain, plan: ChainPlan | None, T: int, *arguments: Any) -> tuple[Tensor, ...]:
-        operands = _operands(chain, arguments)
+        operands = _operands(chain, arguments) if chain.packed else list(arguments)
         packed, made = operands[len(chain.plain) :], operators.forward(chain, plan, T, operands, save=True)
         results, saved = made[: len(chain.results)], made[len(chain.results) :]
 
@@ -63,6 +63,8 @@ class FusedChain(torch.autograd.Function):
         del tensors[plain : len(needed)]  # the packed matrices follow their pieces
         if ctx.plan is not None:
             _compat.autograd.release_saved_tensors(ctx)  # unless the graph is retained, only `tensors` holds them now
+        if not chain.packed:
+            return None, None, None, *operators.backward(chain, ctx.plan, ctx.T, tensors, needed)
         needed_pieces = [needed[own] for own in chain.pieces]
         gradients = operators.backward(chain, ctx.plan, ctx.T, tensors, (*needed[:plain], *map(any, needed_pieces)))
         for matrix, gradient, wanted in zip(chain.packed, gradients[plain:], needed_pieces, strict=True):

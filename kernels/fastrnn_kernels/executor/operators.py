@@ -7,6 +7,7 @@ calls skip the operators, which would cost the host more than the launches thems
 import functools
 import hashlib
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from . import passes
 
 _PLAIN_TENSORS = Tensor, torch.nn.Parameter
 
+_is_given = functools.partial(operator.is_not, None)
 _traced: dict[str, Chain] = {}  # an operator takes a chain by its key
 
 
@@ -55,7 +57,7 @@ def backward(chain: Chain, plan: ChainPlan | None, T: int, tensors: list[Any], n
 
 def _last(tensors: Sequence[Any]) -> Any:
     """The gradient of a result."""
-    return next(tensor for tensor in reversed(tensors) if tensor is not None)
+    return next(filter(_is_given, reversed(tensors)))
 
 
 @functools.cache

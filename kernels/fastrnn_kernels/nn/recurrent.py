@@ -14,7 +14,8 @@ from ..cells.setup import Setup, cached_setup, settings_of, setup_of
 from ..cells.stack import stack_program
 from ..compiler.program import Program
 from ..executor.function import is_differentiated
-from ..planning.chains import Plans
+from ..executor.operators import is_traced
+from ..planning.chains import Plans, conditions
 from . import fallback, loop, repeated, route
 from .base import RecurrentBase
 from .call import Call, format_results, read_call, unpack
@@ -85,7 +86,8 @@ class Recurrent(RecurrentBase):
         if torch.compiler.is_dynamo_compiling():
             return route.TRACED, lambda arguments, T: run_traced(settings_of(self), kind, arguments)
         program, is_trained = stack_program(setup, *kind), is_differentiated([*weights, call.x, *call.states])
-        chosen, plans = route.plan_route(program, call.steps, call.batch, call.x, is_trained)
+        now = None if is_traced(call.x) else conditions(program, call.steps, call.batch, call.x, is_trained)
+        chosen, plans = route.plan_route(program, now)
         plan = plans[program.chains[0]].plans[0] if plans else None
         same_dtype = not call.autocast or call.dtype == torch.float16  # under autocast, cuDNN may pick fp16 regardless
         if plan and plan.loses_to_cudnn and engine == "auto" and same_dtype and fallback.backend(self, call) == CUDNN:

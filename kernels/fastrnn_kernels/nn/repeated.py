@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import _compat, executor
 from ..cells.setup import Setup
 from ..compiler.program import Program
+from ..planning.chains import conditions
 from . import route
 from .base import RecurrentBase
 
@@ -29,7 +30,7 @@ _checked: dict[tuple[Any, ...], _Checked] = {}
 
 
 def _key(module: RecurrentBase, setup: Setup, hx: Any) -> tuple[Any, ...]:
-    """All that `Recurrent.forward` looks at before it plans, except the tensors and `route.obstacle`."""
+    """All that `Recurrent.forward` looks at before it plans, except the tensors and the modes that act on them."""
     return (
         id(module),
         setup,
@@ -40,6 +41,7 @@ def _key(module: RecurrentBase, setup: Setup, hx: Any) -> tuple[Any, ...]:
         torch.is_grad_enabled(),
         _compat.autograd.may_carry_tangents(),
         _compat.autograd.may_hook_saved_tensors(),
+        _compat.autograd.is_exporting(),
         _compat.modules.is_capturing_a_step(),
     )
 
@@ -63,13 +65,13 @@ def run(module: RecurrentBase, setup: Setup, weights: list[Tensor], x: Tensor, h
     if torch.compiler.is_compiling() or type(x) is not Tensor:
         return None
     checked, states, batch_first = _checked.get(_key(module, setup, hx)), _states(hx), module.batch_first
-    if checked is None or not checked.are_alike(x, *states, *weights) or route.obstacle(x.device, x.dtype):
+    if checked is None or not checked.are_alike(x, *states, *weights):
         return None
     x = x.transpose(0, 1) if batch_first else x
     (T, B, _), program = x.shape, checked.program
     if T == 0:
         return None
-    chosen, plans = route.plan_route(program, T, B, x, checked.is_trained)
+    chosen, plans = route.plan_route(program, conditions(program, T, B, x, checked.is_trained))
     if plans is None or plans[program.chains[0]].plans[0].loses_to_cudnn:
         return None
     route.record(chosen)

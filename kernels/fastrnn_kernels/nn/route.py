@@ -7,12 +7,10 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from .. import _compat, gpu
 from ..compiler.program import Program
-from ..executor.operators import is_traced
-from ..planning.chains import Conditions, Plans, conditions
+from ..planning.chains import Conditions, Plans
 from ..runtime import cublas
 
 LOOP, BUILTIN, CUDNN = "torch-loop", "torch", "cudnn"
@@ -101,11 +99,9 @@ def _lasting_obstacle(device: torch.device, dtype: torch.dtype) -> str:
 _cached_obstacle = functools.cache(_lasting_obstacle)
 
 
-def plan_route(program: Program, T: int, B: int, like: Tensor, is_trained: bool) -> tuple[Route, Plans | None]:
-    """The route through the kernels, and its plans. `like` is one of the call's tensors."""
-    if is_traced(like):
-        return TRACED, None
-    return _planned(program, conditions(program, T, B, like, is_trained))
+def plan_route(program: Program, now: Conditions | None) -> tuple[Route, Plans | None]:
+    """The route through the kernels, and its plans. A traced call has no conditions yet."""
+    return (TRACED, None) if now is None else _planned(program, now)
 
 
 @functools.lru_cache(maxsize=4096)

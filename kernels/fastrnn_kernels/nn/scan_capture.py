@@ -56,13 +56,13 @@ class Fused(NamedTuple):
         return self._replace(program=self.recording.fusion_for(rest).program(rest), call=rest).run()
 
 
-@dataclass
+@dataclass(eq=False)
 class Recording:
     graph: Graph
     fusions: tuple[Fusion, Fusion]  # for calls without and with masks
     draws: bool  # random numbers
     backward_reads: Sequence[Any] = ()  # which the check finds
-    checks: dict[Hashable, Any] = field(default_factory=dict)  # that one's result, and the unlike steps by `_traits`
+    checks: dict[Hashable, Any] = field(default_factory=dict)  # that one's result, and the unlike steps by `traits_of`
 
     def fusion_for(self, call: ScanCall) -> Fusion:
         return self.fusions[call.lengths is not None or call.resets is not None]
@@ -78,10 +78,10 @@ def fuse_cell(cell: Callable[..., Any], nesting: Any, call: ScanCall, retry: boo
     capture = capture_package()
     undo: list[Callable[[], None]] = []
     try:
-        found, captured, output_nesting = capture.capture(cell, nesting, *_rows(call), retry, undo)
+        found, captured, output_nesting = capture.capture(cell, nesting, *rows_of(call), retry, undo)
         recording = record_step(found.step, captured, None)
         program = recording.fusion_for(call).program(call)
-        unlike = recording.checks.get(traits := _traits(call))
+        unlike = recording.checks.get(traits := traits_of(call))
         if not isinstance(unlike, int):
             if unlike is None and call.sequences[0].is_cuda and torch.cuda.is_current_stream_capturing():
                 raise Refusal("a cell's first call checks its capture, which cannot be done in a CUDA graph")
@@ -105,19 +105,19 @@ def rehearsed(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Iterato
     if capture.MISSING:
         raise Refusal(capture.MISSING)
     with suppress(Assigns):
-        capture.capture(cell, nesting, *_rows(call), False, [])
+        capture.capture(cell, nesting, *rows_of(call), False, [])
     with capture.rehearsed(
         cell, nesting, [*(x.new_empty(x.shape[1:]) for x in call.sequences), *call.states]
     ) as results:
         yield results
 
 
-def _rows(call: ScanCall) -> tuple[tuple[Row, ...], tuple[Row, ...]]:
+def rows_of(call: ScanCall) -> tuple[tuple[Row, ...], tuple[Row, ...]]:
     inputs = tuple([(x.shape[1:], x.dtype, x.device) for x in call.sequences])
     return inputs, tuple([(x.shape, x.dtype, x.device) for x in call.states])
 
 
-def _traits(call: ScanCall) -> Hashable:
+def traits_of(call: ScanCall) -> Hashable:
     """What a cell can ask of its arguments, and the capture's guards do not cover."""
     ids = list(map(id, call.states))
     return (
@@ -136,6 +136,11 @@ def capture_package() -> Any:
 
 def record_step(step: StepModule, captured: Sequence[Any], variant: Any) -> Recording:
     return remembered(_fusions.setdefault(step.module, {}), variant, _record, step, captured)
+
+
+def recording_of(step: StepModule) -> Any:
+    """What `record_step` has kept for an eager call: a `Recording`, a `Refusal`, or None."""
+    return _fusions.get(step.module, {}).get(None)
 
 
 def _record(step: StepModule, captured: Sequence[Any]) -> Recording:

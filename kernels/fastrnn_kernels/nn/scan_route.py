@@ -16,7 +16,7 @@ from ..compiler.frontend import trees
 from ..compiler.frontend.aten.graph import Row
 from ..compiler.frontend.attributes import Assigns
 from ..compiler.frontend.refusal import Refusal
-from . import route
+from . import repeated_scan, route
 from .scan_attributes import AssigningCell, is_known_to_assign
 from .scan_call import Results, ScanCall, run_loop, start_in_python
 from .scan_capture import Fused, capture_package, fuse_cell, record_step, rehearsed
@@ -27,6 +27,8 @@ NO_STEPS = "there are no steps to run"
 def run_scan(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Results:
     if call.sequences[0].shape[0] == 0:
         return torch.compiler.disable(_run_no_steps)(cell, nesting, call)
+    if results := repeated_scan.run(cell, nesting, call):
+        return results
     if reason := loop_reason(call):
         route.record(route.Route(route.LOOP, reason))
         return run_loop(cell, nesting, call)
@@ -38,6 +40,8 @@ def run_scan(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Results:
         except Refusal as error:
             refusal = _final(error, call)
         else:
+            if not fused.unlike_steps and not torch.compiler.is_compiling():
+                repeated_scan.remember(cell, fused)
             return _run_fused(cell, nesting, fused)
         if refusal:
             _report(refusal, call.engine)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad, graph
+from torch.utils.flop_counter import FlopCounterMode
 
 import fastrnn_kernels as fk
 from fastrnn_kernels import _compat, executor
@@ -63,6 +64,7 @@ CHANGES = {
     "inference_mode": within(lambda device: torch.inference_mode()),
     "autocast": within(torch.autocast),
     "tangents": within(lambda device: forward_ad.dual_level()),
+    "dispatch mode": within(lambda device: FlopCounterMode(display=False)),
     "hooks": within(lambda device: graph.save_on_cpu()),
     "export": within(lambda device: mock.patch.object(_compat.autograd, "is_exporting", lambda: True)),
     "precision": within(lambda device: mock.patch.object(planner, "precision", lambda *args: "tf32")),
@@ -77,7 +79,13 @@ def outcome(case):
             case.module(case.x, case.hx)
         except StopIteration:
             program, plans, tensors, T = run.call_args.args
-            return routes, program, plans.conditions, T, [x if x is None else (x.dtype, x.tolist()) for x in tensors]
+            return (
+                routes,
+                program,
+                plans and plans.conditions,
+                T,
+                [x if x is None else (x.dtype, x.tolist()) for x in tensors],
+            )
         except (RuntimeError, TypeError, ValueError) as error:
             return routes, repr(error)
     return routes
@@ -96,6 +104,24 @@ def test_a_change_between_two_calls_is_seen(change, device):
         second, third = outcome(case), outcome(case)
         repeated._checked.clear()
         assert second == third == outcome(case)
+
+
+def test_similar_lengths_share_their_plans(device):
+    module, found = build("gru", 3, 16, device), []
+    for T in 97, 104, 105:
+        with mock.patch.object(executor, "run", side_effect=StopIteration) as run, pytest.raises(StopIteration):
+            module(torch.empty(T, 2, 3, device=device))
+        found.append(run.call_args.args[1])
+    assert found[0] is found[1] is not found[2]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("transform", [torch.func.vjp, *filter(None, [getattr(torch.jit, "trace", None)])])
+def test_a_transform_is_seen_although_it_has_none_of_the_tensors(transform, device):
+    module, x = build("gru", 3, 16, device).requires_grad_(False), torch.randn(1, 2, 3, device=device)
+    module(x)
+    with pytest.raises(RuntimeError, match="cannot serve this call"):
+        transform(lambda scale: scale * module(x)[0], torch.ones((), device=device))
 
 
 @pytest.mark.parametrize(("name", "batch_first"), [("lstm", False), ("gru", True)])

@@ -52,6 +52,9 @@ class Captured(NamedTuple):
     watch: Watch  # on what it does not guard. The check sets it
 
 
+Found = tuple[Captured, list[Any], Any]
+
+
 def capture(
     cell: Callable[..., Any],
     nesting: Any,
@@ -59,15 +62,14 @@ def capture(
     states: tuple[Row, ...],
     retry: bool,
     undo: list[Callable[[], None]],
-) -> tuple[Captured, list[Any], Any]:
+) -> Found:
     """The step, the values that it captures, and how its outputs are nested. An unchanged cell gives the same module.
 
     A failed trace leaves no guards, so a cell that looks as it did then is traced again only if `retry` is set.
     A function that Dynamo does not enter runs, and may draw. A trace adds to `undo` what takes those draws back.
     """
     if torch.is_inference_mode_enabled():  # in which Dynamo's guard of a NumPy number fails
-        with torch.inference_mode(False), torch.no_grad():
-            return capture(cell, nesting, inputs, states, retry, undo)
+        return _compat.autograd.outside_inference_mode(capture, cell, nesting, inputs, states, retry, undo)
     if _compat.dynamo.has_global_module_hooks():
         raise Refusal("a hook is registered for all modules, and Dynamo has no guard for such hooks")
     tracer = _tracer(kind_of(cell), inputs, states)
@@ -80,8 +82,28 @@ def capture(
             if found is not None:
                 tracer.forget()
             found = tracer.trace(cell, nesting, inputs, states, retry)
+    return _unpacked(found)
+
+
+def finder(cell: Callable[..., Any], inputs: tuple[Row, ...], states: tuple[Row, ...]) -> Callable[..., Found | None]:
+    """`capture` for any cell of this kind and a nesting. It gives None where that would trace or refuse."""
+    tracer = _tracer(kind_of(cell), inputs, states)
+
+    def find(cell: Callable[..., Any], nesting: Any) -> Found | None:
+        if torch.is_inference_mode_enabled():
+            return _compat.autograd.outside_inference_mode(find, cell, nesting)
+        try:
+            found = not _compat.dynamo.has_global_module_hooks() and tracer.look_up(cell, nesting, inputs, states)
+        except Refusal:
+            return None
+        return _unpacked(found) if found and found[0][0].watch.holds() else None
+
+    return find
+
+
+def _unpacked(found: Any) -> Found:
     (captured, arguments), output_nesting = found
-    return captured, [arguments[position] for position in captured.step.captured], output_nesting
+    return captured, list(map(arguments.__getitem__, captured.step.captured)), output_nesting
 
 
 def _call_cell(cell: Callable[..., Any], nesting: Any, inputs: Any, states: Any) -> Any:
