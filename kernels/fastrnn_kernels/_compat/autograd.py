@@ -59,19 +59,24 @@ def is_batched(tensor: Tensor) -> bool:
 def guard(tensors: Sequence[Tensor], free_axis: int, sequences: int = 1) -> Callable[..., bool]:
     """A quick test of whether as many other tensors are like these, apart from strides and one size of the first ones.
 
-    It compares types, dtypes, devices, shapes, `requires_grad`, and the modes that act on them: autocast, inference
-    mode, dispatch modes, transforms and jit's tracer. It may say no although they are alike.
+    It compares types, dtypes, devices, shapes, `requires_grad`, which tensors are the same, and the modes that act on
+    them: autocast, inference mode, dispatch modes, transforms and jit's tracer. It may say no although they are alike.
     """
     make = find(torch, "_C._dynamo.guards.TensorGuards")
     if make is None:
         return lambda *tensors: False
-    if len(set(map(id, tensors))) < len(tensors):  # One guard says no to a tensor that is given twice.
+    if len(set(firsts := _first_positions(tensors))) < len(tensors):  # One guard refuses a tensor that is given twice.
         each = [guard([tensor], free_axis, n < sequences) for n, tensor in enumerate(tensors)]
-        return lambda *others: len(others) == len(each) and all(map(operator.call, each, others))
+        return lambda *others: _first_positions(others) == firsts and all(map(operator.call, each, others))
     sizes: list[list[int | None]] = [list(tensor.shape) for tensor in tensors]
     for shape in sizes[:sequences]:
         shape[free_axis] = None
     return make(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=[[None] * len(each) for each in sizes]).check
+
+
+def _first_positions(tensors: Sequence[Tensor]) -> list[int]:
+    ids = list(map(id, tensors))
+    return list(map(ids.index, ids))
 
 
 def outside_inference_mode(function: Callable[..., Any], *args: Any) -> Any:

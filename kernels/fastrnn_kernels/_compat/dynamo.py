@@ -195,13 +195,16 @@ def without_validation() -> AbstractContextManager[Any]:
 
 
 def drop_guards(sources: re.Pattern[str]) -> None:
-    """For a backend to call. It drops the guards on those sources, and on the switch of `without_validation`.
+    """For a backend to call. It drops the guards on those sources, and two others.
 
-    That switch is off only during the trace, so a guard on it would never hold.
+    The switch of `without_validation` is off only during the trace, so a guard on it would never hold. And hooks on
+    saved tensors matter only to a backend that would inline them.
     """
     guards = _output().guards.inner
-    for guard in [guard for guard in guards if "_validate_args" in guard.name or sources.match(guard.name)]:
-        guards.discard(guard)
+    for guard in list(guards):
+        is_of_hooks = getattr(guard.create_fn, "__name__", "") == "AUTOGRAD_SAVED_TENSORS_HOOKS"
+        if is_of_hooks or "_validate_args" in guard.name or sources.match(guard.name):
+            guards.discard(guard)
 
 
 def _read_function_attribute(self: Any, original: Any, tx: Any, name: str) -> Any:

@@ -19,6 +19,7 @@ from .. import _compat
 from ..compiler.program import Chain
 from ..planning import chains
 from ..planning.chains import ChainPlan
+from ..planning.lengths import planned_steps
 from ..runtime import prepared
 from . import passes
 
@@ -70,7 +71,7 @@ def _key(chain: Chain) -> str:
 
 
 def _plan(chain: Chain, T: int, like: Tensor, is_trained: bool) -> ChainPlan:
-    return chains.plan_chain(chain, chains.conditions(chain, T, chain.rows(like), like, is_trained))
+    return chains.plan_chain(chain, chains.conditions(chain, planned_steps(T), chain.rows(like), like, is_trained))
 
 
 _ARGUMENTS = "Tensor?[] tensors, str chain, SymInt T"

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,12 +25,15 @@ from ..executor.function import is_differentiated
 from ..executor.operators import is_traced
 from ..gpu import Gpu
 from ..planning import planner
-from ..planning.chains import Conditions, Plans, planned_steps
+from ..planning.chains import Conditions, Plans
+from ..planning.lengths import planned_steps
 from ..planning.scans import Bids, conditions
 from . import route
 from .backward_reads import refuse_changes_before_backward
 from .gradient_edges import with_edges
 from .scan_call import ScanCall
+
+Run = Callable[[Sequence[Any], ScanCall], tuple[list[Tensor], list[Tensor]]]  # `Fusion.run` for one program
 
 
 class _MadeFor(NamedTuple):
@@ -111,6 +114,23 @@ class Fusion:
                 refuse_changes_before_backward([tensors[index] for index in self._watched], results)
         outputs = results[: len(graph.outputs)]
         return checked(outputs, graph) if graph.checks else outputs, results[len(outputs) :]
+
+    def runner(self, program: Program, call: ScanCall) -> Run:
+        """`run` for calls like this one in all but T. Inference usually needs nothing besides the program."""
+        first, count, planned_with = call.sequences[0], len(self._graph.outputs), self._made_for[program].planned_with
+        has_mode = torch.is_grad_enabled() or is_traced(first) or torch.is_autocast_enabled(first.device.type)
+        if has_mode or self._engines or self._graph.checks or [state.dtype for state in call.states] != self._dtypes:
+            return functools.partial(self.run, program)
+
+        def run(captured: Sequence[Any], call: ScanCall) -> tuple[list[Tensor], list[Tensor]]:
+            sequences, states, lengths, resets, _, _ = call
+            T = sequences[0].shape[0]
+            chosen, plans = route.plan_route(program, Conditions(planned_steps(T), 1, *planned_with))
+            route.record(chosen)
+            results = executor.run(program, plans, [*sequences, *states, *captured, lengths, resets], T)
+            return results[:count], results[count:]
+
+        return run
 
     def _edges_at(self, program: Program, T: int) -> list[list[int]] | None:
         step = self._made_for[program].step

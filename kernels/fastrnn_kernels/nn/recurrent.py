@@ -16,6 +16,7 @@ from ..compiler.program import Program
 from ..executor.function import is_differentiated
 from ..executor.operators import is_traced
 from ..planning.chains import Plans, conditions
+from ..planning.lengths import planned_steps
 from . import fallback, loop, repeated, route
 from .base import RecurrentBase
 from .call import Call, format_results, read_call, unpack
@@ -86,7 +87,11 @@ class Recurrent(RecurrentBase):
         if torch.compiler.is_dynamo_compiling():
             return route.TRACED, lambda arguments, T: run_traced(settings_of(self), kind, arguments)
         program, is_trained = stack_program(setup, *kind), is_differentiated([*weights, call.x, *call.states])
-        now = None if is_traced(call.x) else conditions(program, call.steps, call.batch, call.x, is_trained)
+        now = (
+            None
+            if is_traced(call.x)
+            else conditions(program, planned_steps(call.steps), call.batch, call.x, is_trained)
+        )
         chosen, plans = route.plan_route(program, now)
         plan = plans[program.chains[0]].plans[0] if plans else None
         same_dtype = not call.autocast or call.dtype == torch.float16  # under autocast, cuDNN may pick fp16 regardless

@@ -14,6 +14,7 @@ from .. import _compat, executor
 from ..cells.setup import Setup
 from ..compiler.program import Program
 from ..planning.chains import conditions
+from ..planning.lengths import planned_steps
 from . import route
 from .base import RecurrentBase
 
@@ -71,7 +72,7 @@ def run(module: RecurrentBase, setup: Setup, weights: list[Tensor], x: Tensor, h
     (T, B, _), program = x.shape, checked.program
     if T == 0:
         return None
-    chosen, plans = route.plan_route(program, conditions(program, T, B, x, checked.is_trained))
+    chosen, plans = route.plan_route(program, conditions(program, planned_steps(T), B, x, checked.is_trained))
     if plans is None or plans[program.chains[0]].plans[0].loses_to_cudnn:
         return None
     route.record(chosen)

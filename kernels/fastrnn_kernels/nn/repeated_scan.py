@@ -5,44 +5,52 @@ setting of the GPU and of the precision.
 """
 
 from collections.abc import Callable, Hashable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from .. import _compat
+from ..compiler.frontend import trees
 from ..compiler.frontend.attributes import kind_of
-from ..compiler.program import Program
 from ..planning.scans import conditions
+from .fusion import Run
 from .repeated import MAX_REMEMBERED
 from .scan_call import Results, ScanCall
-from .scan_capture import Fused, Recording, capture_package, recording_of, rows_of, traits_of
+from .scan_capture import Fused, capture_package, recording_of, rows_of
 
 MAX_ALIKE = 8  # calls with one key, which differ in their dtypes, devices or other shapes
+
+_is_leaf = attrgetter("is_leaf")
 
 
 class _Checked(NamedTuple):
     are_alike: Callable[..., bool]  # takes the sequences and the states
     find_capture: Callable[..., Any]  # takes the cell and the nesting
-    programs: dict[tuple[Recording, Hashable], Program]  # by the conditions
+    device: torch.device
+    runs: dict[Hashable, Run]  # by the capture's recording and the conditions
 
 
 _checked: dict[Hashable, list[_Checked]] = {}
 
 
 def _key(cell: Callable[..., Any], call: ScanCall) -> Hashable:
-    """All that `run_scan` looks at besides the capture, except the tensors and the modes that act on them."""
+    """All that `run_scan` looks at besides the capture, except what the guard on the tensors sees."""
     sequences, states, lengths, resets, reverse, engine = call
     return (
         kind_of(cell),
-        states[0].shape if states else sequences[0].shape[1:],
-        traits_of(call),
+        states[0].shape if states else None,
         lengths is None,
         resets is None,
-        bool(reverse),
+        not reverse,
         engine,
         torch.is_grad_enabled(),
         _compat.autograd.may_carry_tangents(),
         _compat.autograd.is_exporting(),
+        *[x.is_contiguous() or x[0].is_contiguous() for x in sequences],
+        *map(Tensor.is_contiguous, states),
+        *map(_is_leaf, states),
     )
 
 
@@ -54,15 +62,17 @@ def _find(key: Hashable, call: ScanCall) -> _Checked | None:
 
 
 def remember(cell: Callable[..., Any], fused: Fused) -> None:
-    """For a call whose capture holds from its first step."""
+    if fused.unlike_steps or fused.recording.backward_reads or torch.compiler.is_compiling():
+        return
     if len(_checked) >= MAX_REMEMBERED:
         _checked.clear()
     call, key = fused.call, _key(cell, fused.call)
     if (checked := _find(key, call)) is None:
         are_alike = _compat.autograd.guard([*call.sequences, *call.states], 0, len(call.sequences))
-        checked = _Checked(are_alike, capture_package().finder(cell, *rows_of(call)), {})
+        checked = _Checked(are_alike, capture_package().finder(cell, *rows_of(call)), call.sequences[0].device, {})
         _checked[key] = [checked, *_checked.get(key, ())][:MAX_ALIKE]
-    checked.programs[fused.recording, fused.recording.fusion_for(call).conditions_of(fused.program)] = fused.program
+    fusion = fused.recording.fusion_for(call)
+    checked.runs[fused.recording, fusion.conditions_of(fused.program)] = fusion.runner(fused.program, call)
 
 
 def run(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Results | None:
@@ -72,6 +82,7 @@ def run(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Results | Non
     if (found := checked.find_capture(cell, nesting)) is None:
         return None
     capture, captured, output_nesting = found
-    recording = recording_of(capture.step)
-    program = checked.programs.get((recording, conditions(call.sequences[0].device)))
-    return None if program is None else Fused(recording, program, call, captured, output_nesting, 0).run()
+    if (run_fusion := checked.runs.get((recording_of(capture.step), conditions(checked.device)))) is None:
+        return None
+    outputs, states = run_fusion(captured, call)
+    return trees.nest(output_nesting, iter(outputs)), states

@@ -62,7 +62,7 @@ class Recording:
     fusions: tuple[Fusion, Fusion]  # for calls without and with masks
     draws: bool  # random numbers
     backward_reads: Sequence[Any] = ()  # which the check finds
-    checks: dict[Hashable, Any] = field(default_factory=dict)  # that one's result, and the unlike steps by `traits_of`
+    checks: dict[Hashable, Any] = field(default_factory=dict)  # that one's result, and the unlike steps by `_traits`
 
     def fusion_for(self, call: ScanCall) -> Fusion:
         return self.fusions[call.lengths is not None or call.resets is not None]
@@ -81,7 +81,7 @@ def fuse_cell(cell: Callable[..., Any], nesting: Any, call: ScanCall, retry: boo
         found, captured, output_nesting = capture.capture(cell, nesting, *rows_of(call), retry, undo)
         recording = record_step(found.step, captured, None)
         program = recording.fusion_for(call).program(call)
-        unlike = recording.checks.get(traits := traits_of(call))
+        unlike = recording.checks.get(traits := _traits(call))
         if not isinstance(unlike, int):
             if unlike is None and call.sequences[0].is_cuda and torch.cuda.is_current_stream_capturing():
                 raise Refusal("a cell's first call checks its capture, which cannot be done in a CUDA graph")
@@ -117,8 +117,8 @@ def rows_of(call: ScanCall) -> tuple[tuple[Row, ...], tuple[Row, ...]]:
     return inputs, tuple([(x.shape, x.dtype, x.device) for x in call.states])
 
 
-def traits_of(call: ScanCall) -> Hashable:
-    """What a cell can ask of its arguments, and the capture's guards do not cover."""
+def _traits(call: ScanCall) -> Hashable:
+    """What a cell can ask of its arguments, and the capture's guards do not cover. repeated_scan.py checks it too."""
     ids = list(map(id, call.states))
     return (
         *[(x.requires_grad, x.is_contiguous() or x[0].is_contiguous()) for x in call.sequences],

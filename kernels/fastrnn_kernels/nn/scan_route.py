@@ -40,8 +40,7 @@ def run_scan(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Results:
         except Refusal as error:
             refusal = _final(error, call)
         else:
-            if not fused.unlike_steps and not torch.compiler.is_compiling():
-                repeated_scan.remember(cell, fused)
+            repeated_scan.remember(cell, fused)
             return _run_fused(cell, nesting, fused)
         if refusal:
             _report(refusal, call.engine)

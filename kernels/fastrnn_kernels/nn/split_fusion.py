@@ -1,5 +1,6 @@
 """Runs a step whose states the kernels take in parts: a stack of layers, such as nn.LSTM's, or complex numbers."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from ..compiler.frontend.aten.complex_states import split_complex_states
 from ..compiler.frontend.aten.graph import Graph
 from ..compiler.frontend.aten.unstacking import is_stacked, unstack_states
 from ..compiler.program import Program
-from .fusion import Fusion
+from .fusion import Fusion, Run
 from .scan_call import ScanCall
 
 
@@ -45,6 +46,9 @@ class _SplitFusion(Fusion):
     def __init__(self, graph: Graph, splits: list[_Split]) -> None:
         super().__init__(graph)
         self._splits = splits
+
+    def runner(self, program: Program, call: ScanCall) -> Run:
+        return functools.partial(self.run, program)
 
     def run(self, program: Program, captured: Sequence[Any], call: ScanCall) -> tuple[list[Tensor], list[Tensor]]:
         parts = [split.take_apart(state) for split, state in zip(self._splits, call.states, strict=True)]

@@ -11,7 +11,6 @@ from ..engines.engine import Plan
 from ..engines.gluon.wavefront import LAYER_OVERHEAD, plan_wavefront
 from ..engines.single_step import plan_step
 from ..gpu import Gpu
-from ..sizes import round_up
 from ..spec import Problem
 from . import planner
 from .projecting import with_projection
@@ -20,7 +19,7 @@ from .projecting import with_projection
 class Conditions(NamedTuple):
     """What a plan depends on, besides the program."""
 
-    T: int  # as `planned_steps` rounds it
+    T: int
     B: int
     gpu: Gpu | None
     precisions: tuple[str, ...]  # for each of the program's dtypes
@@ -50,12 +49,7 @@ def conditions(owner: Program | Chain, T: int, B: int, like: Tensor, is_trained:
     """`like` is one of the call's tensors."""
     on_gpu, of_matmul = like.is_cuda, not owner.follows_cudnn
     precisions = tuple([planner.precision(dtype, on_gpu, of_matmul) for dtype in owner.dtypes])
-    return Conditions(planned_steps(T), B, planner.gpu_for(like.device), precisions, is_trained)
-
-
-def planned_steps(T: int) -> int:
-    """Similar lengths share their plans, so that a new T is seldom planned. It is at most an eighth more than T."""
-    return T if T <= 32 else round_up(T, 1 << (T.bit_length() - 4))
+    return Conditions(T, B, planner.gpu_for(like.device), precisions, is_trained)
 
 
 def plan_chain(chain: Chain, now: Conditions) -> ChainPlan:

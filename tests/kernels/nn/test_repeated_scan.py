@@ -68,7 +68,7 @@ WITH_ANOTHER = {
     "width": argument("xs", lambda xs: xs[..., :1].clone()),
     "state's shape": argument("state", lambda state: (state[0], state[1].repeat(2, 1, 1))),
     "list": argument("state", list),
-    "no_grad": within(lambda device: torch.no_grad()),
+    "grad mode": within(lambda device: torch.set_grad_enabled(not torch.is_grad_enabled())),
     "inference_mode": within(lambda device: torch.inference_mode()),
     "autocast": within(torch.autocast),
 }
@@ -93,9 +93,10 @@ def without_choices():
 
 
 @pytest.mark.parametrize("change", [*WITH_ONE_CAPTURE, *(pytest.param(name, marks=slow) for name in WITH_ANOTHER)])
-def test_a_change_between_two_calls_is_seen(change, device):
+@pytest.mark.parametrize("trains", [False, pytest.param(True, marks=slow)], ids=["inference", "training"])
+def test_a_change_between_two_calls_is_seen(change, trains, device):
     xs, (h, c) = torch.randn(3, 2, 3, device=device), torch.randn(2, 2, 3, device=device)
-    with ExitStack() as stack:
+    with torch.set_grad_enabled(trains), ExitStack() as stack:
         case = SimpleNamespace(cell=Leaky().to(device), arguments={"xs": xs, "state": (h, c)}, stack=stack)
         before = outcome(case)
         with without_choices():
@@ -118,6 +119,17 @@ def test_a_new_length_and_another_cell_skip_the_choices(mode, device):
         assert torch.is_grad_enabled() == (mode is torch.enable_grad)
         second.engine = "torch"
         torch.testing.assert_close(results, second(xs, state))
+
+
+def test_a_cell_that_asks_about_its_first_states_is_checked_for_each_answer(device):
+    def cell(x, state):
+        h, c = state
+        return h + x * (1 + (h is c) + 2 * (not h.is_contiguous())), c + x
+
+    xs, (h, c) = torch.randn(3, 2, 2, device=device), torch.randn(2, 2, 2, device=device)
+    with torch.no_grad():
+        for state in [(h, c), (h, h), (h.t(), c)] * 2:
+            torch.testing.assert_close(fk.scan(cell, xs, state), fk.scan(cell, xs, state, engine="torch"))
 
 
 def test_a_cell_that_is_refused_does_not_take_the_way_of_one_like_it(device):

@@ -41,7 +41,10 @@ PLAIN_NUMPY = frozenset(
     float32 float64 ones zeros full eye arange linspace reshape transpose copy astype sum mean""".split()  # noqa: SIM905
 )
 # The rows, which have chosen the tracer, and the front end's own functions. They are many of a small cell's guards.
-NEEDS_NO_GUARD = re.compile(r"L\['(inputs|states)'\]|G\['__import_fastrnn_kernels_dot_compiler_(?!.*PYTREE_NODES)")
+NEEDS_NO_GUARD = re.compile(
+    r"L\['(inputs|states)'\]|G\['trace_step'\]|G\['torch'\]\.compiler\.is_dynamo_compiling"
+    r"|G\['__import_fastrnn_kernels_dot_compiler_(?!.*PYTREE_NODES)"
+)
 
 _traced_cell: ContextVar[Any] = ContextVar("traced_cell")
 
