@@ -65,12 +65,12 @@ def read_call(module: nn.RNNBase, setup: Setup, weight: Tensor, input: Any, hx: 
         x = _time_first(module, x, batched)
         steps, batch, _ = x.shape
     else:
-        steps, batch = (len(packed.batch_sizes), int(packed.batch_sizes[0])) if shape[0] else (0, 0)
+        steps, batch = packed_sizes(packed)
     if steps == 0:
         raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
     states = [] if hx is None else _read_states(module, setup, hx, x, batch if batched else None, autocast)
-    if packed is not None and packed.sorted_indices is not None:
-        states = [state.index_select(1, packed.sorted_indices) for state in states]
+    if packed is not None:
+        states = in_order(states, packed.sorted_indices)
     lengths = None if lengths is None else read_lengths(lengths, x, batched)
     dtype = torch.get_autocast_dtype(kind) if autocast else dtype
     return Call(x, packed, batched, steps, batch, device, states, lengths, resets, dtype, autocast)
@@ -82,7 +82,7 @@ def format_results(module: nn.RNNBase, call: Call, y: Tensor, states: list[Tenso
     if call.packed is not None:
         _, batch_sizes, order, back = call.packed
         output = PackedSequence(y, batch_sizes, order, back)
-        states = states if back is None else [state.index_select(-2, back) for state in states]
+        states = in_order(states, back)
     elif not call.batched:
         output, states = y.squeeze(1), [state.squeeze(-2) for state in states]
     elif module.batch_first:
@@ -92,14 +92,24 @@ def format_results(module: nn.RNNBase, call: Call, y: Tensor, states: list[Tenso
     return output, tuple(states) if len(states) == 2 else states[0]
 
 
-def unpack(call: Call, batch_sizes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns a packed x as [T, B, I] with zero padding, the lengths, and each row's place among the T * B.
+def packed_sizes(packed: PackedSequence) -> tuple[int, int]:
+    """T and B."""
+    sizes = packed.batch_sizes
+    return (len(sizes), int(sizes[0])) if sizes.numel() else (0, 0)
+
+
+def in_order(states: Any, indices: Tensor | None) -> Any:
+    return states if indices is None else [state.index_select(-2, indices) for state in states]
+
+
+def unpack(packed: PackedSequence, rows: Tensor, B: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the packed rows as [T, B, I] with zero padding, the lengths, and each row's place among the T * B.
 
     This is one scatter, where pad_packed_sequence would make a copy for each distinct length.
     """
-    rows, T, B = call.x, call.steps, call.batch
-    present = torch.arange(B, device="cpu") < batch_sizes.unsqueeze(1)
-    both = torch.cat([present.sum(0), present.view(-1).nonzero().view(-1)]).to(call.device, non_blocking=True)
+    present = torch.arange(B, device="cpu") < packed.batch_sizes.unsqueeze(1)
+    T = present.shape[0]
+    both = torch.cat([present.sum(0), present.view(-1).nonzero().view(-1)]).to(rows.device, non_blocking=True)
     lengths, places = both.tensor_split([B])
     scatter = Tensor.index_copy if is_transformed() else Tensor.index_copy_  # vmap cannot write to an unbatched tensor
     return scatter(rows.new_zeros(T * B, rows.shape[1]), 0, places, rows).view(T, B, -1), lengths, places

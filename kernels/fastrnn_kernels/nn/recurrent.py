@@ -108,7 +108,7 @@ class Recurrent(RecurrentBase):
             return fallback.run_builtin(self, call, weights)
         x, lengths = call.x, call.lengths
         if call.packed is not None:
-            x, lengths, places = unpack(call, call.packed.batch_sizes)
+            x, lengths, places = unpack(call.packed, x, call.batch)
         elif lengths is not None:  # a NaN in the padding would reach weight_ih's gradient, as 0 * NaN
             x = torch.where((torch.arange(x.shape[0], device=x.device)[:, None] < lengths)[..., None], x, 0)
         # The masks are drawn here, so the kernels and the reference loop get the same ones from one seed.
@@ -133,9 +133,8 @@ def _draws_masks(module: Recurrent, setup: Setup) -> bool:
 
 
 def _is_plain(module: Recurrent, setup: Setup, call: Call) -> bool:
-    """Whether the program takes and returns the caller's tensors as they are, or transposed."""
-    is_padded_batch = call.batched and call.packed is None
-    return is_padded_batch and not _draws_masks(module, setup) and not setup.config.outputs_every_state
+    """Whether the program takes and returns the caller's tensors as they are, transposed or unpacked."""
+    return call.batched and not _draws_masks(module, setup) and not setup.config.outputs_every_state
 
 
 def _gains_from_splitting(call: Call, weights: list[Tensor]) -> bool:

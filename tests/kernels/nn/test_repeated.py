@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad, graph
+from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.flop_counter import FlopCounterMode
 
 import fastrnn_kernels as fk
@@ -52,6 +53,7 @@ CHANGES = {
     "no steps": argument("x", lambda x: x[:0]),
     "batch": argument("x", lambda x: x[:, :1]),
     "width": argument("x", lambda x: x[..., 1:]),
+    "packed": argument("x", lambda x: pack_padded_sequence(x, [2, 3], enforce_sorted=False)),
     "unbatched": argument("x", lambda x: x[0]),
     "dtype": argument("x", torch.Tensor.double),
     "no state": argument("hx", lambda hx: None),
@@ -104,6 +106,21 @@ def test_a_change_between_two_calls_is_seen(change, device):
         second, third = outcome(case), outcome(case)
         repeated._checked.clear()
         assert second == third == outcome(case)
+
+
+def test_other_packed_lengths_skip_the_checks_and_get_the_same_results(device):
+    module = build("gru", 3, 16, device, batch_first=True)
+    x, h = torch.randn(3, 3, 3, device=device), torch.randn(1, 3, 16, device=device)
+    first, second = (pack_padded_sequence(x, lengths, enforce_sorted=False) for lengths in ([1, 1, 1], [1, 3, 2]))
+    expected = module(second, h)
+    repeated._checked.clear()
+    module(first, h)
+    with mock.patch.object(recurrent, "read_call", side_effect=AssertionError):
+        results = module(second, h)
+    assert type(results[0]) is type(second)
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="Expected hidden size"):
+        module(pack_padded_sequence(x[:, :2], [2, 1]), h)
 
 
 def test_similar_lengths_share_their_plans(device):
