@@ -8,7 +8,7 @@ from torch import nn
 
 import fastrnn_kernels as fk
 from fastrnn_kernels._compat.triton import INTERPRETED
-from fastrnn_kernels.engines.rows import tiling, weight_tiles
+from fastrnn_kernels.engines.rows import engine, tiling, weight_tiles
 from fastrnn_kernels.engines.rows.weight_tiles import Weight
 from fastrnn_kernels.gpu import RESERVED_SMS, Gpu
 from fastrnn_kernels.nn import scan_capture
@@ -107,6 +107,25 @@ def test_an_infinite_operand_spoils_only_its_own_row(device, exchanging):
     torch.testing.assert_close(ours, loop, rtol=1e-3, atol=1e-5)
 
 
+@slow
+def test_rows_and_columns_of_any_size_keep_their_bits(device, exchanging):
+    """Every term of a sum is about as large as the others, in both passes."""
+    exchanging(4)
+    rows, columns = (2.0 ** torch.randint(-24, 24, (40,), device=device) for _ in range(2))
+    plain, xs = torch.randn(40, 40, device=device) / 6, torch.randn(2, 3, 40, device=device)
+
+    def results(dtype, engine):
+        weight, h = (rows[:, None] * plain * columns).to(dtype), xs[0].to(dtype).requires_grad_()
+
+        def cell(x, h):
+            return torch.tanh(((h.softmax(1) + x) / columns) @ weight.T / rows)
+
+        ys, _ = fk.scan(cell, xs.to(dtype), h, engine=engine)
+        return [ys.double(), torch.autograd.grad(ys, h, xs.to(dtype))[0].double()]
+
+    torch.testing.assert_close(results(torch.float32, "triton"), results(torch.float64, "torch"), rtol=0, atol=2e-6)
+
+
 @pytest.mark.parametrize("programs", [12, 13, 40, 132])
 def test_the_tiles_fit_their_programs(programs):
     weights = [Weight(1030, 200, "fp32"), Weight(38, 500, "fp16", products=4)]
@@ -127,6 +146,16 @@ def test_the_engine_declines_too_many_weights_or_rows(B, H, backend, reason, uni
     pretend(GPUS["H100"], "fp32", monkeypatch)
     route = explain(*case(2, B, H, H, "cpu"))
     assert route.backend == backend and reason in route.reason
+
+
+@slow
+def test_a_step_with_product_programs_bids_its_own_estimate(uninterpreted, monkeypatch):
+    """Only a row program's own matrices take longer than estimated."""
+    pretend(GPUS["H100"], "fp32", monkeypatch)
+    monkeypatch.setattr(engine, "OWN_PRODUCTS", math.inf)
+    monkeypatch.setattr(Bids, "of_cell", lambda bids, own: 1e6)
+    cell = nn.GRUCell(600, 600)
+    assert "product programs" in explain(cell, torch.randn(2, 4, 600), torch.randn(4, 600)).reason
 
 
 def test_a_second_launch_passes_an_address_for_each_tensor_of_the_first(uninterpreted, monkeypatch):

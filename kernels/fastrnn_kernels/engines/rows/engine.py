@@ -55,7 +55,7 @@ def estimate(step: GeneralStep, lowered: StepWithAxes, gpu: Gpu | None, precisio
     tiling = choose_tiling(passes, gpu, precision)
     if tiling.room and tiling.microseconds > GRAPH_PRODUCT_TIME * len(lowered.products):
         raise Refusal("the batch is so large that cuBLAS is faster with the step's weights")
-    if any(not product.is_lookup for product in lowered.products):
+    if not tiling.room and any(not product.is_lookup for product in lowered.products):
         return OWN_PRODUCTS * tiling.microseconds
     return tiling.microseconds
 
