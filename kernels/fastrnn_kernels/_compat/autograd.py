@@ -26,7 +26,7 @@ next_node_number: Callable[[], int] = find(torch, "_C._autograd._get_sequence_nr
 
 
 def node_number(node: Any) -> int:
-    return int(find(node, "_sequence_nr", lambda: 0)())
+    return node._sequence_nr() if hasattr(node, "_sequence_nr") else 0
 
 
 def is_in_backward() -> bool:

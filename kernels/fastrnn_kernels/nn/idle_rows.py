@@ -30,8 +30,13 @@ def guard_idle_rows(results: Iterable[Tensor], first_node: int, B: int) -> None:
         if (node := pending.pop()) not in seen and _compat.autograd.node_number(node) >= first_node:
             seen.add(node)
             pending += [earlier for earlier, _ in node.next_functions]
-            if node.next_functions and not FINITE_SLOPES.fullmatch(node.name()):
+            if _needs_guard(type(node).__name__):
                 node.register_hook(hook)
+
+
+@functools.cache
+def _needs_guard(name: str) -> bool:
+    return name != "AccumulateGrad" and not FINITE_SLOPES.fullmatch(name)
 
 
 def _without_idle_nans(B: int, leaving: Sequence[Any], arriving: Sequence[Any]) -> tuple[Any, ...] | None:
