@@ -109,6 +109,8 @@ class Config:
     steps_per_launch: int = 0  # 0 means the whole sequence
     prefetch_steps: int = 0 if INTERPRETED else 4  # how far ahead the L2 cache is asked for a step's inputs
     works_ahead: bool = True  # the loops load and prepare a step during the one before, which takes registers
+    loads_ahead: bool = False  # or else they may only load it then
+    reads_operands: bool = True  # from their sequences. If not, those exist only for the backward pass
     layers: int = 1  # how many share the launch, as a wavefront
     projects_input: bool = False  # the kernel computes the projection, and stores neither that nor the operands
     folds_sums: bool = False  # see device/sums.py

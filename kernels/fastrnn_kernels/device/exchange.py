@@ -36,15 +36,22 @@ def operand_at(sequences, operand_step, tile, P: tl.constexpr):
 def publish(operand, is_awaited, tile, at, P: tl.constexpr):
     """Stores a tile of the operand for the other programs. Returns it as the matmul takes it."""
     operand = round_to_tf32(tl.where(at.active & (tile.units < P.product.K), operand, 0.0), P)
-    pointers, mask = operand_at(at.sequences, at.operand_step, tile, P)
-    P.engine.publish(pointers, operand, tl.where(is_awaited, mask, False), at.workspace, at.sync_step, is_awaited, P)
+    if not P.config.reads_operands:
+        P.engine.share(operand, at.workspace, at.sync_step, is_awaited, P)
+    if at.sequences[P.product.sequence] is not None:
+        pointers, mask = operand_at(at.sequences, at.operand_step, tile, P)
+        mask = tl.where(is_awaited, mask, False)
+        if P.config.reads_operands:
+            P.engine.publish(pointers, operand, mask, at.workspace, at.sync_step, is_awaited, P)
+        else:
+            tl.store(pointers, operand, mask)
     return operand
 
 
 @jit
 def matmul(operand, tile, at, P: tl.constexpr):
     """Returns a tile for each gate."""
-    published = _head_at(at.sequences, at.operand_step, tile, P)
+    published = _head_at(at.sequences, at.operand_step, tile, P) if P.config.reads_operands else 0
     return P.engine.matmul(at.weights[P.product.index], operand, published, at.workspace, at.sync_step, tile, P)
 
 

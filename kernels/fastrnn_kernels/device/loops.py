@@ -34,6 +34,7 @@ from typing import Any
 from .._compat.triton import constexpr_function, jit, tl
 from .exchange import StepContext, matmul, operand_at, publish
 from .sums import add_terms, load_sums, store_sums
+from .sync import issue_loads
 from .tile import (
     first_row_at,
     load_column,
@@ -41,7 +42,6 @@ from .tile import (
     make_tile,
     masked,
     prefetch_l2,
-    prefetch_slots,
     selected,
     store,
     store_slots,
@@ -108,11 +108,15 @@ def forward_loop(
             for n in tl.static_range(len(S.cell.forward_stages[0])):
                 products += (matmul(operands[n], tile, at, S.products[S.cell.forward_stages[0][n]]),)
             if S.projection is not None:
-                t_after_next = time_of(s + 2, T, reverse)
-                pending = S.engine.start_projection(projector, workspace, t_after_next, tile, S.projection)
-            new_states, ys, stored = S.cell.step(inputs, products, states, params, tile, at, S)
-            if not S.config.works_ahead:  # the compiler keeps only the loads that the next operands need
+                t_ahead = time_of(s + (2 if S.config.works_ahead else 1), T, reverse)
+                pending = S.engine.start_projection(projector, workspace, t_ahead, tile, S.projection)
+            if not S.config.works_ahead:
+                # Without `loads_ahead`, the compiler keeps only the next step's loads that its operands need.
                 next_inputs, next_reset = _load_forward(sequences, masks, s + 1, T, reverse, tile, S)
+                if not S.config.loads_ahead and S.projection is None:
+                    inputs = load_slots(sequences, t, tile, S.cell.inputs, S)
+                issue_loads()
+            new_states, ys, stored = S.cell.step(inputs, products, states, params, tile, at, S)
             if not DRY_RUN:
                 operand_step = _operand_step(s + 1, t_next, SAVE_FOR_BACKWARD, S)
                 takes_next = _is_active(masks, lengths, t_next, tile)
@@ -125,8 +129,6 @@ def forward_loop(
                         _save_inputs(sequences, t, inputs, tile, S)
                     store_slots(sequences, t, stored, tile, S.cell.stored, S)
                 _prefetch_forward(sequences, workspace, time_of(s + S.config.prefetch_steps, T, reverse), tile, S)
-            if not S.config.works_ahead:  # the stores have now freed their registers
-                next_inputs, next_reset = _load_forward(sequences, masks, s + 1, T, reverse, tile, S)
             if S.projection is not None:
                 next_inputs = S.engine.finish_projection(projector, pending, workspace, t_next, tile, S.projection)
             _report(s + 1, T, workspace, S)
@@ -196,7 +198,7 @@ def _prefetch_forward(sequences, workspace, t, tile, S: tl.constexpr):
     if S.projection is not None:
         _prefetch_x(workspace.feed_rows, t, tile, S)
     else:
-        prefetch_slots(sequences, t, tile, S.cell.inputs, S)
+        S.engine.prefetch_slots(sequences, t, tile, S.cell.inputs, S)
     # The host has filled the operands with a sentinel. In a long sequence, those lines have since left the L2 cache.
     if S.config.keeps_every_operand:
         for n in tl.static_range(S.shape.products):
@@ -256,10 +258,15 @@ def backward_loop(
         # If the compiler knows that there is one step, it drops the work for the next.
         for s in tl.range(first, first + 1 if S.config.steps_per_launch == 1 else last, num_stages=1):
             t = time_of(T - 1 - s, T, reverse)
+            if not S.config.works_ahead:
+                if S.config.loads_ahead:
+                    ahead = _load_backward(sequences, outputs, masks, T - 2 - s, T, reverse, tile, S)
+                else:
+                    saved, d_outputs, reset = _load_backward(sequences, outputs, masks, T - 1 - s, T, reverse, tile, S)
+                issue_loads()
+                residuals = S.cell.recompute(saved, params, tile)
             active, flows = _is_active(masks, lengths, t, tile), reset == 0  # no gradient passes a reset
             at = StepContext(weights, sequences, workspace, sync_step, t, active, flows)
-            if not S.config.works_ahead:
-                residuals = S.cell.recompute(saved, params, tile)
             carried, early, terms = S.cell.gradient(residuals, d_outputs, d_states, params, tile, at, S)
             if not DRY_RUN:
                 store_slots(gradients, t, masked(active, early), tile, S.cell.early_gradients, S)
@@ -269,11 +276,11 @@ def backward_loop(
                 saved, d_outputs, reset = ahead
                 residuals = S.cell.recompute(saved, params, tile)
                 ahead = _load_backward(sequences, outputs, masks, T - 3 - s, T, reverse, tile, S)
-            else:
-                saved, d_outputs, reset = _load_backward(sequences, outputs, masks, T - 2 - s, T, reverse, tile, S)
-            t_ahead = time_of(T - 2 - s - S.config.prefetch_steps, T, reverse)
-            prefetch_slots(sequences, t_ahead, tile, S.cell.saved, S)
-            prefetch_slots(outputs, t_ahead, tile, S.cell.outputs, S)
+            elif S.config.loads_ahead:
+                saved, d_outputs, reset = ahead
+            t_ahead = time_of(T - s - (2 if S.config.works_ahead else 1) - S.config.prefetch_steps, T, reverse)
+            S.engine.prefetch_slots(sequences, t_ahead, tile, S.cell.saved, S)
+            S.engine.prefetch_slots(outputs, t_ahead, tile, S.cell.outputs, S)
             d_old_states, late, late_terms = S.cell.finish(carried, params, tile, at, S)
             d_states = selected(active, masked(flows, d_old_states), d_states)
             if not DRY_RUN:

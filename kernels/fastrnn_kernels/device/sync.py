@@ -28,7 +28,7 @@ class Workspace(NamedTuple):
     weights: Any = None  # a copy of the weights, in the order in which the programs multiply by them
     d_operands: Any = None  # in the stepwise engine, what cuBLAS gives in the backward pass
     shared_rows: Any = None  # in the tiled engine, 16-bit operands on their way between programs
-    scales: Any = None  # and in TF32, the scales of those rows
+    scales: Any = None  # and in TF32, the square roots of their inverse scales
     reports: Any = None  # in a wavefront, [layers, rows, programs] int32: the steps that each program has finished
     feed_rows: Any = None  # the sequence that feeds this layer, in a wavefront or for a projection in the loop
     feed_weights: Any = None  # and the weights that multiply it
@@ -54,6 +54,16 @@ def publish(pointers, operand, mask, workspace, sync_step, is_awaited, P: tl.con
     """After the last step nobody waits for the next operand, so that arrival does not count."""
     tl.store(pointers, operand, mask)
     arrive(workspace, is_awaited, P)
+
+
+@jit
+def issue_loads():
+    """Keeps the loads above this line together and above it. ptxas would move each one down to its first use.
+
+    It moves no load past a barrier, and no arithmetic up past a branch. This one is never taken.
+    """
+    PTX: tl.constexpr = "{ .reg .pred p; bar.warp.sync -1; mov.u32 $0, %nctaid.z; setp.gt.u32 p, $0, 999; @p trap; }"
+    tl.inline_asm_elementwise(PTX, "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 @jit

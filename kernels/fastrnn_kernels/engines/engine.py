@@ -90,11 +90,12 @@ class Engine:
     Forward:
         weights = load_weights(matrix, workspace, P)                          once for each launch
         publish(pointers, operand, mask, workspace, sync_step, is_awaited, P)   stores this tile of the operand
+        share(operand, workspace, sync_step, is_awaited, P)                   in its place, without `reads_operands`
         gates = matmul(weights, operand, published, workspace, sync_step, tile, P)   `published` points to all of it
     Forward, if S has a projection, which is then P:
         projector = load_input_weights(workspace, P)                          once for each launch
         inputs = first_projection(projector, workspace, t, t_next, tile, P)   once for each group
-        pending = start_projection(projector, workspace, t_after_next, tile, P)
+        pending = start_projection(projector, workspace, t_ahead, tile, P)    t_next, or the one after if it works ahead
         next_inputs = finish_projection(projector, pending, workspace, t_next, tile, P)   while h is on its way
         threads(S)                                                            each thread's index
     Backward:
@@ -103,6 +104,7 @@ class Engine:
         d_operand = finish_matmul_bwd(pending, workspace, sync_step, tile, P)   other work is done in between
     Both:
         arange(N, DIM, S)                                                     an index along one dimension of a tile
+        prefetch_slots(tensors, t, tile, SLOTS, S)                            asks the L2 cache for a step's values
         feed(step, T, target, tile, workspace, S), report(steps_done, T, workspace, S)   only in a wavefront
         all_gather_stats(a, b, workspace, sync_step, GATHER, S)               two numbers per row from every program
         add_folded(total, term, S), unfold(total, S)                          only with `folds_sums` (device/sums.py)
@@ -122,6 +124,7 @@ class Engine:
     start_matmul_bwd: Any
     finish_matmul_bwd: Any
     arange: Any = tile.arange
+    prefetch_slots: Any = tile.prefetch_slots
     all_gather_stats: Any = sync.all_gather_stats
 
     def plan(self, problem: Problem, B: int, gpu: Gpu | None) -> Plan | None:

@@ -113,7 +113,8 @@ def _add_results(frame: Frame, stage: Recurrence, launch: Launch, save: bool) ->
     for name in (*stage.outputs, *stage.last_states):
         if name not in frame.values:
             frame.values[name] = frame.new(name)
-    operands = [] if launch.spec.config.projects_input else [each.sequence for each in stage.cell.products]
+    is_read = launch.spec.config.reads_operands and not launch.spec.config.projects_input
+    operands = [each.sequence for each in stage.cell.products if is_read]
     for n in stage.cell.saved_sequences if save else operands:
         if (name := stage.sequences[n]) not in frame.values and n >= len(stage.inputs):
             two_steps = not save and not launch.spec.config.keeps_every_operand

@@ -182,11 +182,14 @@ def test_polled_words_are_written_by_relaxed_stores(monkeypatch):
         assert "ld.relaxed.gpu" in ptx and "st.relaxed.gpu" in ptx and "st.global.cg" not in ptx
 
 
-def test_the_tiled_engine_s_warps_all_finish_a_product_before_any_goes_on(monkeypatch, force_engine):
+def test_the_tiled_engine_s_warps_arrive_once_and_multiply_without_a_barrier(monkeypatch, force_engine):
     force_engine("tiled")
-    for kernel in compile_for(GPUS["H100"], "tanh", "tf32", 64, 128, monkeypatch)[1]:
-        after_last_product = kernel.asm["ptx"].rpartition("wgmma.wait_group")[2]
-        assert re.search(r"^\s*([a-z]+)\.", after_last_product, re.MULTILINE)[1] in ("bar", "barrier")
+    plan, (forward, backward) = compile_for(GPUS["H100"], "gru", "fp16", 8448, 64, monkeypatch)
+    assert plan.backward.spec.shape.warps == 8
+    for kernel, arrivals in (forward, 2), (backward, 1):  # the forward loop also publishes before its first step
+        ptx = kernel.asm["ptx"]
+        assert ptx.count("red.release") == arrivals
+        assert not re.search(r"bar(rier)?\.sync\s+0", ptx[ptx.index("ld.acquire") :])
 
 
 @pytest.mark.parametrize(

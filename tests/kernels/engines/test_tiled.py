@@ -14,7 +14,7 @@ def force_tiling(force_engine, unless_it_fits, monkeypatch):
     def force(tiling, team):
         def chosen(engine, problem, gpu, backward, candidates=Tiled.candidates):
             for S, time in candidates(engine, problem, gpu, backward):
-                own = Tiling(S.shape.BB, S.shape.BH, S.shape.warps, S.config.BK, S.config.programs_per_multiprocessor)
+                own = Tiling(S.shape.BB, S.shape.BH, S.config.programs_per_multiprocessor)
                 if own == tiling and (S.shape.team == team or not backward):
                     yield S, time
 
@@ -27,15 +27,16 @@ def force_tiling(force_engine, unless_it_fits, monkeypatch):
 @pytest.mark.parametrize(
     ("tiling", "team", "name", "precision", "B", "H"),
     [
-        (Tiling(64, 16, 4, 128), 4, "lstm", "bf16", 131, 1100),  # in waves, and a team has spare members
-        (Tiling(64, 16, 4, 128), 2, "ln_gru", "tf32", 65, 77),
-        (Tiling(64, 32, 4, 128), 2, "gru", "fp16", 65, 650),
-        (Tiling(128, 16, 8, 64), 4, "lstm", "tf32", 129, 2040),  # half of the weights are streamed
-        (Tiling(128, 32, 8, 64), 2, "lstm", "fp16", 600, 1001),
-        (Tiling(128, 32, 8, 64), 1, "tanh", "tf32", 3, 19),  # one program for all of H
-        (Tiling(64, 64, 8, 128), 1, "tanh", "tf32", 200, 330),
-        (Tiling(64, 16, 4, 64, 2), 4, "ln_lstm", "bf16", 1500, 200),
-        (Tiling(64, 32, 4, 64, 2), 1, "lstm", "tf32", 3000, 392),
+        (Tiling(64, 16), 4, "lstm", "bf16", 131, 1100),  # in waves, and a team has spare members
+        (Tiling(64, 16), 2, "ln_gru", "tf32", 65, 77),
+        (Tiling(64, 32), 2, "gru", "fp16", 65, 650),
+        (Tiling(128, 16), 4, "lstm", "tf32", 129, 2040),  # half of the weights are streamed
+        (Tiling(128, 16), 4, "gru", "tf32", 129, 8),  # only one member has anything to multiply
+        (Tiling(128, 32), 2, "lstm", "fp16", 600, 1001),
+        (Tiling(128, 32), 1, "tanh", "tf32", 3, 19),  # one program for all of H
+        (Tiling(128, 64), 1, "tanh", "tf32", 200, 330),
+        (Tiling(64, 16, 2), 4, "ln_lstm", "bf16", 1500, 200),
+        (Tiling(128, 32), 1, "lstm", "tf32", 3000, 392),
     ],
 )
 def test_each_tiling(tiling, team, name, precision, B, H, force_tiling, poisoned_memory):
@@ -69,9 +70,29 @@ def test_each_batch_row_keeps_the_range_of_tf32(force_engine):
     assert sorted(error(dx[:, row], exact_dx[:, row]) for row in range(30))[15] < 2**-9
 
 
-def test_a_thousand_repeats_give_identical_bits(force_tiling):
-    force_tiling(Tiling(64, 16, 4, 128), 2)
-    module = build("ln_gru", 24, 77, "cuda", "tf32")
+def test_each_unit_keeps_the_range_of_tf32(force_engine):
+    """The units' values span eight decades, so each program has scales of its own. All weigh the same in a sum."""
+    force_engine("tiled")
+    module = build("relu", 24, 200, "cuda", "tf32", bias=False)
+    units = torch.logspace(0, -8, 200, device="cuda")
+    module.weight_ih_l0.data.abs_().mul_(units[:, None])  # so that no pre-activation can round across zero
+    module.weight_hh_l0.data.uniform_(0.005, 0.01).mul_(units[:, None] / units)
+    x, dy = torch.rand(5, 70, 24, device="cuda"), (1 + torch.rand(5, 70, 200, device="cuda")) / units
+
+    def results(module, dtype):
+        given = x.to(dtype).requires_grad_()
+        y = module(given)[0]
+        return y.detach(), torch.autograd.grad(y, given, dy.to(dtype))[0]
+
+    exact = results(twin(module, dtype=torch.float64), torch.float64)
+    for ours, truth in zip(results(module, torch.float32), exact, strict=True):
+        assert (ours / truth - 1).abs().max() < 2**-9
+
+
+@pytest.mark.parametrize("name", ["gru", "ln_gru"])  # only without a norm do the warps drift apart
+def test_a_thousand_repeats_give_identical_bits(name, force_tiling):
+    force_tiling(Tiling(128, 16), 2)
+    module = build(name, 24, 77, "cuda", "tf32")
     args = inputs_for(module, 7, 2000)
     first, differences = run(module, *args), torch.zeros((), dtype=torch.int64, device="cuda")
     for _ in range(1000):

@@ -102,7 +102,7 @@ def test_a_plan_uses_only_the_multiprocessors_that_it_may(in_context, reserved, 
 
 def test_programs_do_not_share_multiprocessors_while_some_are_reserved(h100, monkeypatch):
     """The GPU would spread them over the reserved ones first."""
-    problem = problem_of("gru", 256, "fp16")
+    problem = problem_of("ln_gru", 256, "fp16")
     assert (
         planner.plan_for(problem, 100, 4096, planner.gpu_for(CUDA)).forward.spec.config.programs_per_multiprocessor == 2
     )

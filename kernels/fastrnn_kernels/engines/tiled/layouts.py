@@ -3,6 +3,10 @@
 A product consists of *parts*, each the size of a tile: the gates forward, and the tiles of a team backward. The tensor
 cores give a thread 2 of every 8 columns. A tile gives it a run of neighbouring units, which it loads and stores at
 once. The weights' rows are permuted on their way into shared memory, so that these are the same elements.
+
+The operand is the left factor, of which a thread has 2 of every 8 columns too. So the weights' columns are permuted
+in the same way, and a tile is a left factor as it stands. A *fragment* is 16 of its columns in a warp's 16 rows, which
+is 16 bytes for each thread.
 """
 
 from __future__ import annotations
@@ -14,22 +18,28 @@ from ..gluon.layouts import across, blocked, down
 
 @constexpr_function
 def tile_layout(S):
-    BB, BH, run = int(S.shape.BB), int(S.shape.BH), int(S.config.run)
-    units = BH // int(S.config.warps_across)
-    registers = [*across(1, run), [8, 0], *across(4 * run, units)]
-    lanes, warps = across(run, 4 * run) + down(1, 8), down(16, BB) + across(units, BH)
-    return gl.DistributedLinearLayout(registers, lanes, warps, [], [BB, BH])
+    return runs_layout(S.shape.BH, S.config.run, S)
+
+
+@constexpr_function
+def runs_layout(columns, run, S):
+    """A warp has 16 rows. Four threads share rows g and g + 8, and take turns at `run` neighbouring columns."""
+    BB, columns, run = int(S.shape.BB), int(columns), int(run)
+    registers, lanes = [*across(1, run), [8, 0], *across(4 * run, columns)], across(run, 4 * run) + down(1, 8)
+    return gl.DistributedLinearLayout(registers, lanes, down(16, BB), [], [BB, columns])
 
 
 @constexpr_function
 def product_layout(P):
-    wide = int(P.config.warps_across)
-    version, shape = (
-        (3, [16, int(P.slices.weight_rows) // wide, 256 // int(P.config.factor_bits)])
-        if P.config.uses_wgmma
-        else (2, [16, 8])
-    )
-    return gl.NVMMADistributedLayout([version, 0], [int(P.shape.warps) // wide, wide], shape)
+    instruction = [16, int(P.slices.weight_rows), 256 // int(P.config.factor_bits)]
+    version, shape = (3, instruction) if P.config.uses_wgmma else (2, [16, 8])
+    return gl.NVMMADistributedLayout([version, 0], [int(P.shape.warps), 1], shape)
+
+
+@constexpr_function
+def fragments_layout(P):
+    """Each warp has a row of fragments."""
+    return gl.BlockedLayout([1, 8], [1, 32], [int(P.shape.warps), 1], [1, 0])
 
 
 @constexpr_function
@@ -49,31 +59,54 @@ def copy_layout(P):
     return blocked(int(P.config.BK) // run, int(P.shape.warps), 1, run)
 
 
-@constexpr_function
-def polling_layout(P):
-    """Four threads share a batch row."""
-    return blocked(4, int(P.shape.warps), 1)
+@gluon_jit
+def to_product_order(weights, P: gl.constexpr):
+    """Permutes the rows of [parts * BH, BK], and its columns as `to_factor` does."""
+    RUN: gl.constexpr = P.config.run
+    weights = gl.reshape(weights, (P.slices.weight_rows // (4 * RUN), 4, RUN // 2, 2, P.config.BK))
+    weights = gl.reshape(gl.permute(weights, (0, 2, 1, 3, 4)), (P.slices.weight_rows, P.config.BK))
+    return _permute_columns(weights, P)
 
 
 @gluon_jit
-def to_product_order(weights, P: gl.constexpr):
-    """Permutes the rows of [parts * BH, BK]."""
+def to_factor(runs, P: gl.constexpr):
+    """Makes the left factor of a tensor in `runs_layout`. No value moves between threads."""
+    return gl.convert_layout(_permute_columns(runs, P), factor_layout(0, P), assert_trivial=True)
+
+
+@gluon_jit
+def _permute_columns(x, P: gl.constexpr):
+    """Brings each thread's run to the columns that the tensor cores take from that thread, a word at a time."""
     RUN: gl.constexpr = P.config.run
-    PARTS: gl.constexpr = P.slices.gates_padded
-    ACROSS: gl.constexpr = P.config.warps_across
-    weights = gl.reshape(weights, (PARTS, ACROSS, P.shape.BH // (4 * RUN * ACROSS), 4, RUN // 2, 2, P.config.BK))
-    return gl.reshape(gl.permute(weights, (1, 0, 2, 4, 3, 5, 6)), (P.slices.weight_rows, P.config.BK))
+    WORD: gl.constexpr = 32 // P.config.factor_bits
+    runs = gl.reshape(x, (x.shape[0], x.shape[1] // (4 * RUN), 4, RUN // WORD, WORD))
+    return gl.reshape(gl.permute(runs, (0, 1, 3, 2, 4)), x.shape)
+
+
+@gluon_jit
+def to_fragments(tile, P: gl.constexpr):
+    """[warps, 16 * BH]: each 16 columns of the left factor, in the order of the threads and their registers."""
+    split = gl.reshape(_permute_columns(tile, P), (P.shape.warps, 2, 8, P.shape.BH // 16, 2, 4, 2))
+    fragments = gl.reshape(gl.permute(split, (0, 3, 2, 5, 4, 1, 6)), (P.shape.warps, 16 * P.shape.BH))
+    return gl.convert_layout(fragments, fragments_layout(P), assert_trivial=True)
+
+
+@gluon_jit
+def from_fragments(fragments, P: gl.constexpr):
+    """The left factor that these fragments make up."""
+    split = gl.reshape(fragments, (P.shape.warps, fragments.shape[1] // 256, 8, 4, 2, 2, 2))
+    factor = gl.reshape(gl.permute(split, (0, 5, 2, 1, 4, 3, 6)), (P.shape.BB, fragments.shape[1] // 16))
+    return gl.convert_layout(factor, factor_layout(0, P), assert_trivial=True)
 
 
 @gluon_jit
 def to_tiles(product, P: gl.constexpr):
-    """Undoes that permutation, and returns a tile for each part. No value moves between threads."""
+    """Undoes the rows' permutation, and returns a tile for each part. No value moves between threads."""
     BB: gl.constexpr = P.shape.BB
     RUN: gl.constexpr = P.config.run
     PARTS: gl.constexpr = P.slices.gates_padded
-    ACROSS: gl.constexpr = P.config.warps_across
-    product = gl.reshape(product, (BB, ACROSS, PARTS, P.shape.BH // (4 * RUN * ACROSS), RUN // 2, 4, 2))
-    product = gl.reshape(gl.permute(product, (0, 1, 3, 5, 4, 6, 2)), (BB, P.shape.BH * PARTS))
+    product = gl.reshape(product, (BB, PARTS, P.shape.BH // (4 * RUN), RUN // 2, 4, 2))
+    product = gl.reshape(gl.permute(product, (0, 2, 4, 3, 5, 1)), (BB, P.shape.BH * PARTS))
     return [gl.convert_layout(part, tile_layout(P), assert_trivial=True) for part in deinterleave(product, P)]
 
 
