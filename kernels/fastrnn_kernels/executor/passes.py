@@ -23,7 +23,7 @@ from ..planning.chains import ChainPlan
 from ..runtime.prepared import Part, PassBuilder, Ref, Refs
 from . import general, projections
 from .frame import Frame
-from .weight_gradients import matrix_gradient, param_gradients
+from .weight_gradients import matrix_gradient, param_gradients, partner_of
 
 
 def forward(builder: PassBuilder, chain: Chain, plan: ChainPlan, B: int, save: bool) -> Refs:
@@ -157,8 +157,9 @@ def _new_gradients(frame: Frame, stage: Recurrence, in_place: bool) -> Gradients
 
 
 def _add_weight_gradients(
-    frame: Frame, plan: Plan, stage: Recurrence, gradients: Gradients, used: Collection[Name], wanted: Collection[Name]
+    frame: Frame, plan: Plan, stage: Recurrence, gradients: Gradients, used: Collection[Name], wanted: set[Name]
 ) -> None:
+    """A projection's weight that gets its gradient along with a matrix is no longer `wanted` afterwards."""
     d_params = [frame.new(name) if name in wanted else None for name in stage.params]
     param_gradients(frame.builder, plan.problem, gradients.sums, d_params, frame.B)
     for name, gradient in zip(stage.params, d_params, strict=True):
@@ -172,7 +173,11 @@ def _add_weight_gradients(
                 own = frame.builder.call(Tensor.narrow, d_gates, 2, start, stop - start)
                 operand = frame.builder.call(without_idle_rows, own, operand)
             d_gates, operand, rows = frame.within(window, stage.reverse, d_gates, operand)
-            frame.add_gradient(name, matrix_gradient(frame.builder, plan.problem, product, d_gates, operand, rows))
+            partner = partner_of(frame.chain, stage, product, used)
+            partner = partner if partner and partner.weight in wanted else None
+            frame.add_gradient(name, matrix_gradient(frame, plan.problem, product, d_gates, operand, rows, partner))
+            if partner and partner.weight in frame.gradients:
+                wanted.remove(partner.weight)
 
 
 def _direction_args(

@@ -9,6 +9,7 @@ from ..compiler.frontend.aten.idling import without_idle_rows
 from ..compiler.liveness import Window
 from ..compiler.program import Name, Projection
 from ..runtime import gemm
+from ..runtime.padding import zero_padded
 from ..runtime.prepared import Ref
 from .frame import Frame
 
@@ -18,7 +19,7 @@ def forward(frame: Frame, stage: Projection, save: bool) -> None:
     x, weight, bias, gain = frame.values_of(stage.operands)
     if bias is not None:
         builder.call(Tensor.copy_, result, bias)
-    _linear(frame, stage).forward(builder, x, weight, result, builder.rows(frame.B), add=bias is not None)
+    linear_of(frame, stage).forward(builder, x, weight, result, builder.rows(frame.B), add=bias is not None)
     if save:
         frame.zero_padding(stage.result, result)
     if gain is not None:
@@ -31,7 +32,7 @@ def forward(frame: Frame, stage: Projection, save: bool) -> None:
 
 def backward(frame: Frame, stage: Projection, wanted: Collection[Name], window: Window, reverse: bool) -> None:
     """Adds the gradients that are `wanted`. The result's own gradient is zero outside the window."""
-    builder, d, linear = frame.builder, frame.gradients.get(stage.result), _linear(frame, stage)
+    builder, d, linear = frame.builder, frame.gradients.get(stage.result), linear_of(frame, stage)
     if d is None or not any(name in wanted for name in stage.operands):
         return
     x, weight, _, gain = frame.values_of(stage.operands)
@@ -59,9 +60,9 @@ def backward(frame: Frame, stage: Projection, wanted: Collection[Name], window: 
         linear.input_gradient(builder, d, weight, frame.gradients[stage.x], builder.rows(frame.B), adds)
 
 
-def _linear(frame: Frame, stage: Projection) -> gemm.Linear:
+def linear_of(frame: Frame, stage: Projection) -> gemm.Linear:
     row_width = stage.N + frame.chain.specs[stage.result].padding
-    return gemm.Linear(frame.builder, stage.N, stage.K, row_width, stage.dtype, frame.precision(stage.dtype))
+    return gemm.Linear(frame.builder, stage.N, stage.K, row_width, stage.dtype, frame.precision(stage.dtype), B=frame.B)
 
 
 def _without_padding(frame: Frame, stage: Projection, sequence: Ref) -> Ref:
@@ -71,4 +72,4 @@ def _without_padding(frame: Frame, stage: Projection, sequence: Ref) -> Ref:
 
 def _with_padding(frame: Frame, stage: Projection, sequence: Ref) -> Ref:
     padding = frame.chain.specs[stage.result].padding
-    return frame.builder.call(gemm.zero_padded, sequence, stage.N + padding) if padding else sequence
+    return frame.builder.call(zero_padded, sequence, stage.N + padding) if padding else sequence

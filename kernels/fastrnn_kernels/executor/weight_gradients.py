@@ -1,11 +1,13 @@
 """The gradients of a cell's matrices and parameters, from what the backward loop has stored."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from ..compiler.backend import Product
+from ..compiler.liveness import Window, live_steps
+from ..compiler.program import Chain, Name, Projection, Recurrence
 from ..device import param_grads
 from ..engines.diagonal import DIAGONAL
 from ..runtime import gemm
@@ -13,22 +15,46 @@ from ..runtime.launch import launch
 from ..runtime.prepared import PassBuilder, Ref
 from ..sizes import cdiv
 from ..spec import Problem
+from .frame import Frame
+from .projections import linear_of
 
 
 def matrix_gradient(
-    builder: PassBuilder, problem: Problem, product: Product, d_gates: Ref, operand: Ref, rows: Ref
+    frame: Frame, problem: Problem, product: Product, d_gates: Ref, operand: Ref, rows: Ref, partner: Projection | None
 ) -> Ref:
-    """d_gates.T @ operand. For block-diagonal weights it is one dense GEMM, of which the diagonal blocks are kept."""
+    """d_gates.T @ operand. For block-diagonal weights it is one dense GEMM, of which the diagonal blocks are kept.
+
+    The partner's weight gets its gradient too, if one GEMM can make both.
+    """
     (sequence, start, stop), dtype, precision = product.gradient, problem.cell.signature.dtype, problem.precision
-    stride = problem.cell.buffers[sequence].row_width
+    builder, stride = frame.builder, problem.cell.buffers[sequence].row_width
     if start:
         d_gates = builder.call(Tensor.narrow, d_gates, 2, start, stop - start)
     N, K = product.G * product.heads * product.N, product.K if product.heads == 1 else product.row_width
-    total = builder.empty((N, K), dtype)
-    linear = gemm.Linear(builder, N, K, stop - start, dtype, precision, results_stride=stride)
+    total, partners = builder.empty((N, K), dtype), []
+    linear = gemm.Linear(builder, N, K, stop - start, dtype, precision, B=frame.B, results_stride=stride)
+    if partner and linear.own.is_narrow and (other := linear_of(frame, partner)).own.is_narrow:
+        frame.gradients[partner.weight] = frame.new(partner.weight)
+        partners = [(other, frame.values[partner.x], frame.gradients[partner.weight])]
     # In strict fp32, one sum over all the rows would have 3 times a loop's error.
-    linear.weight_gradient(builder, d_gates, operand, total, rows, in_pieces=precision == "fp32")
+    linear.weight_gradient(builder, d_gates, operand, total, rows, precision == "fp32", partners)
     return total if product.heads == 1 else builder.call(_without_zeros, total, product)
+
+
+def partner_of(chain: Chain, stage: Recurrence, product: Product, used: Collection[Name]) -> Projection | None:
+    """A plain projection whose result has the gradient of the product's gates at every step, and no other."""
+    (sequence, start, _), places = product.gradient, stage.cell.input_gradients
+    if start or stage.idles or sequence not in places:
+        return None
+    index = places.index(sequence)
+    found = chain.projections.get(stage.inputs[index])
+    if found is None or found.gain is not None or found.idles:
+        return None
+    read = [*chain.results, *(name for each in chain.stages for name in each.operands)]
+    windows = {live_steps(stage, used, "matmul", product.index), live_steps(stage, used, "input", index)}
+    is_alike = (found.N, found.dtype) == (product.G * product.heads * product.N, stage.cell.signature.dtype)
+    is_alone = read.count(found.result) == read.count(found.weight) == 1
+    return found if is_alike and is_alone and windows == {Window()} else None
 
 
 def _without_zeros(dense: Tensor, product: Product) -> Tensor:

@@ -3,17 +3,22 @@
 A weight is [N, K], `rows` are [..., K], and their results `d` or `out` are [..., N]. The last two may be wider than
 that, and the padding of an operand is zeros. All are contiguous, except that the rows of `d` may lie further apart
 than their width. Sums are in fp32, and `out` may be fp32 too. M is the number of rows, which may depend on T.
+
+cuBLAS computes them, unless hopper_gemm/ has a faster kernel for that M.
 """
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..sizes import GEMM_ALIGN, MB, cdiv, round_up
 from . import cublas, prepared
+from .hopper_gemm import DONE, OwnGemms
+from .padding import compile_ahead, trim, zero_padded
 from .prepared import PassBuilder, Ref
 from .split_k import BLOCK_BYTES, tail_at_risk
 
@@ -21,12 +26,10 @@ MIN_PADDED_WORK = 1 << 28  # multiplications. Below this, padding costs more (ab
 MIN_PADDED_ROWS = 512  # with fewer rows, copying the weight takes about as long as multiplying by it
 MIN_PADDED_USES = 384  # likewise for copying the rows, if the weight has fewer rows than this
 
-# Hopper's fastest TF32 instruction needs both factors to be contiguous along the sum. In each gradient, a transposed
-# copy of the smaller factor provides that for one more of them. With 6400 rows and a weight of 4096 x 1024, it brings
-# the weight's gradient from 208 us to 134.
+# Hopper's fastest TF32 instruction needs both factors to be contiguous along the sum. In an input's gradient, a
+# transposed copy of the weight provides that. With 54536 rows and a weight of 1568 x 196, it takes 132 us, not 198.
 MIN_TRANSPOSED_WORK = 1 << 32
-MIN_TRANSPOSED_ROWS = 4096  # that the copy of a weight is multiplied by
-MIN_TRANSPOSED_USES = 1536  # likewise, rows of the weight, for a copy of the rows
+MIN_TRANSPOSED_ROWS = 4096  # that the copy is multiplied by
 
 # A weight's gradient in strict fp32 is summed over about this many pieces of its rows, or all that fit at once.
 PIECES, MAX_PIECES, MIN_PIECE = 32, 256, 128
@@ -46,45 +49,54 @@ class Linear:
         dtype: torch.dtype,
         precision: str,
         *,
+        B: int = 0,
         results_stride: int = 0,
         out_dtype: torch.dtype | None = None,
     ) -> None:
+        """`B` says that the rows are a sequence, with so many at each step."""
         self._N, self._K, self._K_aligned = N, K, round_up(K, 16 // dtype.itemsize)
-        self._width, self._stride = results_width, results_stride or results_width
+        self._width, self._stride, self._dtype = results_width, results_stride or results_width, dtype
         self._padded_from = _rows_worth_padding(N, K, self._K_aligned, results_width)
         is_fast_tf32 = precision == "tf32" and builder.device >= 0 and cublas.prefers_transposed(builder.device)
         self._transposed_from = cdiv(MIN_TRANSPOSED_WORK, N * K) if is_fast_tf32 and K else math.inf
+        self.own = OwnGemms(N, K, self._stride, B, dtype, precision, builder.device)
         self._handle, self._gemm = _gemm_for(builder, dtype, out_dtype or dtype, precision == "tf32")
 
     def forward(self, builder: PassBuilder, rows: Ref, weight: Ref, out: Ref, M: Ref | int, add: bool = False) -> None:
         """out = rows @ weight.T, or with `add`, out += rows @ weight.T"""
+        M = M if add else self.own.forward(builder, rows, weight, out, M)
         builder.call(self._forward, self._handle, self._padded(builder, rows, M), weight, out, M, add)
 
     def input_gradient(self, builder: PassBuilder, d: Ref, weight: Ref, out: Ref, M: Ref | int, add: bool) -> None:
         """out = d @ weight, or with `add`, out += d @ weight"""
+        M = M if add else self.own.input_gradient(builder, d, weight, out, M)
         builder.call(self._input_gradient, self._handle, d, weight, out, M, add)
 
-    def weight_gradient(self, builder: PassBuilder, d: Ref, rows: Ref, out: Ref, M: Ref, in_pieces: bool) -> None:
-        """out = d.T @ rows. With `in_pieces`, it is summed over many ranges of rows, for a smaller error."""
-        rows = self._padded(builder, rows, M)
-        if in_pieces:
-            builder.call(self._weight_gradient_in_pieces, self._handle, d, rows, out, M)
-        else:
-            builder.call(self._weight_gradient, self._handle, d, rows, self._transposed(builder, rows, M), out, M)
+    def weight_gradient(
+        self, builder: PassBuilder, d: Ref, rows: Ref, out: Ref, M: Ref | int, in_pieces: bool,
+        partners: Sequence[tuple["Linear", Ref, Ref]] = (),
+    ) -> None:  # fmt: skip
+        """out = d.T @ rows. With `in_pieces`, it is summed over many ranges of rows, for a smaller error.
+
+        A narrow map can have a narrow partner whose results have the same gradient, with its own `rows` and `out`.
+        """
+        maps = [(self, rows, out), *partners]
+        M = self.own.weight_gradients(builder, d, [(linear.own, rows, out) for linear, rows, out in maps], M)
+        for linear, rows, out in maps:
+            gradient = linear._weight_gradient_in_pieces if in_pieces else linear._weight_gradient
+            builder.call(gradient, self._handle, d, linear._padded(builder, rows, M), out, M)
 
     def _padded(self, builder: PassBuilder, rows: Ref, M: Ref | int) -> Ref:
         """The copy is a call of its own, so that two directions share it, and the original can be freed early."""
         if self._padded_from == math.inf or self._K_aligned == self._K:
             return rows
+        if self._padded_from <= self.own.usual_rows and self._dtype in cublas.DATA_TYPES and builder.device >= 0:
+            builder.warm_ups.append(functools.partial(compile_ahead, self._K, self._K_aligned, self._dtype))
         return builder.call_once(_padded_if_long, rows, M, self._padded_from, self._K_aligned)
 
-    def _transposed(self, builder: PassBuilder, rows: Ref, M: Ref) -> Ref | None:
-        """Two directions share this copy too."""
-        if self._transposed_from == math.inf or self._N < MIN_TRANSPOSED_USES:
-            return None
-        return builder.call_once(_transposed_if_long, self._handle, rows, M, self._transposed_from)
-
     def _forward(self, handle: Any, rows: Tensor, weight: Tensor, out: Tensor, M: int, add: bool) -> None:
+        if M == DONE:
+            return
         N, K = self._N, self._K
         if M >= self._padded_from:
             N, K = self._width, self._K_aligned
@@ -92,6 +104,8 @@ class Linear:
         self._gemm(handle, rows, False, rows.shape[-1], weight, True, K, out, self._stride, M, N, K, add)
 
     def _input_gradient(self, handle: Any, d: Tensor, weight: Tensor, out: Tensor, M: int, add: bool) -> None:
+        if M == DONE:
+            return
         N, K = self._N, self._K
         if M >= self._padded_from:
             N, K = self._width, self._K_aligned
@@ -104,19 +118,19 @@ class Linear:
         else:
             wide = out.new_empty(M, K)
             self._gemm(handle, d, False, self._stride, *factor, wide, K, M, K, N, False)
-            _trim(wide, out.view(M, self._K), add)
+            trim(wide, out.view(M, self._K), add)
 
-    def _weight_gradient(
-        self, handle: Any, d: Tensor, rows: Tensor, transposed: Tensor | None, out: Tensor, M: int, add: bool = False
-    ) -> None:
+    def _weight_gradient(self, handle: Any, d: Tensor, rows: Tensor, out: Tensor, M: int, add: bool = False) -> None:
+        if M == DONE:
+            return
         N, K = (self._N, self._K) if M < self._padded_from else (self._width, self._K_aligned)
-        factor = (rows, False, rows.shape[-1]) if transposed is None else (transposed, True, M)
+        factor = rows, False, rows.shape[-1]
         if M < self._padded_from:
             self._gemm(handle, d, True, self._stride, *factor, out, K, N, K, M, add)
         else:
             wide = out.new_empty(N, K)
             self._gemm(handle, d, True, self._stride, *factor, wide, K, N, K, M, False)
-            _trim(wide, out, add)
+            trim(wide, out, add)
 
     def _weight_gradient_in_pieces(self, handle: Any, d: Tensor, rows: Tensor, out: Tensor, M: int) -> None:
         """A small result leaves most of the GPU idle, so several pieces are multiplied at once."""
@@ -126,7 +140,7 @@ class Linear:
             size = max(512, M // PIECES)
             for start in range(0, M, size):
                 piece = slice(start, start + size)
-                self._weight_gradient(handle, d[piece], rows[piece], None, out, min(size, M - start), add=start > 0)
+                self._weight_gradient(handle, d[piece], rows[piece], out, min(size, M - start), add=start > 0)
             return
         rounds = min(cdiv(PIECES, at_once), M // (at_once * MIN_PIECE))
         size = M // (rounds * at_once) // WHOLE_BLOCK * WHOLE_BLOCK
@@ -136,7 +150,7 @@ class Linear:
             done += pieces * size
         torch.sum(partial, 0, out=out)
         if done < M:
-            self._weight_gradient(handle, d[done:], rows[done:], None, out, M - done, add=True)
+            self._weight_gradient(handle, d[done:], rows[done:], out, M - done, add=True)
 
 
 def weight_gradient(d: Tensor, rows: Tensor, out_dtype: torch.dtype, precision: str) -> Tensor:
@@ -150,7 +164,7 @@ def _build_weight_gradient(
     builder: PassBuilder, B: int, N: int, K: int, dtype: torch.dtype, out_dtype: torch.dtype, precision: str
 ) -> list[Ref]:
     (d, rows), out = builder.inputs, builder.empty((N, K), out_dtype)
-    linear = Linear(builder, N, K, N, dtype, precision, out_dtype=out_dtype)
+    linear = Linear(builder, N, K, N, dtype, precision, B=B, out_dtype=out_dtype)
     linear.weight_gradient(builder, d, rows, out, builder.rows(B), in_pieces=precision == "fp32")
     return [out]
 
@@ -170,30 +184,10 @@ def _padded_if_long(rows: Tensor, M: int, padded_from: int, K_aligned: int) -> T
     return rows if M < padded_from else zero_padded(rows, K_aligned)
 
 
-def _transposed_if_long(handle: Any, rows: Tensor, M: int, transposed_from: int) -> Tensor | None:
-    """The copy's rows have M numbers, and gain nothing unless they are aligned to 16 bytes."""
-    pays = transposed_from <= M <= cublas.MAX_SIZE and not M % 4
-    return cublas.transposed(handle, rows, M, rows.shape[-1], rows.shape[-1]) if pays else None
-
-
-def zero_padded(matrix: Tensor, columns: int, rows: int = 0) -> Tensor:
-    """Pads the matrix with zeros, if it has fewer columns or rows than this."""
-    more = max(0, columns - matrix.shape[-1]), max(0, rows - matrix.shape[0])
-    return functional.pad(matrix, (0, more[0], 0, more[1])) if any(more) else matrix
-
-
 def diagonal_blocks(dense: Tensor, gates: int, heads: int, K: int) -> Tensor:
     """The view [gates, heads, N, K] of a block-diagonal weight that has its zeros, and K or more columns a head."""
     blocks = dense.view(gates, heads, -1, heads, dense.shape[1] // heads).diagonal(dim1=1, dim2=3)
     return blocks.permute(0, 3, 1, 2)[..., :K]
-
-
-def _trim(wide: Tensor, out: Tensor, add: bool) -> None:
-    corner = wide[: out.shape[0], : out.shape[1]]
-    if add:
-        out.add_(corner)
-    else:
-        out.copy_(corner)
 
 
 def _gemm_for(builder: PassBuilder, dtype: torch.dtype, out_dtype: torch.dtype, tf32: bool) -> tuple[Any, cublas.Gemm]:
@@ -217,4 +211,4 @@ def _gemm_in_torch(
     a, b = a.to(wide), b.to(wide)
     with torch.autocast(a.device.type, enabled=False):
         total = a @ b if end == K else torch.addmm(a[:, end:] @ b[end:], a[:, :end], b[:end])
-    _trim(total, out.as_strided((M, N), (out_stride, 1)), add)
+    trim(total, out.as_strided((M, N), (out_stride, 1)), add)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fastrnn_kernels import _compat
-from fastrnn_kernels.runtime import cublas, cublas_lt, gemm, prepared
+from fastrnn_kernels.runtime import cublas, cublas_lt, gemm, padding, prepared
 from tests.kernels.helpers import assert_as_accurate_as_torch, assert_right, build, inputs_for
 from tests.kernels.stub_cublas import StubCublas, StubCublasLt
 from tests.kernels.stub_driver import STREAM
@@ -45,7 +45,8 @@ def test_a_linear_map_s_gemms_at_each_length_in_a_gpu_s_pass(precision, in_piece
     monkeypatch.setattr(cublas, "prefers_transposed", lambda device: True)
     for threshold, value in ("WORK", 1), ("ROWS", 100), ("USES", 1):
         monkeypatch.setattr(gemm, f"MIN_PADDED_{threshold}", value)
-        monkeypatch.setattr(gemm, f"MIN_TRANSPOSED_{threshold}", 1000 if threshold == "WORK" else value)
+    monkeypatch.setattr(gemm, "MIN_TRANSPOSED_WORK", 1000)
+    monkeypatch.setattr(gemm, "MIN_TRANSPOSED_ROWS", 100)
     allocator = _compat.cuda.allocator
     for module, name in (_compat.cuda, "allocator"), (cublas_lt, "_allocator"):
         monkeypatch.setattr(module, name, lambda device, may_skip_dispatcher: allocator(-1, may_skip_dispatcher))
@@ -63,12 +64,12 @@ def test_a_linear_map_s_gemms_at_each_length_in_a_gpu_s_pass(precision, in_piece
     for T in 4, 270:
         x, weight, d = (torch.randint(-3, 4, shape).float() for shape in ((T, 2, 3), (5, 3), (T, 2, 5)))
         stub_cublas.math_mode = None  # as torch leaves it
-        y, dx, d_weight, again = gemms([x, weight, gemm.zero_padded(d, 8)], T)
+        y, dx, d_weight, again = gemms([x, weight, padding.zero_padded(d, 8)], T)
         expected = x @ weight.T, d @ weight, d.flatten(0, 1).T @ x.flatten(0, 1)
         torch.testing.assert_close((y[..., :5], dx, d_weight), expected, rtol=0, atol=0)
         assert torch.equal(again, d_weight)
     assert [call.math_mode for call in stub_cublas.calls] == [cublas._REDUCE_IN_FP32] * (8 + 8 * in_pieces)
-    assert stub_cublas.transposed == [(8, 4), (540, 4)] * (precision == "tf32")
+    assert stub_cublas.transposed == [(8, 4)] * (precision == "tf32")
 
 
 def multiply_into_ones(a, b, a_transposed=False, b_transposed=False, add=True):
@@ -205,7 +206,7 @@ def test_a_sum_in_pieces_has_every_row_once(T, N, K):
 
 
 @pytest.mark.gpu
-def test_tf32_gradients_from_transposed_factors_are_as_accurate_as_the_loop_s():
+def test_tf32_gradients_of_a_large_layer_are_as_accurate_as_the_loop_s():
     module = build("lstm", 516, 512, "cuda", "tf32")
     assert_as_accurate_as_torch(module, "tf32", *inputs_for(module, 66, 64))
 
