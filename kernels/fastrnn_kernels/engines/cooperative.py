@@ -43,7 +43,7 @@ class CooperativeEngine(Engine):
         reason += ", for both directions at once" * forward.bidirectional
         # Each pass clears its workspace, starts its kernel, and loads the weights at 2.5 TB/s.
         fixed = 2 * (2 * CALL_TIME + problem.weight_bytes / 2.5e6)
-        return Plan(forward, backward, problem, forward_time + backward_time, reason, fixed)
+        return Plan(forward, backward, problem, forward_time + backward_time, reason, fixed, forward_time)
 
     def _fastest(self, problem: Problem, B: int, gpu: Gpu, backward: bool) -> tuple[Launch | None, float]:
         """The best launch for one pass, and its time. Groups of batch rows that do not fit at once run in waves.

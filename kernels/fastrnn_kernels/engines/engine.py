@@ -41,6 +41,7 @@ class Plan(NamedTuple):
     microseconds: float  # the estimated time of both passes, for one step of one direction
     reason: str
     fixed_microseconds: float = 0.0  # and the time that does not grow with T, such as that of loading the weights
+    forward_microseconds: float = 0.0  # its share of the step, if either pass could be left to another engine
     loses_to_cudnn: bool = False
     gpu: Gpu | None = None  # what it was planned for
     untrained: "Plan | None" = None  # takes its place in a call that has no backward pass

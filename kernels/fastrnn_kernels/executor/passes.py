@@ -29,7 +29,7 @@ from .weight_gradients import matrix_gradient, param_gradients, partner_of
 def forward(builder: PassBuilder, chain: Chain, plan: ChainPlan, B: int, save: bool) -> Refs:
     frame = Frame(builder, chain, plan, B, chain.operands)
     values = frame.values
-    for own, launch, members in _launches(frame, backward=False):
+    for _, launch, members in _launches(frame, backward=False):
         fed = _fed(chain, launch, members)
         for stage in members:
             for projection in _projections_of(chain, stage):
@@ -45,7 +45,7 @@ def forward(builder: PassBuilder, chain: Chain, plan: ChainPlan, B: int, save: b
         feeds = [(values[each.x], builder.call(_aligned, values[each.weight]), each.K) for each in fed]
         if launch.spec.projection:
             feeds = [(builder.call_once(_aligned, x), weight, K) for x, weight, K in feeds]
-        own.engine.build_forward(builder, launch, B, args, save, feeds)
+        launch.spec.engine.build_forward(builder, launch, B, args, save, feeds)
     for projection in chain.projections.values():
         if projection.result in chain.results:
             projections.forward(frame, projection, save)

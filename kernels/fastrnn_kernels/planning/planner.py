@@ -1,6 +1,7 @@
 """Chooses the engine and the tiles for a recurrence, its sizes and a GPU. Nothing is timed at run time.
 
-Each engine bids with its best plan and an estimate of that plan's time. The least estimate wins.
+Each engine bids with its best plan and an estimate of that plan's time. The least estimate wins. The cooperative
+engines save the same values, so among them it wins for each pass by itself.
 """
 
 import functools
@@ -48,11 +49,26 @@ def plan_for(problem: Problem, T: int, B: int, gpu: Gpu | None) -> Plan:
 def contenders(problem: Problem, B: int, gpu: Gpu | None) -> tuple[Plan, ...]:
     """The bid with the fastest step, and any bid that beats it on a short sequence."""
     bids = [bid for engine in ENGINES if (bid := engine.plan(problem, B, gpu))]
+    if separable := [bid for bid in bids if bid.forward_microseconds]:
+        bids = [_best_passes(separable), *(bid for bid in bids if bid not in separable)]
     fastest = min(bids, key=lambda bid: bid.microseconds)
     # cuDNN has a fixed time of its own, so only the steps are compared.
     cudnn = cudnn_time(problem, B, gpu) if gpu and problem.cell.products else math.inf
     return tuple(
-        bid._replace(loses_to_cudnn=bid.microseconds >= cudnn, gpu=gpu)
-        for bid in bids
-        if bid is fastest or bid.time(1) < fastest.time(1)
+        _judged(bid, bid.microseconds >= cudnn, gpu) for bid in bids if bid is fastest or bid.time(1) < fastest.time(1)
     )
+
+
+def _best_passes(bids: list[Plan]) -> Plan:
+    forward = min(bids, key=lambda bid: bid.forward_microseconds)
+    backward = min(bids, key=lambda bid: bid.microseconds - bid.forward_microseconds)
+    if forward is backward:
+        return forward
+    time = forward.forward_microseconds + backward.microseconds - backward.forward_microseconds
+    reason = f"{forward.reason}, which are those of {forward.backend}"
+    return backward._replace(forward=forward.forward, microseconds=time, reason=reason, untrained=forward)
+
+
+def _judged(bid: Plan, loses_to_cudnn: bool, gpu: Gpu | None) -> Plan:
+    untrained = bid.untrained and _judged(bid.untrained, loses_to_cudnn, gpu)
+    return bid._replace(loses_to_cudnn=loses_to_cudnn, gpu=gpu, untrained=untrained)

@@ -46,7 +46,7 @@ def assert_fits(plan, kernels, gpu):
         assert 4 * kernel.n_spills <= MAX_SPILLED_BYTES
         if planned.spec.config.needs_sync:
             assert "trap" in kernel.asm["ptx"] and kernel.metadata.launch_cooperative_grid
-            assert kernel.metadata.shared <= plan.engine.shared_bytes(planned.spec, bool(backward))
+            assert kernel.metadata.shared <= planned.spec.engine.shared_bytes(planned.spec, bool(backward))
             # A program that waited for its neighbour's tensor memory would never reach the barrier.
             programs_per_sm = (gpu.shared_bytes + KB) // (kernel.metadata.shared + KB)
             assert programs_per_sm >= planned.spec.config.programs_per_multiprocessor

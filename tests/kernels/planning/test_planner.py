@@ -52,7 +52,9 @@ def test_every_engine_bids_a_time_and_the_least_wins(gpu):
         bids = [bid for engine in planner.ENGINES if (bid := engine.plan(problem, B, gpu))]
         assert all(0 < bid.time(0) < bid.time(1) < math.inf for bid in bids)
         for T in 1, 10, 10_000:
-            assert planner.plan_for(problem, T, B, gpu).time(T) == min(bid.time(T) for bid in bids)
+            plan = planner.plan_for(problem, T, B, gpu)
+            assert plan.time(T) <= min(bid.time(T) for bid in bids)
+            assert plan.forward in [bid.forward for bid in bids] and plan.backward in [bid.backward for bid in bids]
 
 
 @pytest.mark.parametrize(

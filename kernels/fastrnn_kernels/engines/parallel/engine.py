@@ -72,11 +72,8 @@ class Parallel(Engine):
         save: bool,
         feeds: Feeds = (),
     ) -> None:
-        if planned.spec.engine is self:
-            (args,) = directions
-            _add_launch(builder, planned, B, args, Gradients((), None), backward=False, save=save)
-        else:
-            DIAGONAL.build_forward(builder, planned, B, directions, save)
+        (args,) = directions
+        _add_launch(builder, planned, B, args, Gradients((), None), backward=False, save=save)
 
     def build_backward(
         self,
