@@ -10,7 +10,7 @@ gc.set_threshold(50_000, 20, 100)
 
 
 def pytest_addoption(parser):
-    engines = "gluon", "tiled", "streamed", "stepwise", "parallel"
+    engines = "cluster", "gluon", "tiled", "streamed", "stepwise", "parallel"
     parser.addoption("--engine", choices=engines, help="on a GPU, run the kernels' tests on this engine or skip them")
     parser.addoption("--plan-for", metavar="GPU", help='on a larger GPU, plan as for this one, such as "RTX 4090"')
 

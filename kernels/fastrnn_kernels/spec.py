@@ -101,7 +101,10 @@ class Config:
     """An engine's choices for one launch. The shared code reads these fields, and each engine adds its own."""
 
     needs_sync: bool = False  # programs wait for each other, so all of them must be resident at once
+    cluster: int = 1  # this many neighbouring programs form a thread-block cluster
+    reserved_bytes: int = 0  # of shared memory that the kernel uses behind what the compiler has allocated
     rounds_to_tf32: bool = False  # the operands of the matmul are rounded in the kernel
+    scales: bool = False  # or else, fp32 operands are scaled into the range of fp16
     avoids_tensor_memory: bool = False  # see engines/streamed.py
     keeps_every_operand: bool = False  # each step publishes its operands to memory of its own, even in inference
     partials_size: int = 0  # the room for one product's buffer in `Workspace.partials`
@@ -117,6 +120,7 @@ class Config:
     run: int = 1  # how many neighbouring units a thread owns, where the engine decides that
     programs_per_multiprocessor: int = 1  # how many are certain to fit at once
     max_registers: int = 0  # for each thread. 0 leaves it to ptxas
+    poll_delay: int = 0  # the clocks that a thread lets pass before it polls
     max_spins: int = 1 << 25  # a wait traps after this many polls, which take about ten seconds
 
 

@@ -125,10 +125,10 @@ def unless_it_fits():
 
 @pytest.fixture
 def force_gluon_tiling(force_engine, unless_it_fits, monkeypatch):
-    def force(is_wanted, forward_only=False):
+    def force(is_wanted, forward_only=False, backward_only=False):
         def chosen(engine, problem, gpu, backward, candidates=Gluon.candidates):
             offered = candidates(engine, problem, gpu, backward)
-            return ((S, time) for S, time in offered if is_wanted(S) or (backward and forward_only))
+            return ((S, time) for S, time in offered if is_wanted(S) or (forward_only if backward else backward_only))
 
         monkeypatch.setattr(Gluon, "candidates", chosen)
         force_engine("gluon", otherwise=unless_it_fits)

@@ -15,7 +15,7 @@ GPUS = {
     "A100": Gpu(80, 108, 163 * KB, 40 * MB),
     "RTX 3090": Gpu(86, 82, 99 * KB, 6 * MB),
     "RTX 4090": Gpu(89, 128, 99 * KB, 72 * MB),
-    "H100": Gpu(90, 132, 227 * KB, 50 * MB),
+    "H100": Gpu(90, 132, 227 * KB, 50 * MB, clusters=(132, 66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7)),
     "B200": Gpu(100, 148, 227 * KB, 126 * MB),
     "RTX 5090": Gpu(120, 170, 99 * KB, 96 * MB),
 }
@@ -41,6 +41,7 @@ class StubDriver:
         self.utils = SimpleNamespace(
             get_device_properties=lambda device: {"max_shared_mem": gpu.shared_bytes},
             load_binary=load_binary,
+            cuOccupancyMaxActiveClusters=lambda function, shared_bytes, size: 1,
         )
 
     def get_current_device(self):

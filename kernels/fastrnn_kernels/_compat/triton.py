@@ -84,6 +84,25 @@ def register_usage(kernel: Any) -> tuple[int, int]:
     return kernel.n_regs, 4 * kernel.n_spills
 
 
+def in_clusters(kernel: Any, size: int, more_shared_bytes: int) -> Any:
+    """Has a kernel launch a cluster of `size` programs for each place in its grid. It must not be loaded yet.
+
+    Triton's own `num_ctas` would spread each tensor over the cluster. So only the launcher is told.
+    """
+    if size == 1:
+        return kernel
+    kernel = kernel if can_relaunch(kernel) else kernel.result()  # it may still be compiling
+    warps, programs, shared_bytes = kernel.packed_metadata
+    if programs == 1:
+        shared_bytes += -shared_bytes % 128 + more_shared_bytes
+        kernel.metadata = kernel.metadata._replace(shared=shared_bytes)
+        kernel[1, 1, 1]  # loads it, with that much shared memory
+        # Asking how many clusters fit is Triton's only way to allow a kernel any size from 9 to 15.
+        triton.runtime.driver.active.utils.cuOccupancyMaxActiveClusters(kernel.function, shared_bytes, size)
+        kernel.packed_metadata = warps, size, shared_bytes
+    return kernel
+
+
 @functools.cache
 def cannot_compile() -> str:
     """Why Triton cannot build its launcher, which is a C extension in every version. It is empty if it can."""

@@ -1,7 +1,8 @@
 """The pointwise functions that Triton lacks, or has with another meaning than torch's.
 
-`sigmoid` and `tanh` are accurate to a few roundings of fp32. The others are exact. All treat NaN and infinity as torch
-does. A generated cell takes the remaining functions from libdevice, as torch's own kernels do.
+`sigmoid` and `tanh` are accurate to a few roundings of fp32. `short_tanh` says how far it is off, and the others are
+exact. All treat NaN and infinity as torch does. A generated cell takes the remaining functions from libdevice, as
+torch's own kernels do.
 """
 
 from __future__ import annotations
@@ -61,6 +62,12 @@ def tanh(x):
     above = tl.where(near_zero, x * (945 + square * (105 + square)), tl.where(x < 0, e - 1, 1 - e))
     below = tl.where(near_zero, 945 + square * (420 + 15 * square), 1 + e)
     return above * _reciprocal(below)
+
+
+@jit
+def short_tanh(x):
+    """For 16-bit cells, in half of the instructions. Where its two cases meet, it is off by 3e-5 of its value."""
+    return tl.where(tl.abs(x) < 2**-7, x, 1 - 2 * _reciprocal(1 + tl.exp2(x * 2.8853900817779268)))
 
 
 @jit

@@ -41,24 +41,35 @@ def dot(a, b, total, P: tl.constexpr):
 
 @jit
 def gather_weights(weight, n, k, P: tl.constexpr):
-    """Loads columns k of this program's rows n."""
-    gate, unit = n % P.slices.gates_padded, own_tile(P) * P.shape.BH + n // P.slices.gates_padded
-    return load_weights_at(weight, gate, unit, k, P)
+    """Loads columns k of this program's rows n, unrounded.
+
+    In a team, its mate's rows lie between its own, and it has half of the columns.
+    """
+    owner = own_tile(P)
+    if P.shape.team > 1:
+        owner, n, k = owner ^ n % 2, n // 2, owner % 2 * P.slices.K_padded + k
+    gate, unit = n % P.slices.gates_padded, owner * P.shape.BH + n // P.slices.gates_padded
+    return _load_unrounded(weight, gate, unit, k, P)
 
 
 @jit
 def load_weights_at(weight, gate, unit, k, P: tl.constexpr):
     """Loads the weights that take unit k of the operand to a gate's unit. Those that do not exist are zero."""
+    return round_to_tf32(_load_unrounded(weight, gate, unit, k, P), P)
+
+
+@jit
+def _load_unrounded(weight, gate, unit, k, P: tl.constexpr):
     mask = (gate < P.product.G) & (unit < P.product.N) & (k < P.product.K)
     row = (gate * P.shape.heads + own_head(P)) * P.product.N + unit
-    return round_to_tf32(tl.load(weight + row * P.product.K + k, mask, 0.0), P)
+    return tl.load(weight + row * P.product.K + k, mask, 0.0)
 
 
 @jit
 def load_weight_slice(weight, start, WIDTH: tl.constexpr, P: tl.constexpr):
     """Loads WIDTH columns of all of this program's rows."""
     rows, columns = tl.arange(0, P.slices.weight_rows)[:, None], start + tl.arange(0, WIDTH)[None, :]
-    return gather_weights(weight, rows, columns, P)
+    return round_to_tf32(gather_weights(weight, rows, columns, P), P)
 
 
 @jit
@@ -103,7 +114,7 @@ def deinterleave(product, P: tl.constexpr):
 @jit
 def join_gates(d_gates, dtype: tl.constexpr, tile, P: tl.constexpr):
     """Joins one [BB, BH] tile for each gate into [BB, weight_rows], ready to be multiplied."""
-    parts = [round_to_tf32(block, P).to(dtype) for block in d_gates]
+    parts = [(block if P.config.scales else round_to_tf32(block, P)).to(dtype) for block in d_gates]
     for _ in tl.static_range(P.product.G, P.slices.gates_padded):
         parts += (tile.zero.to(dtype),)
     for _ in tl.static_range(P.slices.gate_bits):
@@ -114,7 +125,7 @@ def join_gates(d_gates, dtype: tl.constexpr, tile, P: tl.constexpr):
     if P.slices.gate_bits == 0:
         return parts[0]
     else:
-        return tl.reshape(parts[0], (P.shape.BB, P.slices.weight_rows))
+        return tl.reshape(parts[0], (P.shape.BB, P.slices.gates_padded * P.shape.BH))
 
 
 @jit

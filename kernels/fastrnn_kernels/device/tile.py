@@ -72,7 +72,13 @@ def time_of(step, T, reverse):
 
 @jit
 def first_row_at(sequence, t, tile, ROW_WIDTH: tl.constexpr):
-    return sequence + (tl.cast(t, tl.int64) * tile.B + tile.first_row) * ROW_WIDTH
+    return sequence + (_unsigned(t) * _unsigned(tile.B) + tile.first_row) * ROW_WIDTH
+
+
+@jit
+def _unsigned(number):
+    """As int64. The product of two such numbers takes one instruction, where signed ones take four."""
+    return tl.cast(tl.cast(number, tl.uint32), tl.int64)
 
 
 @jit

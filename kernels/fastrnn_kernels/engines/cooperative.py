@@ -54,7 +54,7 @@ class CooperativeEngine(Engine):
         for S, step_time in self.candidates(problem, gpu, backward):
             if self.shared_bytes(S, backward) > gpu.shared_bytes:
                 continue
-            places = gpu.multiprocessors * S.config.programs_per_multiprocessor
+            places = gpu.room(S.config.cluster) * S.config.programs_per_multiprocessor
             for directions in range(1, min(problem.directions, self.max_directions) + 1):
                 groups, room = cdiv(B, S.shape.BB), places // (S.shape.programs * directions)
                 if room and (time := step_time * (waves := cdiv(groups, room)) / directions) < least:

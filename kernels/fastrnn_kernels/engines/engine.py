@@ -196,7 +196,7 @@ class Engine:
         *constants: bool,
     ) -> None:
         S, kernel = planned.spec, loops.kernel(loop, self.compiler)
-        grid = S.shape.programs, planned.grid_rows, len(args)
+        grid = S.shape.programs // S.config.cluster, planned.grid_rows, len(args)
         launch.launch(builder, kernel, grid, args, numbers, (planned.bidirectional, *constants), S)
 
     def row_spec(self, problem: Problem, max_units: int) -> Spec:

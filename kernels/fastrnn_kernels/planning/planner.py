@@ -14,7 +14,7 @@ from .. import gpu as gpus
 from .._compat.triton import INTERPRETED
 from ..engines.diagonal import DIAGONAL
 from ..engines.engine import Engine, Plan
-from ..engines.gluon import GLUON, HOPPER
+from ..engines.gluon import CLUSTER, GLUON, HOPPER
 from ..engines.parallel import PARALLEL
 from ..engines.stepwise import STEPWISE, cudnn_time
 from ..engines.streamed import STREAMED
@@ -22,7 +22,7 @@ from ..engines.tiled import TILED
 from ..gpu import Gpu
 from ..spec import Problem
 
-ENGINES: list[Engine] = [DIAGONAL, PARALLEL, HOPPER, GLUON, TILED, STREAMED, STEPWISE]
+ENGINES: list[Engine] = [DIAGONAL, PARALLEL, CLUSTER, HOPPER, GLUON, TILED, STREAMED, STEPWISE]
 
 
 def precision(dtype: torch.dtype, on_gpu: bool, of_matmul: bool = False) -> str:

@@ -98,7 +98,8 @@ class Launcher:
         pairs = zip(self._refs, tensors, strict=True)
         views = {ref: ref.view(tensor) if isinstance(ref, Part) else tensor for ref, tensor in pairs}
         warps = self._spec.shape.warps * self._spec.config.programs_per_multiprocessor
-        return compile_and_launch(self._kernel_for(views, args[1:]), warps)
+        config = self._spec.config
+        return compile_and_launch(self._kernel_for(views, args[1:]), warps, config.cluster, config.reserved_bytes)
 
     def _kernel_for(self, tensors: dict[Ref | Part, Any], others: Sequence[Any]) -> Callable[..., Any]:
         S = self._spec
@@ -115,10 +116,13 @@ def _expected(ref: Ref | Part) -> Any:
     return _compat.triton.stand_in(whole.dtype, offset)
 
 
-def compile_and_launch(run: Callable[..., Any], warps: int) -> Any:
+def compile_and_launch(run: Callable[..., Any], warps: int, cluster: int = 1, reserved_bytes: int = 0) -> Any:
     """Returns the kernel. `run` is its function's, and a multiprocessor is to hold that many warps of it."""
     with _compat.triton.without_slp_vectorizer(), notice.compiling():
-        return run(warmup=False, **_register_limit(run(warmup=True), warps))
+        kernel = _compat.triton.in_clusters(run(warmup=True), cluster, reserved_bytes)
+        if limit := _register_limit(kernel, warps):
+            _compat.triton.in_clusters(run(warmup=True, **limit), cluster, reserved_bytes)
+        return run(warmup=False, **limit)
 
 
 def _register_limit(kernel: Any, warps: int) -> dict[str, int]:

@@ -26,6 +26,7 @@ def assert_accurate(name, precision, B, H):
 @pytest.mark.parametrize(
     ("engine", "precision", "B", "H"),
     [
+        ("cluster", "tf32", 37, 200),
         ("gluon", "fp16", 250, 400),  # in waves
         ("tiled", "tf32", 70, 200),
         ("streamed", "tf32", 37, 200),
@@ -33,7 +34,7 @@ def assert_accurate(name, precision, B, H):
     ],
 )
 def test_each_engine_runs_each_cell(engine, precision, B, H, name, force_engine, unless_it_fits):
-    force_engine(engine, otherwise=unless_it_fits)
+    force_engine(engine, otherwise=pytest.skip if engine == "cluster" else unless_it_fits)  # it takes no norm or heads
     cell, xs, state = assert_accurate(name, precision, B, H)
     with torch.no_grad():
         inferred = trees.leaves(fk.scan(cell, xs, state, engine="triton"))

@@ -169,3 +169,14 @@ def test_the_loop_s_own_nan_stays(draw):
         return torch.where(h > 0, h.sqrt(), 0)
 
     assert_has_the_loop_s_gradients(cell, draw(1, 2, 4), state, [state], lambda ys, h: h.sum(), has_nan=True)
+
+
+def test_a_16_bit_layer_s_tanh_is_as_good_as_its_rounding(device):
+    """A result may round the other way only where the true one is all but halfway. A GPU takes every fp16 number."""
+    x = torch.arange(0, 1 << 16, 1 if device == "cuda" else 64, device=device).short().view(torch.half).view(1, -1, 128)
+    module = fk.IndRNN(128, 128, bias=False, device=device, dtype=torch.float16, engine="triton")
+    module.weight_ih_l0.data = torch.eye(128, device=device, dtype=torch.float16)
+    x = x.nan_to_num()  # the identity's zeros would spread them over the row
+    with torch.no_grad():
+        y, exact = module(x)[0].double(), x.double().tanh()
+    assert ((y - exact).abs() <= (exact.half() - exact).abs() + 1e-4 * exact.abs()).all()

@@ -44,6 +44,10 @@ def assert_fits(plan, kernels, gpu):
     for backward, (kernel, planned) in enumerate(zip(kernels, (plan.forward, plan.backward), strict=True)):
         assert kernel.metadata.shared <= gpu.shared_bytes
         assert 4 * kernel.n_spills <= MAX_SPILLED_BYTES
+        assert kernel.packed_metadata[1:] == (planned.spec.config.cluster, kernel.metadata.shared)
+        if planned.spec.config.cluster > 1:
+            assert "trap" in kernel.asm["ptx"]
+            assert kernel.metadata.shared <= planned.spec.engine.shared_bytes(planned.spec, bool(backward))
         if planned.spec.config.needs_sync:
             assert "trap" in kernel.asm["ptx"] and kernel.metadata.launch_cooperative_grid
             assert kernel.metadata.shared <= planned.spec.engine.shared_bytes(planned.spec, bool(backward))
@@ -69,6 +73,11 @@ def assert_fits(plan, kernels, gpu):
         ("H100", "ln_gru", "tf32", 3, 37, "hopper"),
         pytest.param("H100", "lstm", "tf32", 48, 1200, "hopper", marks=slow),
         pytest.param("H100", "lstm", "fp32", 64, 512, "hopper", marks=slow),
+        pytest.param("H100", "lstm", "bf16", 64, 1024, "hopper", marks=slow),  # in teams
+        ("H100", "gru", "tf32", 30, 200, "cluster"),
+        pytest.param("H100", "lstm", "fp16", 1, 512, "cluster", marks=slow),
+        pytest.param("H100", "lstm", "bf16", 1500, 192, "cluster", marks=slow),
+        pytest.param("H100", "tanh", "tf32", 100, 700, "cluster", marks=slow),
         ("H100", "lstm", "tf32", 256, 1024, "tiled"),
         pytest.param("H100", "gru", "fp16", 4096, 256, "tiled", marks=slow),
         pytest.param("H100", "ln_lstm", "tf32", 500, 650, "tiled", marks=slow),
@@ -111,6 +120,8 @@ def test_the_kernels_for_two_directions_at_once_compile_and_fit(gpu, name, preci
         pytest.param("H100", "heads_with_norms", "tf32", 16, 200, "hopper", marks=slow),
         pytest.param("H100", "heads_with_norms", "fp32", 37, 100, "streamed", marks=slow),
         pytest.param("H100", "projected_lstm", "bf16", 40, 1024, "hopper", marks=slow),
+        pytest.param("H100", "projected_lstm", "fp16", 20, 1024, "hopper", marks=slow),
+        pytest.param("H100", "reset_first_gru", "tf32", 9, 200, "cluster", marks=slow),
         pytest.param("H100", "bottleneck", "fp16", 300, 200, "hopper", marks=slow),
         pytest.param("H100", "projected_lstm", "tf32", 300, 200, "tiled", marks=slow),
         pytest.param("H100", "cornn", "fp32", 32, 100, "streamed", marks=slow),

@@ -32,7 +32,7 @@ def test_a_thousand_repeats_give_identical_bits(name, precision):
 
 
 @pytest.mark.parametrize("warm_up", [1, 2])
-@pytest.mark.parametrize("engine", ["gluon", "tiled", "streamed", "stepwise"])
+@pytest.mark.parametrize("engine", ["cluster", "gluon", "tiled", "streamed", "stepwise"])
 def test_graph_replay_reads_new_inputs_and_draws_new_masks(engine, warm_up, force_engine):
     force_engine(engine)
     with torch.cuda.stream(torch.cuda.Stream()):

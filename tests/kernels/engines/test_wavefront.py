@@ -28,7 +28,7 @@ def wavefront_of(precision, B, H, layers, gpu="H100", directions=1):
 def test_all_programs_of_all_layers_are_resident(gpu, B, H, layers):
     plan = wavefront_of("fp16", B, H, layers, gpu).plan
     for spec, rows, _ in plan.forward, plan.backward:
-        assert rows * spec.shape.BB >= B and layers * rows * spec.shape.programs <= GPUS[gpu].multiprocessors
+        assert rows * spec.shape.BB >= B and layers * rows * spec.shape.programs <= GPUS[gpu].room(spec.config.cluster)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_each_pass_is_one_launch_that_compiles_and_fits(gpu, name, precision, mo
     plan = plan_wavefront(planner.plan_for(problem_of(name, 200, precision), 100, 3, GPUS[gpu]), 3, 3).plan
     for backward, (launch, planned) in enumerate(zip(loops, (plan.forward, plan.backward), strict=True)):
         assert launch.metadata.launch_cooperative_grid
-        assert launch.metadata.shared <= plan.engine.shared_bytes(planned.spec, bool(backward))
+        assert launch.metadata.shared <= planned.spec.engine.shared_bytes(planned.spec, bool(backward))
 
 
 def prepared(name, precision, T, B, H, **options):

@@ -25,7 +25,7 @@ def test_programs_that_wait_are_all_resident_and_few_kernels_cover_every_batch(g
         plans = [planner.plan_for(problem, 100, B, gpu) for B in [*batches, 1000, 10**6]]
         for spec, rows, bidirectional in (launch for plan in plans for launch in (plan.forward, plan.backward)):
             assert 1 <= rows <= 65535
-            places = gpu.multiprocessors * spec.config.programs_per_multiprocessor
+            places = gpu.room(spec.config.cluster) * spec.config.programs_per_multiprocessor
             assert not spec.config.needs_sync or spec.shape.programs * rows * (1 + bidirectional) <= places
         assert len({plan.forward.spec for plan in plans}) <= 12
 
@@ -33,9 +33,37 @@ def test_programs_that_wait_are_all_resident_and_few_kernels_cover_every_batch(g
 @pytest.mark.parametrize("name", GPUS)
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16"])
 def test_every_gpu_gets_the_gluon_engine_and_only_hopper_gets_wgmma(name, precision):
-    small, large = (planner.plan_for(problem_of("lstm", 256, precision), 100, B, GPUS[name]) for B in (64, 512))
+    small, large = (planner.plan_for(problem_of("lstm", 544, precision), 100, B, GPUS[name]) for B in (8, 112))
     assert small.backend == ("triton-hopper" if name == "H100" else "triton-gluon")
-    assert large.forward.spec.config.uses_wgmma == (name == "H100" and precision != "fp32")
+    assert getattr(large.forward.spec.config, "uses_wgmma", False) == (name == "H100" and precision != "fp32")
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "B", "H", "backend"),
+    [
+        ("lstm", "fp16", 1, 512, "triton-cluster"),
+        ("gru", "tf32", 32, 256, "triton-cluster"),
+        ("lstm", "fp16", 1, 544, "triton-hopper"),  # 17 programs
+        ("lstm", "fp16", 256, 256, "triton-hopper"),  # it would take 32 clusters, and 30 fit
+        ("lstm", "tf32", 64, 128, "triton-hopper"),  # no exchange
+        ("lstm", "fp32", 1, 256, "triton-hopper"),
+        ("ln_lstm", "fp16", 1, 256, "triton-hopper"),
+    ],
+)
+def test_a_group_gets_a_cluster_where_all_fit_at_once(name, precision, B, H, backend):
+    assert planner.plan_for(problem_of(name, H, precision), 100, B, GPUS["H100"]).backend == backend
+
+
+def test_inference_is_planned_by_the_forward_pass_alone():
+    plans = [
+        planner.plan_for(problem_of("gru", H, "tf32"), 100, B, GPUS["H100"])
+        for H in (192, 256, 400)
+        for B in (256, 1024, 4096)
+    ]
+    mixed = [plan for plan in plans if plan.forward.spec.engine is not plan.backward.spec.engine]
+    assert mixed
+    for plan in mixed:
+        assert plan.untrained.forward == plan.forward and plan.untrained.engine is plan.forward.spec.engine
 
 
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
@@ -96,7 +124,8 @@ def h100(monkeypatch):
 def test_a_plan_uses_only_the_multiprocessors_that_it_may(in_context, reserved, left, h100, monkeypatch):
     monkeypatch.setattr(gpus, "_context_multiprocessors", lambda device: in_context)
     monkeypatch.setenv("FASTRNN_RESERVED_SMS", reserved)
-    forward = planner.plan_for(problem_of("lstm", 256, "fp16"), 100, 128, planner.gpu_for(CUDA)).forward
+    forward = planner.plan_for(problem_of("lstm", 256, "fp16"), 100, 256, planner.gpu_for(CUDA)).forward
+    assert bool(gpus.available(CUDA).clusters) == (left == 132)
     assert gpus.available(CUDA).multiprocessors == left
     programs = forward.spec.shape.programs * forward.grid_rows
     assert left / 2 < programs <= left * forward.spec.config.programs_per_multiprocessor

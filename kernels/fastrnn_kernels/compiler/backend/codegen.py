@@ -63,6 +63,7 @@ _TEMPLATES |= {
 # Nothing in a built-in cell depends on the last bit, so the compiler may contract its arithmetic to FMAs.
 _CONTRACTED = _TEMPLATES | {"add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}"}
 _BUILT_IN_TEMPLATES = _CONTRACTED | {"sigmoid": "math.flushed_sigmoid({0})"}
+_BUILT_IN_16_BIT_TEMPLATES = _BUILT_IN_TEMPLATES | {"tanh": "math.short_tanh({0})"}
 _FP64_TEMPLATES = _CONTRACTED | {"div": "{0} / {1}"}
 _SMALLEST_NORMAL, _LARGEST = struct.unpack("2f", struct.pack("2I", 0x00800000, 0x7F7FFFFF))
 
@@ -203,6 +204,8 @@ class _Function:
 
     def __init__(self, header: str, graph: Graph, layout: Layout) -> None:
         self.header, self._is_users = header, graph.is_users
+        built_in = _BUILT_IN_16_BIT_TEMPLATES if layout.signature.dtype.itemsize == 2 else _BUILT_IN_TEMPLATES
+        self._templates = _TEMPLATES if graph.is_users else built_in
         self.lines: list[str] = []
         self.names: dict[Node, str] = {}
         self.gathers = 0
@@ -272,7 +275,7 @@ class _Function:
             return f"{self.names[node.args[0]]}[{node.attr}]"
         if node.op == "constant":
             return f"math.column({literal(node.attr)}, tile)" + " != 0" * node.is_bool
-        return pointwise_expression(node, self.value, self._is_users, node in self._in_fp64)
+        return pointwise_expression(node, self.value, self._templates, node in self._in_fp64)
 
     def _gather(self, nodes: Sequence[Node]) -> None:
         where = f"{self.gathers}, tile, at, S"
@@ -294,7 +297,7 @@ class _Function:
 
 
 def pointwise_expression(
-    node: Node, name_of: Callable[[Node], str], is_users: bool = True, in_fp64: bool = False
+    node: Node, name_of: Callable[[Node], str], templates: dict[str, str] = _TEMPLATES, in_fp64: bool = False
 ) -> str:
     op, operands = node.op, node.args
     if op == "div" and operands[1].op == "constant" and operands[1].attr and not INTERPRETED:
@@ -306,7 +309,6 @@ def pointwise_expression(
     # In Gluon a tensor needs a layout, so a number is written as such only beside a tensor.
     takes_numbers = op in _TAKE_NUMBERS and any(x.op != "constant" for x in operands)
     args = [literal(x.attr) if takes_numbers and _is_plain_number(x) else name_of(x) for x in operands]
-    templates = _TEMPLATES if is_users else _BUILT_IN_TEMPLATES
     return templates.get(op, f"math.{op}({{all}})").format(*args, all=", ".join(args))
 
 

@@ -87,7 +87,7 @@ class Layout:
     """Each table maps a value to its slot, or a slot to what is stored there."""
 
     def __init__(self, step: ir.Step, graph: Graph, signature: Signature) -> None:
-        self._signature = signature
+        self.signature = signature
         self.buffers = [self._input_buffer(index, spec) for index, spec in enumerate(step.inputs)]
         for weight in step.weights:
             row_width = weight.heads * _aligned_head(weight)
@@ -119,8 +119,8 @@ class Layout:
 
     def _input_buffer(self, index: int, spec: ir.Input) -> Buffer:
         used = spec.blocks * (spec.width or 1)
-        is_projected = index in self._signature.projected
-        return Buffer(round_up(used, GEMM_ALIGN) if is_projected else used, used, self._signature.inputs[index])
+        is_projected = index in self.signature.projected
+        return Buffer(round_up(used, GEMM_ALIGN) if is_projected else used, used, self.signature.inputs[index])
 
     def _block(self, sequence: int, block: int, width: int) -> Slot:
         return Slot(sequence, block * (width or 1), self.buffers[sequence].row_width, width)
@@ -136,7 +136,7 @@ class Layout:
     def _place_input_gradient(self, index: int, blocks: Blocks) -> int | None:
         if not blocks:
             return None
-        in_place = index in self._signature.projected and blocks[0].width > 0  # every program reads a column
+        in_place = index in self.signature.projected and blocks[0].width > 0  # every program reads a column
         sequence = index if in_place else self._new_buffer(self.buffers[index])
         return self._place_gradients(sequence, blocks)
 
@@ -162,13 +162,13 @@ class Layout:
             buffer = self.buffers[slot.tensor]
             run = tuple(self.gradients.get(slot._replace(column=slot.column + n * width)) for n in range(len(gates)))
             is_aligned = not (slot.column % GEMM_ALIGN or used % GEMM_ALIGN or buffer.row_width % GEMM_ALIGN)
-            if run == gates and buffer.dtype == self._signature.dtype and (used == buffer.used or is_aligned):
+            if run == gates and buffer.dtype == self.signature.dtype and (used == buffer.used or is_aligned):
                 return Span(slot.tensor, slot.column, buffer.row_width if used == buffer.used else slot.column + used)
-        buffer = Buffer(round_up(used, GEMM_ALIGN), used, self._signature.dtype)
+        buffer = Buffer(round_up(used, GEMM_ALIGN), used, self.signature.dtype)
         return Span(self._place_gradients(self._new_buffer(buffer), gates), 0, buffer.row_width)
 
     def _place_saved(self, graph: Graph) -> None:
-        signature, in_memory = self._signature, dict(self.inputs)
+        signature, in_memory = self.signature, dict(self.inputs)
         dtypes = saving.storage_dtypes(graph, signature.dtype, signature.inputs, signature.params)
         for node in self.inputs:
             dtypes[node] = signature.inputs[node.attr[0]]

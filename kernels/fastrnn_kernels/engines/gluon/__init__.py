@@ -2,14 +2,15 @@
 
 It splits the work as device/matmul.py describes, and is faster than the streamed engine for three reasons:
 
-- The weights stay in registers as far as they fit, and in shared memory beyond that (mma.py).
+- The weights stay in registers as far as they fit, and in shared memory beyond that (weights.py).
 - A product changes layout once, or goes straight to memory (layouts.py).
 - Programs poll the data that they need rather than a counter (polling.py).
 
 A program that owns all units of its head exchanges no operand. On sm_90 the engine is called "hopper", and can also use
-wgmma, for more than 8 batch rows.
+wgmma, for more than 8 batch rows. The engine "cluster" is its variant for groups that fit one cluster (cluster.py).
 """
 
+from .cluster import CLUSTER
 from .engine import GLUON, HOPPER
 
-__all__ = ["GLUON", "HOPPER"]
+__all__ = ["CLUSTER", "GLUON", "HOPPER"]

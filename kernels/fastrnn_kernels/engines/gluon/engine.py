@@ -1,12 +1,12 @@
-"""The host's side of the Gluon engine: its configurations, their times, their shared memory and their workspace.
+"""The host's side of the Gluon engine: its configurations, their shared memory and their workspace.
 
-Times are microseconds for one step on an H100. A pair such as 0.7 + 0.6 is forward + backward.
+Times are as in times.py.
 """
 
 import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,11 +20,12 @@ from ...sizes import KB, MMA_ALIGN, cdiv, next_power_of_2, power_of_2_slices, ro
 from ...spec import Config, Problem, ProductSpec, Shape, Slices, Spec
 from ..cooperative import Candidates, CooperativeEngine, buffer_sizes, gate_rows, partials_size, stats_size
 from ..engine import DirectionArgs, Feeds, Launch
-from . import feeding, layouts, projecting
+from . import feeding, layouts, projecting, times
 from . import matmul as device
+from .mailbox import Mailbox, place_mailboxes
+from .times import column_size, piece_count
 
 WARP_WEIGHTS = 8192  # this many 16-bit weights fill half of a warp's registers
-REGISTER_WEIGHTS = 8 * WARP_WEIGHTS  # and this many half of a multiprocessor's
 FP32_PRECISIONS = ("tf32", "fp32")
 WARP_ROWS = 16  # each warp multiplies at least this many rows of the weights
 WGMMA_ROWS = 4 * WARP_ROWS
@@ -47,6 +48,7 @@ class GluonSlices(Slices):
     widths: tuple[int, ...]  # the columns are cut into slices whose widths are powers of two
     starts: tuple[int, ...]
     segments: tuple[Segment, ...]
+    mailbox: Mailbox | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,17 +72,18 @@ class InputSlices(Slices):
 
     widths: tuple[int, ...]
     starts: tuple[int, ...]
+    warps_per_row: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class GluonConfig(Config):
-    scales: bool  # fp32 operands are scaled into the range of fp16
     pieces: int  # how many 16-bit numbers stand for each (see mma.py)
     uses_wgmma: bool
     has_packed_max: bool  # one instruction compares both halves of a word (see polling.py)
     hides_descriptors: bool  # see `opaque_zero` in mma.py; the backward pass has few descriptors, and is faster without
     warps_per_tile_row: int
     warps_per_polled_row: int
+    chunks: int  # how many parts of an operand's row have a scale of their own
     feed: Feed | None
 
 
@@ -113,50 +116,54 @@ class Gluon(CooperativeEngine):
         products, gates, width = problem.cell.products, problem.gates_padded, problem.head_width
         # One program for a whole head needs no exchange. At H 128 it takes 0.7 + 0.6 against 0.8 + 0.7, and with norms
         # 1.7 + 1.6 against 3.4 + 3.4.
-        pieces, whole = _pieces(problem.precision), max(64, next_power_of_2(width))
+        pieces, whole = piece_count(problem.precision), max(64, next_power_of_2(width))
         warps = min(8, whole // WARP_ROWS)
         if sum(next_power_of_2(product.G) for product in products) * whole * whole * pieces <= WARP_WEIGHTS * warps:
-            specs = {BB: self.spec(problem, BB, whole, warps, backward=backward) for BB in (1, 2, 4, 8)}
-            times = {BB: _time_without_exchange(S) for BB, S in specs.items()}
-            if self.is_for_hopper and problem.precision == "tf32" and whole == 64 and not backward:
-                # Each warp then takes a whole batch row. On an H200, four rows took 3% longer than one, and two 8%.
-                times[4] = (times[1] + times[2]) / 2
-            yield from zip(specs.values(), times.values(), strict=True)
+            for BB in 1, 2, 4, 8:
+                S = self.spec(problem, BB, whole, warps, backward=backward)
+                yield S, times.without_exchange(S)
         tiles = [(rows, BB) for rows in (64, 128) for BB in (1, 2, 4, 8)]
         if self.is_for_hopper and pieces == 1:
             tiles += [(128, 16), (128, 32)]
         for rows, BB in tiles + [(256, 8)] * (gates > 1):
             polled = BB * max(product.K for product in products)
-            if polled <= _most_polled(BB, problem.precision, backward) and MMA_ALIGN <= rows // gates < width:
-                S = self.spec(problem, BB, rows // gates, min(8, rows // WARP_ROWS), backward=backward)
-                yield S, sum(_time_with_exchange(P, backward) for P in S.products) + 1.3 * S.shape.gathers
+            if polled > _most_polled(BB, problem.precision, backward) or not MMA_ALIGN <= rows // gates < width:
+                continue
+            sizes = BB, rows // gates, min(8, rows // WARP_ROWS)
+            teams = (1, 2) if backward and gpu.clusters and rows == 128 and _can_team(problem, BB) else (1,)
+            for S in (self.spec(problem, *sizes, backward=backward, team=team) for team in teams):
+                yield S, times.through_l2(S, backward)
 
     def configure(self, shape: Shape, products: Sequence[Product], **choices: int) -> tuple[Config, list[Slices]]:
-        # Spare warps share a row. But an fp32 operand's scale and a row's statistics each reduce over a whole row,
-        # which a single warp does without a barrier.
-        scales, spare = shape.precision in FP32_PRECISIONS, max(1, shape.warps // shape.BB)
-        warps_per_polled_row = 1 if scales else spare
-        # More batch rows need registers of their own. A product with more gates makes better use of the others.
-        room = WARP_WEIGHTS * shape.warps * {16: 3, 32: 2}.get(shape.BB, 4) // 4
-        by_index: dict[int, GluonSlices] = {}
+        backward, layers = bool(choices["backward"]), choices.get("layers", 1)
+        scales, uses_wgmma = shape.precision in FP32_PRECISIONS, shape.BB > (16 if backward else 8)
+        threads = _spread(shape, backward)
+        # wgmma's batch rows need registers of their own. A product with more gates makes better use of the others.
+        room = WARP_WEIGHTS * shape.warps * ({16: 3, 32: 2}[shape.BB] if uses_wgmma else 4) // 4
+        if scales and shape.team > 1:  # a mate's fp32 gradients need the registers
+            room //= 2
+        slices: list[Any] = [None] * len(products)
         for product in sorted(products, key=lambda product: -product.G):
-            own = by_index[product.index] = _slices(shape, product, room, warps_per_polled_row, choices["backward"])
-            room -= own.in_registers * _column_size(shape, own.weight_rows, own.warps_per_row)
-        slices: list[Slices] = [by_index[product.index] for product in products]
-        layers = choices.get("layers", 1)
+            own = slices[product.index] = _slices(shape, product, room, threads, backward)
+            room -= own.in_registers * column_size(shape, own.weight_rows, own.warps_per_row)
+        if shape.team > 1:
+            mailboxes = place_mailboxes([shape.BB * each.weight_rows // 2 * (4 if scales else 2) for each in slices])
+            slices = [replace(each, mailbox=mailbox) for each, mailbox in zip(slices, mailboxes, strict=True)]
         config = GluonConfig(
             needs_sync=shape.needs_sync,
+            cluster=shape.team,
+            reserved_bytes=slices[-1].mailbox.from_end if shape.team > 1 else 0,
             keeps_every_operand=shape.tiles > 1,
             rounds_to_tf32=shape.precision == "tf32",
             scales=scales,
-            pieces=_pieces(shape.precision),
-            uses_wgmma=shape.BB > 8,
+            pieces=piece_count(shape.precision),
+            uses_wgmma=uses_wgmma,
             has_packed_max=self.is_for_hopper,
-            hides_descriptors=shape.BB > 8 and not choices["backward"],
-            warps_per_tile_row=1 if (scales or shape.gathers) and shape.BH <= 64 else spare,
-            warps_per_polled_row=warps_per_polled_row,
+            hides_descriptors=uses_wgmma and not backward,
+            poll_delay=(250 if backward else 130) if self.is_for_hopper and _is_early(shape) else 0,
             layers=layers,
-            feed=_feed(shape, products[0], bool(choices["backward"]), choices["feed_buffers"]) if layers > 1 else None,
+            feed=feed_of(shape, products[0], backward, choices["feed_buffers"]) if layers > 1 else None,
+            **threads._asdict(),
             **buffer_sizes(shape, slices),
         )
         return config, slices
@@ -176,6 +183,8 @@ class Gluon(CooperativeEngine):
         BB, size, all_slices = S.shape.BB, 2 * S.config.pieces, [P.slices for P in S.products]
         weights = sum(each.weight_rows * (each.K_padded - each.in_registers) * size for each in all_slices)
         operands = sum(BB * (each.weight_rows if backward else each.segments[0].width) * size for each in all_slices)
+        outputs = sum(max(each.K_padded, S.shape.BH) if backward else each.weight_rows for each in all_slices)
+        beside = 4 * outputs * S.config.scales + S.config.reserved_bytes
         result = max(BB * each.weight_rows * 4 for each in all_slices)  # on its way between layouts
         if feed := S.config.feed:
             result = max(result, feed.buffers * (feed.rows + feed.columns) * feed.BK * S.cell.signature.dtype.itemsize)
@@ -183,7 +192,7 @@ class Gluon(CooperativeEngine):
             weights += (P.slices.weight_rows + BB) * P.slices.K_padded * S.cell.signature.dtype.itemsize
         # A slice for the registers passes through shared memory first, beside the weights of the products before it.
         first, *later = [each.weight_rows * min(each.BK, each.in_registers) * 2 for each in all_slices]
-        return int(max(weights + operands + max([result, *later]) + 2 * KB, first))
+        return int(max(weights + operands + max([result, *later]) + 2 * KB, first + KB) + beside)
 
     def workspace(self, planned: Launch, like: Tensor, backward: bool) -> Workspace:
         """The buffers start as zeros, which no step's phase bit matches (see polling.py)."""
@@ -200,7 +209,7 @@ class Gluon(CooperativeEngine):
         save: bool,
         feeds: Feeds = (),
     ) -> None:
-        if planned.spec.shape.tiles > 1:
+        if planned.spec.config.keeps_every_operand:
             for direction in directions:
                 for product in planned.spec.cell.products:
                     words = builder.call(Tensor.view, direction.sequences[product.sequence], torch.int32)
@@ -213,22 +222,66 @@ class Hopper(Gluon):
     is_for_hopper = True
 
 
-def _pieces(precision: str) -> int:
-    return 2 if precision == "fp32" else 1
+class _Spread(NamedTuple):
+    """The fields of `GluonConfig` that spread a row over threads."""
+
+    run: int
+    chunks: int
+    warps_per_tile_row: int
+    warps_per_polled_row: int
+
+
+def _spread(shape: Shape, backward: bool) -> _Spread:
+    """Spare warps share a row. But an fp32 operand's scale and a row's statistics each reduce over a whole row, which a
+    single warp does without a barrier. Without an exchange, TF32 has a scale for each warp's chunk of the row instead.
+    """
+    scales, spare = shape.precision in FP32_PRECISIONS, max(1, shape.warps // shape.BB)
+    run, polling = 1, 1 if scales else spare
+    if shape.tiles == 1 and not shape.gathers:
+        run = max(1, shape.BH // (32 * spare))
+        if shape.precision == "tf32":
+            return _Spread(run, shape.BH // (32 * run), spare, polling)
+    elif backward and _in_pairs(shape.BB, shape.gathers):
+        run = 2
+    return _Spread(run, 1, 1 if (scales or shape.gathers) and shape.BH <= 64 else spare, polling)
+
+
+def _is_early(shape: Shape) -> bool:
+    """Whether a first poll would come before the others' stores, and cost a trip to the L2 cache for nothing.
+
+    At H 512, a delay saved 8% of a step. Where a thread has more units to work on in between, it only cost time.
+    """
+    return shape.BB == 8 and shape.BB * shape.BH == 32 * shape.warps and shape.tiles > 8 and shape.team == 1
+
+
+def _can_team(problem: Problem, BB: int) -> bool:
+    """No two threads may hold the same unit, and each must have whole words to send."""
+    gates = [product.G for product in problem.cell.products]
+    return (
+        problem.precision != "fp32"
+        and BB in (8, 16)
+        and max(gates) <= 4
+        and (min(gates) > 1 or _in_pairs(BB, problem.cell.gathers))
+    )
+
+
+def _in_pairs(BB: int, gathers: int) -> bool:
+    """Whether a thread has two neighbouring units in the backward pass, which halves the loads that poll."""
+    return BB > 8 and not gathers
 
 
 def _most_polled(BB: int, precision: str, backward: bool) -> int:
     """The limit on BB * H, since a thread keeps its share of those values in registers while it polls.
 
     At H 392 in fp16, 32 batch rows take 3.3 forward on an H200, and two waves of 16 take 3.8. In TF32 they are about
-    level. Backward, at H 512, they take 6.6 against 5.1.
+    level. Backward they take 4.3 against 4.6, but at H 512, 6.6 against 5.1.
     """
     if BB < 32:
         return 20 * 1024
-    return (8 if backward or precision in FP32_PRECISIONS else 16) * 1024
+    return (14 if backward else 8 if precision in FP32_PRECISIONS else 16) * 1024
 
 
-def _feed(shape: Shape, recurrent: Product, backward: bool, buffers: int) -> Feed:
+def feed_of(shape: Shape, recurrent: Product, backward: bool, buffers: int) -> Feed:
     """Above the first layer, the input's weights have the shape of the recurrent ones."""
     G, N, K = (1, recurrent.K, recurrent.G * recurrent.N) if backward else (recurrent.G, recurrent.N, recurrent.K)
     BK = (256 if backward else 128) // (4 if shape.precision in FP32_PRECISIONS else 2)
@@ -238,32 +291,28 @@ def _feed(shape: Shape, recurrent: Product, backward: bool, buffers: int) -> Fee
     )
 
 
-def _column_size(shape: Shape, weight_rows: int, warps_per_row: int) -> int:
-    """How many 16-bit numbers the warps hold, or load, for one column of the weights."""
-    return _pieces(shape.precision) * weight_rows * warps_per_row
-
-
-def _slices(shape: Shape, product: Product, room: int, warps_per_polled_row: int, backward: int) -> GluonSlices:
+def _slices(shape: Shape, product: Product, room: int, threads: _Spread, backward: bool) -> GluonSlices:
     """`room` is the number of 16-bit weights that may stay in registers."""
-    granule, columns = WARP_ROWS * shape.warps, product.K  # a slice of the gradient needs 16 units a warp
+    granule = WARP_ROWS * shape.warps  # a slice of the gradient needs 16 units a warp
     # Backward, the weights' rows are summed over, so any number will do.
     rows = gate_rows(shape, product, WGMMA_ROWS if shape.BB > 8 and not backward else 1)
+    rows["weight_rows"], columns = shape.team * rows["weight_rows"], cdiv(product.K, shape.team)
     warps_per_row = 1 if backward else max(1, granule // rows["weight_rows"])
     if shape.tiles > 1:
         BK = 32 * shape.warps if backward or shape.BB > 8 else 64  # backward, 32 units a warp give 16-byte stores
     elif backward:  # the slices cut the sum, which runs over the gates' units
-        BK, columns = 64 // rows["gates_padded"], product.N
+        BK, columns = min(64 // rows["gates_padded"], shape.BH // threads.chunks), product.N
     else:
-        BK = 64
+        BK = min(64, shape.BH // threads.chunks)
     K_padded = round_up(columns, min(BK, granule) if backward else 64)
-    fitting = room // _column_size(shape, rows["weight_rows"], warps_per_row) // granule * granule
+    fitting = room // column_size(shape, rows["weight_rows"], warps_per_row) // granule * granule
     in_registers = min(fitting if shape.tiles > 1 else shape.BH, K_padded)
     widths = power_of_2_slices(0, in_registers, BK) + power_of_2_slices(in_registers, K_padded, BK)
-    segments = (
-        _segments(shape, widths, warps_per_polled_row) if shape.tiles > 1 else (Segment(0, shape.BH, 0, len(widths)),)
-    )
+    whole = Segment(0, shape.BH, 0, len(widths))
+    segments = _segments(shape, widths, threads.warps_per_polled_row) if shape.tiles > 1 else (whole,)
     return GluonSlices(
         **rows,
+        mailbox=None,
         K_padded=K_padded,
         BK=BK,
         in_registers=in_registers,
@@ -283,43 +332,6 @@ def _segments(shape: Shape, widths: tuple[int, ...], warps_per_row: int) -> tupl
         first, last = (bisect.bisect_left(starts, unit) for unit in (start, start + widest))
         segments.append(Segment(start, min(widest, next_power_of_2(end - start)), first, last))
     return tuple(segments)
-
-
-def _time_without_exchange(S: Spec) -> float:
-    """At H 128, a step took 0.7, 0.7, 1.1 and 1.7 with 1, 2, 4 and 8 batch rows. An Elman cell of H 36 took 0.3."""
-    shape, time = S.shape, 0.0
-    for P in S.products:
-        weights = P.config.pieces * P.slices.weight_rows * shape.BH / REGISTER_WEIGHTS
-        time += 0.3 * weights + 0.33 * _units_per_thread(P) + 0.01 * shape.BB + 0.25 * P.config.scales
-    return time + shape.gathers * (0.5 if shape.programs == 1 else 1.3)
-
-
-def _time_with_exchange(P: ProductSpec, backward: bool) -> float:
-    """A fit to launches from H 128 to 2048, which is a tenth off on average.
-
-    Some of them, by weight rows x batch rows:
-
-    | H    | 64 x 4    | 128 x 2   | 128 x 8   | 128 x 16  |
-    | 200  | 0.9 + 1.0 | 1.0 + 1.0 | 1.1 + 1.2 | 1.6 + 1.8 |
-    | 512  | 1.1 + 1.6 | 1.2 + 1.3 | 1.5 + 1.9 | 1.8 + 2.6 |
-    | 1024 | 1.8 + 2.7 | 2.2 + 2.4 | 2.5 + 3.2 | 3.2 + 5.2 |
-    """
-    shape, K, scales = P.shape, P.product.K, bool(P.config.scales)
-    in_shared = max(0, K - P.slices.in_registers)
-    column_size = _column_size(shape, P.slices.weight_rows, P.slices.warps_per_row)
-    weights, shared = (column_size * int(columns) / REGISTER_WEIGHTS for columns in (K, in_shared))
-    exchanged, units = shape.BB * K / 4096, _units_per_thread(P)
-    if backward:
-        time = 0.58 + 0.41 * weights + 0.31 * shared + 0.62 * exchanged + shape.tiles / 70 + 0.23 * scales
-        return time + (units - 1) * (0.47 if P.config.uses_wgmma else 0.15)
-    # At H 256 on an H200, 256 x 8 took up to 15% less than 128 x 16, which the other terms rank first by a hair.
-    latency = 0.46 if P.engine.is_for_hopper and P.slices.weight_rows == 256 else 0.49
-    return latency + 0.38 * weights + 0.48 * shared + 0.33 * exchanged + 0.32 * units + K / 1280 * scales
-
-
-def _units_per_thread(P: ProductSpec) -> float:
-    """A unit with one gate counts as a quarter."""
-    return max(1.0, P.shape.BB * float(P.slices.weight_rows) / (4 * 32 * P.shape.warps))
 
 
 GLUON, HOPPER = Gluon(), Hopper()

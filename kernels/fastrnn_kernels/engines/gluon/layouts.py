@@ -39,8 +39,9 @@ def down(start, end):
 
 
 @constexpr_function
-def tile_layout(S, run=1):
-    return blocked(int(S.shape.BH), int(S.shape.warps), int(S.config.warps_per_tile_row), run)
+def tile_layout(S, gates=1):
+    run = int(S.config.run)
+    return blocked(int(S.shape.BH) // run, int(S.shape.warps), int(S.config.warps_per_tile_row), run * gates)
 
 
 @constexpr_function
@@ -104,6 +105,21 @@ def _rows_at_once(layout):
 def partials_duplicates(S):
     """The same for `partials_layout`, in which the two lowest bits select batch rows 2 and 4."""
     return sum(bit for bit in (1, 2) if 2 * bit >= int(S.shape.BB))
+
+
+@gluon_jit
+def forward_rows(rows, P: gl.constexpr):
+    """The row of the weights that each row of a forward product takes. A thread then holds neighbouring ones."""
+    TALL: gl.constexpr = 16 * P.shape.warps // P.slices.warps_per_row  # the rows that all warps multiply at once
+    return (rows % TALL // 16 * 8 + rows % 8) * (2 * P.slices.weight_rows // TALL) + rows // TALL * 2 + rows // 8 % 2
+
+
+@gluon_jit
+def to_forward_order(product, P: gl.constexpr):
+    """Transposes [weight_rows, BB], and undoes the permutation of `forward_rows`. No value moves between threads."""
+    WARPS: gl.constexpr = P.shape.warps // P.slices.warps_per_row
+    product = gl.reshape(product, (P.slices.weight_rows // (16 * WARPS), WARPS, 2, 8, P.shape.BB))
+    return gl.reshape(gl.permute(product, (4, 1, 3, 0, 2)), (P.shape.BB, P.slices.weight_rows))
 
 
 @gluon_jit

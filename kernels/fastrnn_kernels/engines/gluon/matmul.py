@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..._compat.triton import gl, gluon_jit, tl
-from ...device.matmul import gather_weights, join_gates, split_gates
+from ...device.matmul import join_gates, split_gates
 from ...device.sync import partials_buffer, stats_rows
 from ...device.tile import own_tile
 from .layouts import (
@@ -14,12 +14,14 @@ from .layouts import (
     store_width,
     tile_duplicates,
     tile_layout,
+    to_forward_order,
     to_partials_order,
-    to_product_order,
-    weight_load_layout,
 )
-from .mma import mma, new_operand, place_weights, store_operand, to_pieces, weight_scales
+from .mailbox import open_mailboxes
+from .mma import mma, new_operand, store_operand
 from .polling import avoid_sentinel, await_pairs, await_sum, await_written, peek, store_relaxed, with_phase
+from .teams import with_mate
+from .weights import backward_weights, forward_weights
 
 
 @gluon_jit
@@ -29,12 +31,8 @@ def arange(N: gl.constexpr, DIM: gl.constexpr, S: gl.constexpr):
 
 @gluon_jit
 def load_weights(matrix, workspace, P: gl.constexpr):
-    scale, inverse = weight_scales(matrix, P)
-    weights = ()
-    for i in gl.static_range(len(P.slices.widths)):
-        pieces = _load_weight_block(matrix, 0, P.slices.weight_rows, P.slices.starts[i], P.slices.widths[i], scale, P)
-        weights += ([place_weights(piece, P.slices.starts[i] < P.slices.in_registers, P) for piece in pieces],)
-    return weights, new_operand(P.slices.segments[0].width, weights, inverse, P)
+    weights, inverses = forward_weights(matrix, P)
+    return weights, new_operand(P.slices.segments[0].width, weights, inverses, P)
 
 
 @gluon_jit
@@ -54,41 +52,33 @@ def matmul(loaded, own_values, published, workspace, sync_step, tile, P: gl.cons
     else:
         store_operand(operand, own_values, P)
         product = mma(weights, operand, 0, len(weights), P)
-    gates = split_gates(gl.convert_layout(gl.permute(product, (1, 0)), tile_layout(P, P.slices.gates_padded)), P)
+    return to_gates(product, P)
+
+
+@gluon_jit
+def to_gates(product, P: gl.constexpr):
+    """Makes a tile for each gate of [weight_rows, BB]."""
+    gates = split_gates(gl.convert_layout(to_forward_order(product, P), tile_layout(P, P.slices.gates_padded)), P)
     return [gl.convert_layout(gate, tile_layout(P)) for gate in gates]
 
 
 @gluon_jit
 def load_weights_bwd(matrix, workspace, P: gl.constexpr):
-    """Each slice gives the gradient of a range of the operand's units, to be sent to the programs that own them.
-
-    A program that owns all units sends nothing. Its slices are ranges of the gates, and their products are added up.
-    """
-    GATES: gl.constexpr = P.slices.gates_padded
-    scale, inverse = weight_scales(matrix, P)
-    weights = ()
-    for i in gl.static_range(len(P.slices.widths)):
-        if P.shape.tiles > 1:
-            block = _load_weight_block(
-                matrix, 0, P.slices.weight_rows, P.slices.starts[i], P.slices.widths[i], scale, P
-            )
-            pieces = [to_product_order(piece, P) for piece in block]
-        else:
-            block = _load_weight_block(
-                matrix, GATES * P.slices.starts[i], GATES * P.slices.widths[i], 0, P.shape.BH, scale, P
-            )
-            pieces = [gl.permute(piece, (1, 0)) for piece in block]
-        weights += ([place_weights(piece, P.slices.starts[i] < P.slices.in_registers, P) for piece in pieces],)
-    return weights, new_operand(P.slices.weight_rows, weights, inverse, P)
+    weights, inverses = backward_weights(matrix, P)
+    if P.config.cluster > 1:
+        open_mailboxes(P)
+    return weights, new_operand(P.slices.weight_rows, weights, inverses, P)
 
 
 @gluon_jit
 def start_matmul_bwd(loaded, d_gates, workspace, sync_step, tile, P: gl.constexpr):
     weights, operand = loaded
-    store_operand(operand, join_gates(d_gates, gl.float32 if P.config.scales else weights[0][0].dtype, tile, P), P)
+    joined = join_gates(d_gates, gl.float32 if P.config.scales else weights[0][0].dtype, tile, P)
+    store_operand(operand, with_mate(joined, sync_step, P) if P.shape.team > 1 else joined, P)
     if P.shape.tiles > 1:
-        # The buffer is [sender, BB, unit].
-        own = partials_buffer(workspace, sync_step, P) + own_tile(P) * P.shape.BB * P.slices.K_padded
+        # The buffer is [team, BB, member, unit], where a program without a team is its only member.
+        place = own_tile(P) // P.shape.team * P.shape.BB * P.shape.team + own_tile(P) % P.shape.team
+        own = partials_buffer(workspace, sync_step, P) + place * P.slices.K_padded
         for i in gl.static_range(len(weights)):
             part = to_partials_order(mma(weights, operand, i, i + 1, P), P)
             _send_partial_sums(own, P.slices.starts[i], part, sync_step, P)
@@ -101,9 +91,10 @@ def start_matmul_bwd(loaded, d_gates, workspace, sync_step, tile, P: gl.constexp
 def finish_matmul_bwd(pending, workspace, sync_step, tile, P: gl.constexpr):
     if P.shape.tiles > 1:
         # A program that owns none of the operand's units still waits, or it could get two steps ahead of the others.
-        units = gl.minimum(tile.units, P.slices.K_padded - 1)
-        first = partials_buffer(workspace, sync_step, P) + (tile.rows * P.slices.K_padded + units)
-        return await_sum(first, P.shape.tiles, P.shape.BB * P.slices.K_padded, 1, sync_step, P)
+        WIDTH: gl.constexpr = P.shape.team * P.slices.K_padded
+        units = gl.minimum(tile.units, WIDTH - P.config.run)
+        first = partials_buffer(workspace, sync_step, P) + (tile.rows * WIDTH + units)
+        return await_sum(first, P.shape.tiles // P.shape.team, P.shape.BB * WIDTH, min(4, P.config.run), sync_step, P)
     else:
         return gl.convert_layout(gl.permute(pending, (1, 0)), tile_layout(P))
 
@@ -116,13 +107,6 @@ def all_gather_stats(a, b, workspace, sync_step, GATHER: gl.constexpr, S: gl.con
     store_relaxed(rows + (2 * gl.program_id(0) + which), pair, 1, 1, tile_duplicates(2, S))
     all_a, all_b = await_pairs(rows + 2 * gl.minimum(programs, S.shape.programs - 1), sync_step, S)
     return gl.where(programs < S.shape.programs, all_a, 0.0), gl.where(programs < S.shape.programs, all_b, 0.0)
-
-
-@gluon_jit
-def _load_weight_block(matrix, row, ROWS: gl.constexpr, column, COLUMNS: gl.constexpr, scale, P: gl.constexpr):
-    LAYOUT: gl.constexpr = weight_load_layout(COLUMNS, matrix.dtype.element_ty, P)
-    block = gather_weights(matrix, row + arange_2d(ROWS, 0, LAYOUT), column + arange_2d(COLUMNS, 1, LAYOUT), P)
-    return to_pieces(block, scale, P)
 
 
 @gluon_jit
@@ -163,7 +147,7 @@ def _send_partial_sums(own, START: gl.constexpr, part, sync_step, P: gl.constexp
     """The last slice may reach past the units of the last program, and nobody waits for those."""
     LAYOUT: gl.constexpr = partials_layout(part.shape[1], P)
     units, values = arange_2d(part.shape[1], 1, LAYOUT), with_phase(part, sync_step)
-    offsets = arange_2d(P.shape.BB, 0, LAYOUT).to(gl.int64) * P.slices.K_padded + units
+    offsets = arange_2d(P.shape.BB, 0, LAYOUT).to(gl.int64) * (P.shape.team * P.slices.K_padded) + units
     OWNED: gl.constexpr = P.shape.tiles * P.shape.BH - START
     mask = units < OWNED if part.shape[1] > OWNED else 1
     store_relaxed(own + START + offsets, values, mask, store_width(part.shape[1], P), partials_duplicates(P))

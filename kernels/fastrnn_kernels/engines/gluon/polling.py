@@ -81,8 +81,13 @@ def await_sum(pointers, TERMS: gl.constexpr, STRIDE: gl.constexpr, RUN: gl.const
     Each thread loads from RUN neighbouring pointers at once.
     """
     words = _poll(pointers, _phase(sync_step), (), TERMS, STRIDE, RUN, 0, S)
-    terms = [word.to(gl.float32, bitcast=True) for word in words]
-    for _ in gl.static_range(TERMS - 1):  # in pairs, so that few additions wait for each other
+    return sum_in_pairs([word.to(gl.float32, bitcast=True) for word in words])
+
+
+@gluon_jit
+def sum_in_pairs(terms):
+    """In this order, few additions wait for each other."""
+    for _ in gl.static_range(len(terms) - 1):
         pair = [terms[0] + terms[1]]
         terms = terms[2:] + pair
     return terms[0]
@@ -112,7 +117,7 @@ def _poll(
     COUNT: gl.constexpr = _per_thread(pointers.type)
     HAS_PACKED_MAX: gl.constexpr = SENTINEL_BITS == 16 and S.config.has_packed_max
     CHECK: gl.constexpr = _check_ptx(COUNT, WORDS, SENTINEL_BITS, HAS_PACKED_MAX)
-    PTX: gl.constexpr = _poll_ptx(COUNT, WORDS, STRIDE, RUN, len(peeked), CHECK, S.config.max_spins)
+    PTX: gl.constexpr = _poll_ptx(COUNT, WORDS, STRIDE, RUN, len(peeked), CHECK, S)
     operands = pointers, gl.full(pointers.shape, 0, gl.int32, pointers.type.layout) + phase
     CONSTRAINTS: gl.constexpr = _poll_constraints(COUNT, WORDS, len(peeked))
     return gl.inline_asm_elementwise(PTX, CONSTRAINTS, operands + peeked, _ints(WORDS), False, COUNT)
@@ -123,8 +128,9 @@ def _per_thread(tensor_type):
     layout, count = tensor_type.layout, 1
     if isinstance(layout, gl.DistributedLinearLayout):
         return 1 << len(layout.reg_bases)
-    for size, threads, warps in zip(tensor_type.shape, layout.threads_per_warp, layout.warps_per_cta, strict=True):
-        count *= max(1, int(size) // (threads * warps))
+    axes = zip(tensor_type.shape, layout.size_per_thread, layout.threads_per_warp, layout.warps_per_cta, strict=True)
+    for size, run, threads, warps in axes:
+        count *= max(run, int(size) // (threads * warps))
     return count
 
 
@@ -161,7 +167,7 @@ def _store_ptx(run, bits, duplicates):
 
 
 @constexpr_function
-def _poll_ptx(pointers, words, stride, run, peeked, check, max_spins):
+def _poll_ptx(pointers, words, stride, run, peeked, check, S):
     """The operands are the results, the pointers, the phases and any peeked words.
 
     The results are word 0 of every pointer, then word 1, and so on. The peeked words have that order too.
@@ -171,7 +177,10 @@ def _poll_ptx(pointers, words, stride, run, peeked, check, max_spins):
     if peeked:
         lines += [f"mov.b32 ${word}, ${results + 2 * pointers + word};" for word in range(results)]
         lines += [check, "@!p bra READY;"]
-    lines += [f"AGAIN: add.u32 n, n, 1; setp.gt.u32 p, n, {max_spins}; @p trap;"]
+    elif delay := int(S.config.poll_delay):
+        lines += ["mov.u32 t, %clock; EARLY: mov.u32 m, %clock; sub.u32 m, m, t;"]
+        lines += [f"setp.lt.u32 p, m, {delay}; @p bra EARLY;"]
+    lines += [f"AGAIN: add.u32 n, n, 1; setp.gt.u32 p, n, {int(S.config.max_spins)}; @p trap;"]
     for index in range(0, pointers, run):
         if stride:
             loads = [(range(n * pointers + index, n * pointers + index + run), 4 * stride * n) for n in range(words)]

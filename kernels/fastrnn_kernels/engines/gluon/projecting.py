@@ -19,9 +19,10 @@ from ..._compat.triton import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from ...device.matmul import gather_weights, round_to_tf32, split_gates
+from ...device.matmul import gather_weights, round_to_tf32
 from ...device.tile import first_row_at
-from .layouts import arange_2d, blocked, tile_layout
+from .layouts import arange_2d, blocked, forward_rows
+from .matmul import to_gates
 from .mma import opaque_zero
 
 
@@ -31,10 +32,10 @@ def load_input_weights(workspace, P: gl.constexpr):
     dtype: gl.constexpr = workspace.feed_weights.dtype.element_ty
     slices = ()
     for i in gl.static_range(len(P.slices.widths)):
-        rows = arange_2d(P.slices.weight_rows, 0, _load_layout(i, dtype, P))
+        rows = forward_rows(arange_2d(P.slices.weight_rows, 0, _load_layout(i, dtype, P)), P)
         block = gather_weights(workspace.feed_weights, rows, _features(i, dtype, P), P)
         weights = _shared(P.slices.weight_rows, P.slices.widths[i], dtype)
-        weights.index(0).store(block)
+        weights.index(0).store(round_to_tf32(block, P))
         slices += ((weights, _shared(P.shape.BB, P.slices.widths[i], dtype)),)
     return slices
 
@@ -97,9 +98,7 @@ def _start(slices, P: gl.constexpr):
 @gluon_jit
 def _finish(slices, pending, P: gl.constexpr):
     """Returns a tile for each gate, in the dtype that a GEMM would give."""
-    wx = gl.permute(warpgroup_mma_wait(0, deps=[pending]).to(slices[0][0].dtype), (1, 0))
-    gates = split_gates(gl.convert_layout(wx, tile_layout(P, P.slices.gates_padded)), P)
-    return [gl.convert_layout(gate, tile_layout(P)) for gate in gates]
+    return to_gates(warpgroup_mma_wait(0, deps=[pending]).to(slices[0][0].dtype), P)
 
 
 @gluon_jit

@@ -15,4 +15,9 @@ def exponent(x):
 def scales(largest):
     """The power of two that brings a number with these exponent bits to between 2^14 and 2^15, and its inverse."""
     inverse = gl.maximum(largest - (14 << 23), 1 << 23)
-    return ((254 << 23) - inverse).to(gl.float32, bitcast=True), inverse.to(gl.float32, bitcast=True)
+    return reciprocal(inverse), inverse.to(gl.float32, bitcast=True)
+
+
+@gluon_jit
+def reciprocal(power_of_two):
+    return ((254 << 23) - power_of_two.to(gl.int32, bitcast=True)).to(gl.float32, bitcast=True)

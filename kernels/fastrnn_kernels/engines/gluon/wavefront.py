@@ -12,7 +12,8 @@ from ...gpu import Gpu
 from ...sizes import GEMM_ALIGN, KB, MB, cdiv
 from ...spec import Spec
 from ..engine import Launch, Plan
-from .engine import Gluon
+from .cluster import CLUSTER
+from .engine import GLUON, HOPPER, Gluon
 
 MAX_LAYERS = 8  # a kernel takes the tensors of all layers as arguments, and is compiled for their number
 LENGTHS = 32, 64, 128, 256, 512, 1024, 2048, 4096  # at which the two ways are compared
@@ -37,7 +38,7 @@ def plan_wavefront(plan: Plan, B: int, layers: int) -> Wavefront | None:
     engine, problem, gpu = plan.engine, plan.problem, plan.gpu
     if not isinstance(engine, Gluon) or gpu is None or layers > MAX_LAYERS or not _can_feed(plan):
         return None
-    passes = [_fastest(engine, plan, B, layers, gpu, backward) for backward in (False, True)]
+    passes = [_fastest(plan, B, layers, gpu, backward) for backward in (False, True)]
     if not passes[0] or not passes[1]:
         return None
     (forward, forward_time), (backward, backward_time) = passes[0], passes[1]
@@ -73,12 +74,14 @@ def _can_feed(plan: Plan) -> bool:
     return is_aligned and is_dense and problem.directions == 1 and problem.precision != "fp32"
 
 
-def _fastest(engine: Gluon, plan: Plan, B: int, layers: int, gpu: Gpu, backward: bool) -> tuple[Launch, float] | None:
+def _fastest(plan: Plan, B: int, layers: int, gpu: Gpu, backward: bool) -> tuple[Launch, float] | None:
     """The best launch for one pass, and the time of its step without the feeding."""
-    offers = []
-    for alone, step_time in engine.candidates(plan.problem, gpu, backward):
-        shape, groups = alone.shape, cdiv(B, alone.shape.BB)
-        if shape.BB > 8 or shape.tiles == 1 or layers * groups * shape.programs > gpu.multiprocessors:
+    uses_clusters, offers = CLUSTER in (plan.forward.spec.engine, plan.backward.spec.engine), []
+    engines = [CLUSTER, HOPPER] if uses_clusters else [HOPPER, GLUON]  # there may not be a cluster for every layer
+    for alone, step_time in (each for engine in engines for each in engine.candidates(plan.problem, gpu, backward)):
+        engine, shape, groups = alone.engine, alone.shape, cdiv(B, alone.shape.BB)
+        fits = layers * groups * shape.programs <= gpu.room(alone.config.cluster)
+        if shape.BB > 8 or shape.tiles == 1 or shape.team > 1 or not fits:
             continue
         for buffers in 6, 3:
             choices = {"backward": backward, "layers": layers, "feed_buffers": buffers}
