@@ -14,7 +14,8 @@ from ..sizes import KB
 from ..spec import Problem, Spec
 
 MAX_ROW_BYTES = 512
-MAX_WEIGHT_BYTES = 64 * KB  # which a program reads from shared memory at each step
+# A program reads W from shared memory at each step, which a step of more batch rows hides better.
+MAX_WEIGHT_BYTES, MAX_WEIGHT_BYTES_FOR_16_ROWS = 64 * KB, 96 * KB
 
 
 @functools.lru_cache(maxsize=4096)
@@ -29,8 +30,8 @@ def with_projection(plan: Plan, I: int) -> Plan:
 @functools.cache
 def _spec(S: Spec, problem: Problem, I: int, gpu: Gpu) -> Spec | None:
     """Each spec is made once, because compiled kernels are looked up by its identity."""
-    row_bytes = I * problem.element_size
-    if row_bytes > min(MAX_ROW_BYTES, MAX_WEIGHT_BYTES // (problem.gates_padded * S.shape.BH)):
+    weight_bytes = MAX_WEIGHT_BYTES_FOR_16_ROWS if S.shape.BB == 16 else MAX_WEIGHT_BYTES
+    if I * problem.element_size > min(MAX_ROW_BYTES, weight_bytes // (problem.gates_padded * S.shape.BH)):
         return None
     found: Spec | None = S.engine.with_projection(S, problem, replace(S.cell.products[0], K=I), gpu)
     return found
