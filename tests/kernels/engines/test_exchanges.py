@@ -55,8 +55,10 @@ def test_each_tiling_of_a_cluster(tiling, name, precision, B, H, options, force_
     ("name", "precision", "B", "H", "options"),
     [
         ("lstm", "fp16", 70, 1024, {}),  # in waves
-        ("gru", "tf32", 20, 1100, {}),  # the last program's mate has no units
+        ("gru", "fp16", 20, 1100, {}),  # the last program's mate has no units
         ("lstm", "bf16", 40, 1000, {"proj_size": 500}),
+        ("lstm", "tf32", 40, 1000, {"proj_size": 500}),
+        ("ln_gru", "tf32", 9, 450, {}),
     ],
 )
 def test_teams(name, precision, B, H, options, force_gluon_tiling, poisoned_memory):
