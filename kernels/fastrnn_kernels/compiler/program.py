@@ -43,6 +43,11 @@ class Map(NamedTuple):
 
     result: Name
     compute: Callable[[Tensors, int], Any]
+    renames: Name = None  # the tensor that is the result as it is, if there is one
+
+    @classmethod
+    def renaming(cls, result: Name, source: Name) -> Map:
+        return cls(result, lambda tensors, T: tensors[source], source)
 
 
 class Packed(NamedTuple):

@@ -42,12 +42,20 @@ def run(program: Program, plans: Plans | None, arguments: Sequence[Any], T: int)
 
 @functools.lru_cache(maxsize=4096)
 def _as_one_chain(program: Program) -> tuple[Chain, Callable[..., Any], Callable[..., Any]] | None:
-    """A module's usual program needs no names. Its chain's arguments and results are only in another order."""
-    if program.parts != program.chains[:1] or len(program.results) < 2:
+    """The usual program needs no names. Its only chain's arguments and results are its own, in another order."""
+    if len(program.chains) != 1 or min(len(program.chains[0].arguments), len(program.results)) < 2:  # for itemgetter
         return None
-    (chain,) = program.chains
-    arguments, results = map(program.arguments.index, chain.arguments), map(chain.results.index, program.results)
-    return chain, itemgetter(*arguments), itemgetter(*results)
+    (chain,), places = program.chains, {name: n for n, name in enumerate(program.arguments)}
+    for part in program.parts:
+        if isinstance(part, Chain):
+            arguments, places = [places[name] for name in part.arguments], {x: n for n, x in enumerate(part.results)}
+        elif part.renames in places:
+            places[part.result] = places[part.renames]
+        else:
+            return None
+    if not places.keys() >= set(program.results):
+        return None
+    return chain, itemgetter(*arguments), itemgetter(*map(places.__getitem__, program.results))
 
 
 def specialised(argument: Any) -> Any:

@@ -132,6 +132,17 @@ def test_a_cell_that_asks_about_its_first_states_is_checked_for_each_answer(devi
             torch.testing.assert_close(fk.scan(cell, xs, state), fk.scan(cell, xs, state, engine="torch"))
 
 
+@pytest.mark.parametrize("has_input", [True, False])
+def test_a_step_that_is_one_recurrence_goes_straight_to_its_chain(has_input, device):
+    def cell(x, h):
+        return (h if x is None else h * x).tanh()
+
+    arguments = cell, torch.randn(2, 2, 3, device=device) if has_input else None, torch.randn(2, 3, device=device)
+    with mock.patch.object(executor, "run", wraps=executor.run) as run:
+        torch.testing.assert_close(*[fk.scan(*arguments, steps=2, engine=name) for name in ("triton", "torch")])
+    assert executor._as_one_chain(run.call_args.args[0]) or not has_input
+
+
 def test_a_cell_that_is_refused_does_not_take_the_way_of_one_like_it(device):
     def cell_with(function):
         return lambda x, h: function(h + x)

@@ -51,6 +51,7 @@ class _Builder:
         arguments = [*step.graph.inputs, *self.first_states, *step.graph.captured]
         frozen = {x for x, is_trained in zip(step.graph.inputs, call.trained_inputs, strict=True) if not is_trained}
         self.stages = Stages(step, arguments, frozen, call.is_trained)
+        self.finished: set[Value] = set()  # what a kernel writes is contiguous, and no view
         self.stand_ins = [stand_in for each in step.loops for stand_in in each.loop.stored.values()]
         # A recurrence gives zeros past a length. A map must not see those, and what it makes has to be masked again.
         needed = graph.ancestors(step.outputs, self.stand_ins)
@@ -75,14 +76,20 @@ class _Builder:
         readers = [value for value in stages.computed if value.op not in (*graph.VIEWS, "detach")]
         read = [*stages.read, *(operand for value in readers for operand in value.operands)]
         pairs = zip(outputs, aliasing.outputs_to_copy(outputs, self.stand_ins, read), strict=True)
-        finishes = [functools.partial(_output, value, self.masks, copies) for value, copies in pairs]
-        finishes += [functools.partial(_last_state, value) for value in states]
-        results = [stages.add_map(("result", n), finish) for n, finish in enumerate(finishes)]
+        results = [
+            self.add_result(value, functools.partial(_output, value, self.masks, copies), self.masks or copies, n)
+            for n, (value, copies) in enumerate(pairs)
+        ]
+        for value in states:
+            results.append(self.add_result(value, functools.partial(_last_state, value), False, len(results)))
 
         sharing = aliasing.sharing_gradients(stages.computed, outputs)
         own = [aliasing.with_own_gradient(x) for x in stages.arguments if x in sharing and x.differentiable]
         arguments = [*stages.arguments, "lengths", "resets"]
         return Program(arguments, own + stages.in_order(), results, stages.unread, follows_cudnn=False)
+
+    def add_result(self, value: Value, finish: Callable[[Tensors, int], Tensor], is_changed: bool, n: int) -> Name:
+        return value if value in self.finished and not is_changed else self.stages.add_map(("result", n), finish)
 
     def add_kernel_loop(self, own: KernelLoop, first_states: Sequence[Value]) -> tuple[list[Value], list[Value]]:
         """Returns its outputs and its last states."""
@@ -124,6 +131,8 @@ class _Builder:
             idles=idles,
         )
         stages.add_recurrence([*projections, recurrence], [*output_parts, *last_parts])
+        self.finished.update(last_parts)
+        self.finished.update(x for x, y in zip(loop.stored.values(), outputs, strict=True) if y in output_parts)
         return outputs, last_states
 
     def matrix(self, matrix: Matrix, dtype: torch.dtype, is_read: bool) -> Name:

@@ -62,6 +62,10 @@ class Stages:
         self._add(Map(name, compute), reads)
         return name
 
+    def rename(self, name: Name, source: Name, reads: Iterable[Value] | None = None) -> Name:
+        self._add(Map.renaming(name, source), reads)
+        return name
+
     def add_recurrence(self, stages: Sequence[Any], results: Iterable[Value]) -> None:
         """The stages are a recurrence and the projections that feed it."""
         links = list(
@@ -97,7 +101,7 @@ class Stages:
             contiguous = torch.contiguous_format
             return self.add_map(("copy", value), lambda tensors, T: tensors[value].clone(memory_format=contiguous), [])
         self.unread.add(("unread", value))
-        return self.add_map(("unread", value), lambda tensors, T: tensors[value], [])
+        return self.rename(("unread", value), value, [])
 
     def projected(self, x: Value, is_read: bool) -> Name:
         """Likewise for what a projection multiplies, which may be a recurrence's output as it is."""
@@ -124,7 +128,10 @@ class Stages:
             sequence, fills = self._stand_ins[value]
             self.compute([sequence])
             self._readers[sequence] += 1
-            self.add_map(value, lambda known, T: known["padding"].fill(known[sequence]) if fills else known[sequence])
+            if fills:
+                self.add_map(value, lambda known, T: known["padding"].fill(known[sequence]))
+            else:
+                self.rename(value, sequence)
         elif value.op == "linear":
             x, (weight,), bias = value.args
             names = self.operand(x, is_read=True), self.operand(weight, is_read=True)
@@ -134,7 +141,7 @@ class Stages:
             if value in self.idling:
                 self.idling.update(x for x in graph.ancestors([same], value.operands) if x.op == "linear")
             self.compute([same])
-            self._add(Map(value, lambda tensors, T: tensors[same]), [same])
+            self.rename(value, same, [same])
         elif value in self.idling and needs_guard(value):
             varying = [operand for operand in value.operands if operand.kind != Kind.FIXED]
             axes = 2 if self._ragged and keeps_rows_apart(value) else 1
