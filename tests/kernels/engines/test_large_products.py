@@ -107,6 +107,25 @@ def test_an_infinite_operand_spoils_only_its_own_row(device, exchanging):
     torch.testing.assert_close(ours, loop, rtol=1e-3, atol=1e-5)
 
 
+@slow
+def test_rows_and_columns_of_any_size_keep_their_bits(device, exchanging):
+    """Every term of a sum is about as large as the others, in both passes."""
+    exchanging(4)
+    rows, columns = (2.0 ** torch.randint(-24, 24, (40,), device=device) for _ in range(2))
+    plain, xs = torch.randn(40, 40, device=device) / 6, torch.randn(2, 3, 40, device=device)
+
+    def results(dtype, engine):
+        weight, h = (rows[:, None] * plain * columns).to(dtype), xs[0].to(dtype).requires_grad_()
+
+        def cell(x, h):
+            return torch.tanh(((h.softmax(1) + x) / columns) @ weight.T / rows)
+
+        ys, _ = fk.scan(cell, xs.to(dtype), h, engine=engine)
+        return [ys.double(), torch.autograd.grad(ys, h, xs.to(dtype))[0].double()]
+
+    torch.testing.assert_close(results(torch.float32, "triton"), results(torch.float64, "torch"), rtol=0, atol=2e-6)
+
+
 @pytest.mark.parametrize("programs", [12, 13, 40, 132])
 def test_the_tiles_fit_their_programs(programs):
     weights = [Weight(1030, 200, "fp32"), Weight(38, 500, "fp16", products=4)]

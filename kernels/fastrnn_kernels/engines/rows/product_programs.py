@@ -10,8 +10,8 @@ threads give to the tensor cores. fp32 numbers become scaled fp16 pieces, as in 
 round their sums towards zero. Over 64 columns that made a step's error 1.7 times torch's, so they sum at most 32, and
 ordinary additions join those sums, in a fixed order.
 
-A tile has one scale, so a weight under 2^-28 of its largest loses bits. With a scale for each row, with or without one
-for each column, a WaveRNN took 11% longer on an H200.
+The pieces keep all bits only of numbers within 2^-28 of the largest. So each warp scales each row of its weights, and
+then each column, by a power of two. The operand takes the columns' factors, and the result those of the rows.
 """
 
 from __future__ import annotations
@@ -48,7 +48,9 @@ def run(
     splits, column_tiles = (K + BK - 1) // BK, (N + BN - 1) // BN
     split, first_column = tile // column_tiles, tile % column_tiles * BN
     WIDTH: tl.constexpr = min(BK, _MAX_PART)
-    parts, weight_scale = _load_tile(weight, K, N, split * BK, first_column, BK // WIDTH, WIDTH, BN, PIECES, TRANSPOSED)
+    parts, operand_factors, result_factor = _load_tile(
+        weight, K, N, split * BK, first_column, BK // WIDTH, WIDTH, BN, PIECES, TRANSPOSED
+    )
     # [WIDTH / 64, warps, rows, 4] pairs of words, whose default layout is that of the tensor cores' operand.
     operand_at = 8 * tl.arange(0, WIDTH // 8 // _WARPS)[:, None, None, None] + 2 * tl.arange(0, 4)[None, None, None, :]
     operand_at += split * BK + tl.arange(0, _WARPS)[None, :, None, None] * (WIDTH // _WARPS)
@@ -60,7 +62,7 @@ def run(
         place = mail + product * splits * (BK + column_tiles * BN)
         rows = tl.minimum(first_row + tl.arange(0, _ROWS), B - 1)[None, None, :, None]
         words = exchange.poll(place + rows * MAILBOX + operand_at, tag, 2, BK // WIDTH, WIDTH)
-        result = _sum_of_warps(_product(parts, weight_scale, words, PIECES))
+        result = _sum_of_warps(_product(parts, operand_factors, result_factor, words, PIECES))
         exchange.post(place + (first_row + result_rows) * MAILBOX + result_at, result, first_row + result_rows < B, tag)
         first_row += _ROWS
         if first_row >= B:
@@ -91,22 +93,49 @@ def _load_tile(
     PIECES: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ):
-    """Each part's pieces, [warps, BN, WIDTH / warps] each, and the factor that undoes their scaling."""
+    """Each part's pieces, [warps, BN, WIDTH / warps] each, and the factors that undo their scaling: one for each word
+    of the operand, and one for each result."""
     k = first_k + tl.arange(0, _WARPS)[:, None, None] * (WIDTH // _WARPS) + tl.arange(0, WIDTH // _WARPS)[None, None, :]
-    n, scale, inverse = first_n + tl.arange(0, BN)[None, :, None], 1.0, 1.0
-    if PIECES > 0:  # The tile is read twice, so that it need not fit in the registers in fp32.
-        largest = 0
-        for start in range(first_n, first_n + BN, 16):
-            some = start + tl.arange(0, 16)[None, :, None]
-            for part in tl.static_range(PARTS):
-                exponents = _exponent(_load(weight, k + part * WIDTH, some, K, N, TRANSPOSED))
-                largest = tl.maximum(largest, tl.max(tl.where(exponents == _EXPONENT, 0, exponents)))
-        scale, inverse = _scales(largest)
-    parts = ()
-    for part in tl.static_range(PARTS):
-        loaded = _load(weight, part * WIDTH + k, n, K, N, TRANSPOSED)
-        parts += (_to_pieces(loaded * scale, PIECES) if PIECES > 0 else (loaded,),)
-    return parts, inverse
+    n, parts, operand_factors = first_n + tl.arange(0, BN)[None, :, None], (), ()
+    if PIECES == 0:
+        for part in tl.static_range(PARTS):
+            parts += ((_load(weight, part * WIDTH + k, n, K, N, TRANSPOSED),),)
+        return parts, (1.0,), 1.0
+    else:
+        of_rows, of_columns = _largest_exponents(weight, k, first_n, K, N, PARTS, WIDTH, BN, TRANSPOSED)
+        row_scale, result_factor = _scales(of_rows)
+        for part in tl.static_range(PARTS):
+            column_scale, factor = _scales(of_columns[part])
+            scaled = _load(weight, part * WIDTH + k, n, K, N, TRANSPOSED) * row_scale * column_scale[:, None, :]
+            parts += (_to_pieces(scaled, PIECES),)
+            even, odd = tl.split(tl.permute(tl.reshape(factor, (_WARPS, WIDTH // 8 // _WARPS, 4, 2)), (1, 0, 2, 3)))
+            operand_factors += (even[:, :, None, :], odd[:, :, None, :])
+        return parts, operand_factors, result_factor
+
+
+@jit
+def _largest_exponents(
+    weight, k, first_n, K, N, PARTS: tl.constexpr, WIDTH: tl.constexpr, BN: tl.constexpr, TRANSPOSED: tl.constexpr
+):
+    """Those of each warp's rows [warps, BN, 1], and those of each part's columns once the rows are scaled.
+
+    It takes 16 rows at a time, so that the tile need not fit in the registers in fp32.
+    """
+    of_rows = tl.zeros((_WARPS, BN // 16, 16), tl.int32)
+    of_columns = (tl.zeros((_WARPS, WIDTH // _WARPS), tl.int32),) * PARTS
+    for group in range(BN // 16):
+        n = first_n + 16 * group + tl.arange(0, 16)[None, :, None]
+        loaded, largest = (), tl.zeros((_WARPS, 16), tl.int32)
+        for part in tl.static_range(PARTS):
+            some = _load(weight, k + part * WIDTH, n, K, N, TRANSPOSED)
+            loaded += (tl.where(_exponent(some) == _EXPONENT, 0.0, some),)
+            largest = tl.maximum(largest, tl.max(_exponent(loaded[part]), 2))
+        of_rows = tl.where(tl.arange(0, BN // 16)[None, :, None] == group, largest[:, None, :], of_rows)
+        scale, so_far = _scales(largest)[0][:, :, None], ()
+        for part in tl.static_range(PARTS):
+            so_far += (tl.maximum(of_columns[part], tl.max(_exponent(loaded[part] * scale), 1)),)
+        of_columns = so_far
+    return tl.reshape(of_rows, (_WARPS, BN, 1)), of_columns
 
 
 @jit
@@ -115,7 +144,7 @@ def _load(weight, k, n, K, N, TRANSPOSED: tl.constexpr):
 
 
 @jit
-def _product(parts, weight_scale, words, PIECES: tl.constexpr):
+def _product(parts, operand_factors, result_factor, words, PIECES: tl.constexpr):
     """Each warp's sums, [warps, BN, rows]. `words` has the even and the odd ones of each part."""
     zero = tl.zeros((_WARPS, parts[0][0].shape[1], _ROWS), tl.float32)
     large, small = zero, zero
@@ -125,13 +154,14 @@ def _product(parts, weight_scale, words, PIECES: tl.constexpr):
             large = tl.dot(parts[n][0], _as_operand(even, odd), large)
         return large
     else:
-        largest = _exponent(words[0])
-        for n in tl.static_range(1, len(words)):
-            largest = tl.maximum(largest, _exponent(words[n]))
+        terms, largest = (), 0
+        for n in tl.static_range(len(words)):
+            terms += (words[n] * operand_factors[n],)
+            largest = tl.maximum(largest, _exponent(terms[n]))
         scale, inverse = _scales(tl.max(tl.max(largest, 0), 2))
         for n in tl.static_range(len(parts)):
-            evens = _to_pieces(words[2 * n] * scale[None, :, :, None], PIECES)
-            odds = _to_pieces(words[2 * n + 1] * scale[None, :, :, None], PIECES)
+            evens = _to_pieces(terms[2 * n] * scale[None, :, :, None], PIECES)
+            odds = _to_pieces(terms[2 * n + 1] * scale[None, :, :, None], PIECES)
             high = _as_operand(evens[0], odds[0])
             if PIECES == 1:
                 large = tl.dot(parts[n][0], high, large)
@@ -141,7 +171,7 @@ def _product(parts, weight_scale, words, PIECES: tl.constexpr):
                 small = tl.dot(parts[n][1], high, tl.dot(parts[n][0], _as_operand(evens[1], odds[1]), small))
         if PIECES == 2:  # The low piece of an infinity is NaN.
             large = tl.where(tl.abs(large) < float("inf"), large + small * (1 / 2048), large)
-        return large * weight_scale * inverse[:, None, :]
+        return large * result_factor * inverse[:, None, :]
 
 
 @jit
