@@ -5,6 +5,7 @@ import torch
 
 import fastrnn_kernels as fk
 from fastrnn_kernels.compiler.frontend import trees
+from fastrnn_kernels.engines.tiled import engine as tiled
 from tests.kernels.engines.awkward_cells import AWKWARD, WITHOUT_RESETS
 from tests.kernels.helpers import DTYPES, EPSILONS, error
 from tests.kernels.scan_helpers import assert_as_accurate_as_the_loop, build_case, draw_arguments, ragged
@@ -41,6 +42,13 @@ def test_each_engine_runs_each_cell(engine, precision, B, H, name, force_engine,
     # The kernel that saves nothing may fuse other multiplications and additions, and so round differently.
     for ours, trained in zip(inferred, trees.leaves(fk.scan(cell, xs, state, engine="triton")), strict=True):
         assert error(ours, trained.double()) <= max(EPSILONS[precision], 1e-6)
+
+
+@pytest.mark.parametrize("name", ["reset_first_gru", "projected_lstm", "cornn"])
+def test_the_tiled_engine_s_warpgroups_take_turns_at_several_products(name, force_engine, monkeypatch):
+    monkeypatch.setattr(tiled, "TILINGS", [tiled.Tiling(128, 16)])
+    force_engine("tiled")
+    assert_accurate(name, "fp16", 1500, 200)  # in waves
 
 
 @pytest.mark.parametrize("name", ["slstm", "reset_first_gru", "projected_lstm", "heads_with_norms"])

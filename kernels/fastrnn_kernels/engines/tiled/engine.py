@@ -242,7 +242,7 @@ def _time(S: Spec, backward: bool) -> float:
     for each in all_slices:
         multiplying = (0.74 if config.uses_wgmma else 2.3) * each.weight_rows / 64
         working += (1.13 + 1.17 * config.scales + multiplying) * each.K_padded / 1024
-        waiting += 2 * _streamed_weights(each) / (256 * KB)
+        waiting += 2 * _streamed_weights(each) / (192 * KB)
     overlaps = config.takes_turns or config.programs_per_multiprocessor > 1
     return float(waiting + working * (1.5 if overlaps else shape.BB // 64))
 
