@@ -7,6 +7,7 @@ from fastrnn_kernels.engines.gluon.cluster import Cluster
 from tests.kernels.helpers import assert_as_accurate_as_torch, build, inputs_for, run, twin
 
 pytestmark = pytest.mark.gpu
+SCALING_ENGINES = [("cluster", 20, 400), ("gluon", 70, 650), ("gluon", 70, 200), ("tiled", 70, 200)]
 
 
 @pytest.fixture
@@ -79,7 +80,7 @@ def test_repeats_beside_other_work_give_identical_bits(engine, B, H, force_engin
     assert differences.item() == 0
 
 
-@pytest.mark.parametrize(("engine", "B", "H"), [("cluster", 20, 400), ("gluon", 70, 650), ("gluon", 70, 200)])
+@pytest.mark.parametrize(("engine", "B", "H"), SCALING_ENGINES)
 def test_tf32_keeps_rows_and_units_of_very_different_scales(engine, B, H, force_engine, unless_it_fits):
     """A ReLU cell without biases scales with its input, and each of its units with that unit's weights."""
     force_engine(engine, otherwise=unless_it_fits)
@@ -99,7 +100,7 @@ def test_tf32_keeps_rows_and_units_of_very_different_scales(engine, B, H, force_
         assert (ours / truth - 1).abs().max() < 2**-9
 
 
-@pytest.mark.parametrize(("engine", "B", "H"), [("cluster", 20, 400), ("gluon", 70, 650), ("gluon", 70, 200)])
+@pytest.mark.parametrize(("engine", "B", "H"), SCALING_ENGINES)
 def test_tf32_keeps_the_weights_of_each_output_however_small(engine, B, H, force_engine, unless_it_fits):
     """A unit's value follows its row of R, and the gradient of its first state follows its column."""
     force_engine(engine, otherwise=unless_it_fits)
