@@ -226,7 +226,7 @@ def _slices(shape: Shape, width: int, parts: int, BK: int, room: int) -> TiledSl
 
 
 def _time(S: Spec, backward: bool) -> float:
-    """A fit to 38 launches from H 192 to 2048, which is 4% off on average.
+    """A fit to 43 launches from H 192 to 2048, which is 5% off on average.
 
     Some of them, for an LSTM with H 1024 in training:
 
@@ -235,16 +235,16 @@ def _time(S: Spec, backward: bool) -> float:
     | 128 x 16           | 5.1 + 6.8 | 6.8 + 9.2 |
     """
     shape, config, all_slices = S.shape, S.config, _all_slices(S)
-    waiting = 1.5 * len(all_slices) - 0.5 + 1.3 * (shape.team > 1) + 2.0 * shape.gathers
-    # In fp32, 16 units take as many requests to the L2 cache as in 16 bits. Unaligned rows take more.
-    per_value = 0.93 + 0.49 * (config.scales and shape.BH > 16) + 0.39 * (S.cell.width % 16 > 0)
+    waiting = 1.5 * len(all_slices) - 0.58 + 1.24 * (shape.team > 1) + 2.0 * shape.gathers
+    per_value = 0.93 + 0.55 * config.scales + 0.33 * (S.cell.width % 16 > 0)  # unaligned rows take more requests
     working = per_value * values_moved(S.cell, backward) * shape.BH / 160  # of one warpgroup
     for each in all_slices:
-        multiplying = (0.74 if config.uses_wgmma else 2.3) * each.weight_rows / 64
-        working += (1.13 + 1.17 * config.scales + multiplying) * each.K_padded / 1024
-        waiting += 2 * _streamed_weights(each) / (192 * KB)
-    overlaps = config.takes_turns or config.programs_per_multiprocessor > 1
-    return float(waiting + working * (1.5 if overlaps else shape.BB // 64))
+        multiplying = (0.77 if config.uses_wgmma else 2.34) * each.weight_rows / 64
+        working += (1.27 + 0.9 * config.scales + multiplying) * each.K_padded / 1024
+        waiting += 2 * _streamed_weights(each) / (64 * KB)
+    warpgroups = shape.BB // 64 * config.programs_per_multiprocessor
+    overlap = not shape.gathers or config.programs_per_multiprocessor > 1
+    return float(waiting + working * (1.5 if warpgroups > 1 and overlap else warpgroups))
 
 
 def _all_slices(S: Spec) -> list[TiledSlices]:
