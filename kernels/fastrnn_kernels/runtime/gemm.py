@@ -26,10 +26,12 @@ MIN_PADDED_WORK = 1 << 28  # multiplications. Below this, padding costs more (ab
 MIN_PADDED_ROWS = 512  # with fewer rows, copying the weight takes about as long as multiplying by it
 MIN_PADDED_USES = 384  # likewise for copying the rows, if the weight has fewer rows than this
 
-# Hopper's fastest TF32 instruction needs both factors to be contiguous along the sum. In an input's gradient, a
-# transposed copy of the weight provides that. With 54536 rows and a weight of 1568 x 196, it takes 132 us, not 198.
+# Hopper's fastest TF32 instruction needs both factors to be contiguous along the sum. In each gradient, a transposed
+# copy of the smaller factor provides that for one more of them. With 6400 rows and a weight of 4096 x 1024, it brings
+# the weight's gradient from 208 us to 134.
 MIN_TRANSPOSED_WORK = 1 << 32
-MIN_TRANSPOSED_ROWS = 4096  # that the copy is multiplied by
+MIN_TRANSPOSED_ROWS = 4096  # that the copy of a weight is multiplied by
+MIN_TRANSPOSED_USES = 1536  # likewise, rows of the weight, for a copy of the rows
 
 # A weight's gradient in strict fp32 is summed over about this many pieces of its rows, or all that fit at once.
 PIECES, MAX_PIECES, MIN_PIECE = 32, 256, 128
@@ -83,8 +85,12 @@ class Linear:
         maps = [(self, rows, out), *partners]
         M = self.own.weight_gradients(builder, d, [(linear.own, rows, out) for linear, rows, out in maps], M)
         for linear, rows, out in maps:
-            gradient = linear._weight_gradient_in_pieces if in_pieces else linear._weight_gradient
-            builder.call(gradient, self._handle, d, linear._padded(builder, rows, M), out, M)
+            rows = linear._padded(builder, rows, M)
+            if in_pieces:
+                builder.call(linear._weight_gradient_in_pieces, self._handle, d, rows, out, M)
+            else:
+                transposed = linear._transposed(builder, rows, M)
+                builder.call(linear._weight_gradient, self._handle, d, rows, transposed, out, M)
 
     def _padded(self, builder: PassBuilder, rows: Ref, M: Ref | int) -> Ref:
         """The copy is a call of its own, so that two directions share it, and the original can be freed early."""
@@ -93,6 +99,12 @@ class Linear:
         if self._padded_from <= self.own.usual_rows and self._dtype in cublas.DATA_TYPES and builder.device >= 0:
             builder.warm_ups.append(functools.partial(compile_ahead, self._K, self._K_aligned, self._dtype))
         return builder.call_once(_padded_if_long, rows, M, self._padded_from, self._K_aligned)
+
+    def _transposed(self, builder: PassBuilder, rows: Ref, M: Ref | int) -> Ref | None:
+        """Two directions share this copy too."""
+        if self._transposed_from == math.inf or self._N < MIN_TRANSPOSED_USES:
+            return None
+        return builder.call_once(_transposed_if_long, self._handle, rows, M, self._transposed_from)
 
     def _forward(self, handle: Any, rows: Tensor, weight: Tensor, out: Tensor, M: int, add: bool) -> None:
         if M == DONE:
@@ -120,11 +132,13 @@ class Linear:
             self._gemm(handle, d, False, self._stride, *factor, wide, K, M, K, N, False)
             trim(wide, out.view(M, self._K), add)
 
-    def _weight_gradient(self, handle: Any, d: Tensor, rows: Tensor, out: Tensor, M: int, add: bool = False) -> None:
+    def _weight_gradient(
+        self, handle: Any, d: Tensor, rows: Tensor, transposed: Tensor | None, out: Tensor, M: int, add: bool = False
+    ) -> None:
         if M == DONE:
             return
         N, K = (self._N, self._K) if M < self._padded_from else (self._width, self._K_aligned)
-        factor = rows, False, rows.shape[-1]
+        factor = (rows, False, rows.shape[-1]) if transposed is None else (transposed, True, M)
         if M < self._padded_from:
             self._gemm(handle, d, True, self._stride, *factor, out, K, N, K, M, add)
         else:
@@ -140,7 +154,7 @@ class Linear:
             size = max(512, M // PIECES)
             for start in range(0, M, size):
                 piece = slice(start, start + size)
-                self._weight_gradient(handle, d[piece], rows[piece], out, min(size, M - start), add=start > 0)
+                self._weight_gradient(handle, d[piece], rows[piece], None, out, min(size, M - start), add=start > 0)
             return
         rounds = min(cdiv(PIECES, at_once), M // (at_once * MIN_PIECE))
         size = M // (rounds * at_once) // WHOLE_BLOCK * WHOLE_BLOCK
@@ -150,7 +164,7 @@ class Linear:
             done += pieces * size
         torch.sum(partial, 0, out=out)
         if done < M:
-            self._weight_gradient(handle, d[done:], rows[done:], out, M - done, add=True)
+            self._weight_gradient(handle, d[done:], rows[done:], None, out, M - done, add=True)
 
 
 def weight_gradient(d: Tensor, rows: Tensor, out_dtype: torch.dtype, precision: str) -> Tensor:
@@ -182,6 +196,12 @@ def _rows_worth_padding(N: int, K: int, K_aligned: int, results_width: int) -> f
 
 def _padded_if_long(rows: Tensor, M: int, padded_from: int, K_aligned: int) -> Tensor:
     return rows if M < padded_from else zero_padded(rows, K_aligned)
+
+
+def _transposed_if_long(handle: Any, rows: Tensor, M: int, transposed_from: int) -> Tensor | None:
+    """The copy's rows have M numbers, and gain nothing unless they are aligned to 16 bytes."""
+    pays = transposed_from <= M <= cublas.MAX_SIZE and not M % 4
+    return cublas.transposed(handle, rows, M, rows.shape[-1], rows.shape[-1]) if pays else None
 
 
 def diagonal_blocks(dense: Tensor, gates: int, heads: int, K: int) -> Tensor:

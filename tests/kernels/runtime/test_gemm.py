@@ -47,6 +47,7 @@ def test_a_linear_map_s_gemms_at_each_length_in_a_gpu_s_pass(precision, in_piece
         monkeypatch.setattr(gemm, f"MIN_PADDED_{threshold}", value)
     monkeypatch.setattr(gemm, "MIN_TRANSPOSED_WORK", 1000)
     monkeypatch.setattr(gemm, "MIN_TRANSPOSED_ROWS", 100)
+    monkeypatch.setattr(gemm, "MIN_TRANSPOSED_USES", 1)
     allocator = _compat.cuda.allocator
     for module, name in (_compat.cuda, "allocator"), (cublas_lt, "_allocator"):
         monkeypatch.setattr(module, name, lambda device, may_skip_dispatcher: allocator(-1, may_skip_dispatcher))
@@ -69,7 +70,7 @@ def test_a_linear_map_s_gemms_at_each_length_in_a_gpu_s_pass(precision, in_piece
         torch.testing.assert_close((y[..., :5], dx, d_weight), expected, rtol=0, atol=0)
         assert torch.equal(again, d_weight)
     assert [call.math_mode for call in stub_cublas.calls] == [cublas._REDUCE_IN_FP32] * (8 + 8 * in_pieces)
-    assert stub_cublas.transposed == [(8, 4)] * (precision == "tf32")
+    assert stub_cublas.transposed == [(8, 4), (540, 4)] * (precision == "tf32")
 
 
 def multiply_into_ones(a, b, a_transposed=False, b_transposed=False, add=True):
@@ -206,8 +207,8 @@ def test_a_sum_in_pieces_has_every_row_once(T, N, K):
 
 
 @pytest.mark.gpu
-def test_tf32_gradients_of_a_large_layer_are_as_accurate_as_the_loop_s():
-    module = build("lstm", 516, 512, "cuda", "tf32")
+def test_tf32_gradients_from_transposed_factors_are_as_accurate_as_the_loop_s():
+    module = build("lstm", 516, 520, "cuda", "tf32")
     assert_as_accurate_as_torch(module, "tf32", *inputs_for(module, 66, 64))
 
 

@@ -13,7 +13,7 @@ from fastrnn_kernels.runtime.hopper_gemm import choice, launches, scaled, scalin
 from tests.kernels.helpers import assert_as_accurate_as_torch, assert_right, build, inputs_for
 from tests.kernels.stub_driver import GPUS, pretend
 
-KINDS = "forward", "input gradient", "weight gradient"
+KINDS = "forward", "input gradient"
 SIZES = {"forward": (700, 200, 440), "input gradient": (700, 1000, 196), "weight gradient": (300, 9001, 196)}
 
 
@@ -33,10 +33,8 @@ def product(kind, a, b):
     out = a.new_full((len(a), b.shape[1]), torch.nan)
     if kind == "forward":
         launches.scaled_result(a, b.T.contiguous(), out)
-    elif kind == "input gradient":
-        launches.scaled_input_gradient(a, b, out)
     else:
-        launches.scaled_weight_gradient(a.T.contiguous(), b, out)
+        launches.scaled_input_gradient(a, b, out)
     return out
 
 
@@ -136,10 +134,8 @@ def test_usual_inputs_need_no_second_pass(kind, monkeypatch):
 @on_hopper
 @pytest.mark.parametrize(("M", "N", "K"), [(1, 192, 192), (64, 132, 193), (129, 260, 516), (200, 8500, 300)])
 def test_scaled_gemms_have_every_term_once(M, N, K):
-    d, rows, weight = (torch.randint(-3, 4, shape, device="cuda").float() for shape in ((M, N), (M, K), (N, K)))
-    d_weight, result = torch.full_like(weight, torch.nan), torch.full((M, N + 4), 9.0, device="cuda")
-    launches.scaled_weight_gradient(d, rows, d_weight)
-    assert torch.equal(d_weight, d.T @ rows)
+    rows, weight = (torch.randint(-3, 4, shape, device="cuda").float() for shape in ((M, K), (N, K)))
+    result = torch.full((M, N + 4), 9.0, device="cuda")
     K -= K % 4
     launches.scaled_result(rows[:, :K].contiguous(), weight[:, :K].contiguous(), result[:, :N])
     assert torch.equal(result, functional.pad(rows[:, :K] @ weight[:, :K].T, (0, 4), value=9))
@@ -170,7 +166,7 @@ def test_narrow_gradients_round_to_nearest():
     [
         ("lstm", "tf32", 196, 64, {"bidirectional": True}, {"multiply", "weight_gradients"}),
         ("lstm", "fp16", 120, 128, {}, {"weight_gradients"}),
-        ("gru", "tf32", 197, 516, {}, {"multiply"}),
+        ("gru", "tf32", 196, 516, {}, {"multiply", "weight_gradients"}),
     ],
 )
 def test_a_layer(name, precision, I, H, options, expected, monkeypatch):
@@ -191,7 +187,8 @@ def at_any_size(monkeypatch):
     for threshold in "WORK", "SCALED_WORK", "SCALED_WIDTH", "ROWS":
         monkeypatch.setattr(choice, f"MIN_{threshold}", 1)
     monkeypatch.setattr(choice, "MIN_NARROW_FILL", 0)
-    monkeypatch.setattr(choice, "MIN_SCALED_RESULTS", 40)
+    monkeypatch.setattr(choice, "MAX_NARROW_RESULTS", 39)
+    monkeypatch.setattr(choice, "MAX_NARROW_WEIGHT", 0)
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="the interpreter cannot run the main kernels, so this stands in for them")
@@ -225,7 +222,7 @@ def test_a_layer_in_which_no_tile_is_proven(name, H, expected, at_any_size, monk
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("N", "K"), [(32, 256), (256, 254)], ids=["narrow", "scaled"])
+@pytest.mark.parametrize(("N", "K"), [(32, 256), (256, 256)], ids=["narrow", "scaled"])
 def test_the_kernels_compile_ahead_and_fit(N, K, at_any_size, uninterpreted, monkeypatch):
     import triton
 
@@ -235,7 +232,11 @@ def test_the_kernels_compile_ahead_and_fit(N, K, at_any_size, uninterpreted, mon
     builder = prepared.PassBuilder([True, True], -1, False)
     out = builder.empty((N, K), dtype)
     linear = gemm.Linear(builder, N, K, N, dtype, precision, B=8)
-    linear.weight_gradient(builder, *builder.inputs, out, builder.rows(8), in_pieces=False)
+    if N < K:
+        linear.weight_gradient(builder, *builder.inputs, out, builder.rows(8), in_pieces=False)
+    else:
+        out = builder.empty((builder.T, 8, K), dtype)
+        linear.input_gradient(builder, *builder.inputs, out, builder.rows(8), add=False)
     for warm_up in builder.warm_ups:
         warm_up()
     assert not driver.launches

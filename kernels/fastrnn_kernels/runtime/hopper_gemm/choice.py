@@ -23,9 +23,9 @@ MIN_ROWS = 4096
 # with 32768 rows and a weight of 4096 x 1024, and no less with 8192 rows and 3072 x 768, or with 12000 and 4096 x 512.
 MIN_SCALED_WORK = 1 << 35
 MIN_SCALED_WIDTH = 768
-MIN_SCALED_RESULTS = 1536  # for a weight's gradient, the N that makes up for converting the rows
 
-MAX_NARROW_WEIGHT = 1 << 20  # elements. A larger one is narrow only in TF32, and if its N is too small for scaling
+MAX_NARROW_RESULTS = 1535  # the N up to which gemm.py makes no transposed copy for cuBLAS
+MAX_NARROW_WEIGHT = 1 << 20  # elements. A narrow map keeps one of these two limits in TF32, and both in 16 bits
 MIN_NARROW_FILL = 0.4  # of the tiles, in TF32. At 0.29 they took 14% longer than cuBLAS, and at 0.61, 27% less
 
 USUAL_STEPS = 1024  # a kernel that so many steps would need is compiled along with the loops
@@ -61,9 +61,8 @@ class OwnGemms:
         is_served = dtype in (torch.float16, torch.bfloat16) or (dtype, precision) == (torch.float32, "tf32")
         is_served = is_served and B * N * K > 0 and not results_stride % vector and is_available(device)
         can_scale = is_served and dtype == torch.float32
-        self._scales_gradient = can_scale and N >= MIN_SCALED_RESULTS
         self._scales_products = can_scale and min(N, K) >= MIN_SCALED_WIDTH and not (N % vector or K % vector)
-        sizes_suit = N < MIN_SCALED_RESULTS, N * K <= MAX_NARROW_WEIGHT
+        sizes_suit = N <= MAX_NARROW_RESULTS, N * K <= MAX_NARROW_WEIGHT
         self.is_narrow = is_served and not K % vector and (any(sizes_suit) if can_scale else all(sizes_suit))
 
     def forward(self, builder: PassBuilder, rows: Ref, weight: Ref, out: Ref, M: Ref | int) -> Ref | int:
@@ -80,17 +79,11 @@ class OwnGemms:
         """The maps are this one and, if both are narrow, maybe another. Each comes with its `rows` and its `out`."""
         gemms, factors, outs = zip(*maps, strict=True)
         widths = [each._K for each in gemms]
-        size, as_narrow, left = self._N * sum(widths), self.is_narrow and self._narrow_pays(widths), M
-        if self._scales_gradient:
-            least = cdiv(MIN_SCALED_WORK if as_narrow else MIN_WORK, size)
-            for each, rows, out in maps:
-                views = self._results, each._rows, each._weight
-                left = self._add(builder, launches.scaled_weight_gradient, views, (d, rows), (out,), M, least)
-        if as_narrow:
-            all_views = self._results, *(each._rows for each in gemms), *(each._weight for each in gemms)
-            least = max(MIN_ROWS, cdiv(MIN_WORK, size))
-            left = self._add(builder, launches.narrow_weight_gradients, all_views, (d, *factors), outs, left, least)
-        return left
+        if not (self.is_narrow and self._narrow_pays(widths)):
+            return M
+        views = self._results, *(each._rows for each in gemms), *(each._weight for each in gemms)
+        least = max(MIN_ROWS, cdiv(MIN_WORK, self._N * sum(widths)))
+        return self._add(builder, launches.narrow_weight_gradients, views, (d, *factors), outs, M, least)
 
     def _narrow_pays(self, widths: Sequence[int]) -> bool:
         """In 16 bits, the only gain is that of reading d once for two weights."""

@@ -16,7 +16,6 @@ from ..._compat.hopper import TensorDescriptor
 from ..._compat.triton import gl
 from ...sizes import cdiv, round_up
 from .. import direct
-from ..padding import trim
 from . import narrow, partial_sums, scaled, scaling
 
 MAX_WAVES = 4
@@ -25,27 +24,12 @@ WAVE_COST = 16  # starting a tile, and storing and summing its results, take as 
 
 def scaled_result(rows: Tensor, weight: Tensor, out: Tensor) -> None:
     """out = rows @ weight.T"""
-    _multiply_scaled(rows, weight.T, out, 1, transposed=False)
+    _multiply_scaled(rows, weight.T, out)
 
 
 def scaled_input_gradient(d: Tensor, weight: Tensor, out: Tensor) -> None:
     """out = d @ weight"""
-    _multiply_scaled(d, weight, out, 1, transposed=False)
-
-
-def scaled_weight_gradient(d: Tensor, rows: Tensor, out: Tensor) -> None:
-    """out = d.T @ rows"""
-    (M, N), K = d.shape, rows.shape[1]
-    splits = _splits(cdiv(N, 128) * cdiv(K, _tile_width(K)), cdiv(M, 64), _multiprocessors(d))
-    if splits == 1 and not K % 4:
-        _multiply_scaled(d.T, rows, out, 1, transposed=True)
-        return
-    partial = d.new_empty(splits, round_up(N, 128), round_up(K, 64))
-    _multiply_scaled(d.T, rows, partial.flatten(0, 1), splits, transposed=True)
-    if splits == 1:
-        trim(partial[0], out, False)
-    else:
-        _sum_splits(partial, (out,), 0)
+    _multiply_scaled(d, weight, out)
 
 
 def narrow_weight_gradients(d: Tensor, *matrices: Tensor) -> None:
@@ -67,20 +51,20 @@ def narrow_tiles(N: int, widths: Sequence[int], dtype: torch.dtype) -> tuple[int
     return cdiv(N, 256), cdiv(sum(round_up(K, 128 // dtype.itemsize) for K in widths), 128)
 
 
-def _multiply_scaled(a: Tensor, b: Tensor, out: Tensor, splits: int, transposed: bool) -> None:
+def _multiply_scaled(a: Tensor, b: Tensor, out: Tensor) -> None:
     (P, R), Q, programs = a.shape, b.shape[1], _multiprocessors(a)
     tile_width = _tile_width(Q)
     tile_columns, piece_width = cdiv(Q, tile_width), tile_width & -tile_width
     copy = a.new_empty(R, round_up(Q, 64), dtype=torch.float16)
     floors, inverses = a.new_zeros(2, tile_columns * tile_width)
-    proven = a.new_empty(2 * splits * cdiv(P, 128) * tile_columns, dtype=torch.int8)
+    proven = a.new_empty(2 * cdiv(P, 128) * tile_columns, dtype=torch.int8)
 
     args: tuple[Any, ...] = b, copy, floors, inverses, R, Q, *b.stride(), copy.shape[1]
     direct.launch(scaling.convert, cdiv(R, 128) * cdiv(Q, 64), args)
-    factors = _described(a.T if transposed else a, 64, 64), _described(copy, 64, piece_width)
-    args = floors, inverses, proven, *factors, _described(out, 64, 32), P, R, Q, splits
-    direct.launch(scaled.multiply, programs, args, (transposed, tile_width))
-    args = a, b, out, proven, P, R, Q, splits, tile_columns, tile_width, *a.stride(), *b.stride(), out.stride(0)
+    factors = _described(a, 64, 64), _described(copy, 64, piece_width)
+    args = floors, inverses, proven, *factors, _described(out, 64, 32), P, R, Q
+    direct.launch(scaled.multiply, programs, args, (tile_width,))
+    args = a, b, out, proven, P, R, Q, tile_columns, tile_width, a.stride(0), *b.stride(), out.stride(0)
     direct.launch(scaling.redo, 2 * programs, args)
 
 

@@ -1,8 +1,8 @@
 """out = a @ b in TF32, on the fp16 tensor cores, which are twice as fast.
 
-a       [P, R] fp32, or its transpose if TRANSPOSED
+a       [P, R] fp32
 b       [R, Q]: the scaled fp16 copy that scaling.py makes, with its `floors` and `inverses`
-out     [P, Q] fp32. If the sum is split, it has whole tiles of rows for each split
+out     [P, Q] fp32
 proven  [tiles, 2]: whether each half of a tile is as accurate as in TF32. scaling.py computes the others again
 
 fp16 has TF32's mantissa, so a number that a power of two brings into its normal range is rounded just as TF32 rounds
@@ -14,6 +14,9 @@ A number that underflows is off by up to 2^-25. Over a whole sum, that can amoun
 and no partial sum is larger than the sum of |a||b|. So a row is proven once all its partial sums reach 2^11 times
 that loss, which the floors give. That usually happens after the first block, and must happen again if the limit grows.
 An infinity in either factor is never proven.
+
+This does not serve a weight's gradient. Where the gradient vanishes over time, a few terms make up each long sum, and
+most tiles fail the proof.
 
 A tile has 128 rows, and goes through the sum in blocks of 64. One warp loads, and two warpgroups each multiply half of
 the tile. wgmma's width is a power of two here, so a tile of 192 columns has three *pieces*.
@@ -32,22 +35,22 @@ from ..._compat.triton import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from .pipeline import claim, new_ring, receive, release, share
+from .pipeline import claim, new_ring, receive, release
 
 
-@gluon_jit(do_not_specialize=["P", "R", "Q", "splits"])
-def multiply(floors, inverses, proven, a, b, out, P, R, Q, splits, TRANSPOSED: gl.constexpr, TILE_WIDTH: gl.constexpr):
+@gluon_jit(do_not_specialize=["P", "R", "Q"])
+def multiply(floors, inverses, proven, a, b, out, P, R, Q, TILE_WIDTH: gl.constexpr):
     WIDTH: gl.constexpr = b.block_type.shape[1]
     a_ring = new_ring(gl.allocate_shared_memory(gl.float32, [3 * 2, 64, 64], a.layout), 3, 2)
     b_ring = new_ring(gl.allocate_shared_memory(gl.float16, [3 * TILE_WIDTH // WIDTH, 64, WIDTH], b.layout), 3, 2)
     upper = gl.allocate_shared_memory(gl.float32, [2, 64, 32], out.layout)
     lower = gl.allocate_shared_memory(gl.float32, [2, 64, 32], out.layout)
-    work = gl.cdiv(P, 128), gl.cdiv(Q, TILE_WIDTH), splits, gl.cdiv(R, 64)
+    work = gl.cdiv(P, 128), gl.cdiv(Q, TILE_WIDTH), gl.cdiv(R, 64)  # rows and columns of tiles, and blocks
     gl.warp_specialize(
         [
-            (_multiply_halves, (a_ring, b_ring, work, upper, out, floors, inverses, proven, 0, TRANSPOSED)),
-            (_multiply_halves, (a_ring, b_ring, work, lower, out, floors, inverses, proven, 1, TRANSPOSED)),
-            (_load, (a_ring, b_ring, work, a, b, TRANSPOSED)),
+            (_multiply_halves, (a_ring, b_ring, work, upper, out, floors, inverses, proven, 0)),
+            (_multiply_halves, (a_ring, b_ring, work, lower, out, floors, inverses, proven, 1)),
+            (_load, (a_ring, b_ring, work, a, b)),
         ],
         [4, 1],
         [240, 24],
@@ -55,26 +58,18 @@ def multiply(floors, inverses, proven, a, b, out, P, R, Q, splits, TRANSPOSED: g
 
 
 @gluon_jit
-def _locate(tile, work):
-    """A tile's split, its place among the rows and columns of tiles, and the range of blocks that it sums."""
-    rows, columns, splits, blocks = work
-    first, count = share(blocks, splits, tile // (rows * columns))
-    return tile // (rows * columns), tile // columns % rows, tile % columns, first, count
-
-
-@gluon_jit
-def _load(a_ring, b_ring, work, a, b, TRANSPOSED: gl.constexpr):
+def _load(a_ring, b_ring, work, a, b):
     WIDTH: gl.constexpr = b.block_type.shape[1]
     PIECES: gl.constexpr = b_ring[0].shape[0] // b_ring[1].shape[0]
     count = 0
-    for tile in range(gl.program_id(0), work[0] * work[1] * work[2], gl.num_programs(0)):
-        _, row, column, first, blocks = _locate(tile, work)
-        for block in range(first, first + blocks):
+    for tile in range(gl.program_id(0), work[0] * work[1], gl.num_programs(0)):
+        row, column = tile // work[1], tile % work[1]
+        for block in range(work[2]):
             slot, full = claim(a_ring, count)
             mbarrier.expect(full, 2 * a.block_type.nbytes)
             for half in gl.static_range(2):
                 p, r = (2 * row + half) * 64, block * 64
-                tma_load(a, [r, p] if TRANSPOSED else [p, r], full, a_ring[0].index(2 * slot + half))
+                tma_load(a, [p, r], full, a_ring[0].index(2 * slot + half))
             slot, full = claim(b_ring, count)
             mbarrier.expect(full, PIECES * b.block_type.nbytes)
             for n in gl.static_range(PIECES):
@@ -83,26 +78,24 @@ def _load(a_ring, b_ring, work, a, b, TRANSPOSED: gl.constexpr):
 
 
 @gluon_jit
-def _multiply_halves(
-    a_ring, b_ring, work, staging, out, floors, inverses, proven, HALF: gl.constexpr, TRANSPOSED: gl.constexpr
-):
+def _multiply_halves(a_ring, b_ring, work, staging, out, floors, inverses, proven, HALF: gl.constexpr):
     WIDTH: gl.constexpr = b_ring[0].shape[2]
     PIECES: gl.constexpr = b_ring[0].shape[0] // b_ring[1].shape[0]
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 16])
     count = 0
-    for tile in range(gl.program_id(0), work[0] * work[1] * work[2], gl.num_programs(0)):
-        split, row, column, _, blocks = _locate(tile, work)
+    for tile in range(gl.program_id(0), work[0] * work[1], gl.num_programs(0)):
+        row, column, blocks = tile // work[1], tile % work[1], work[2]
         q = column * PIECES * WIDTH
         sums = ()
         for _ in gl.static_range(PIECES):
             sums += (gl.zeros([64, WIDTH], gl.float32, SUMS),)
         limit = gl.zeros([64], gl.float32, gl.SliceLayout(1, SUMS))
         in_doubt = gl.full([64], 1, gl.int1, gl.SliceLayout(1, SUMS))
-        block, limit = _convert(a_ring, count, limit, HALF, TRANSPOSED, SUMS)
+        block, limit = _convert(a_ring, count, limit, HALF, SUMS)
         for _ in range(1, blocks):
             sums = _add_block(sums, block, a_ring, b_ring, count)
             count += 1
-            block, next_limit = _convert(a_ring, count, limit, HALF, TRANSPOSED, SUMS)
+            block, next_limit = _convert(a_ring, count, limit, HALF, SUMS)
             grows = next_limit > limit
             if _any(in_doubt | grows):
                 if _any(grows):
@@ -115,7 +108,7 @@ def _multiply_halves(
         if fails:
             fails = _any(in_doubt & _below_floor(sums, limit, floors + q, blocks))
         gl.store(proven + 2 * tile + HALF, 1 - fails.to(gl.int8))
-        p = ((split * work[0] + row) * 2 + HALF) * 64
+        p = (2 * row + HALF) * 64
         for n in gl.static_range(PIECES):
             _store(sums[n], _inverse_scale(limit), inverses, staging, out, p, q + n * WIDTH, 0)
     tma.store_wait(0)
@@ -129,11 +122,11 @@ def _block_layout():
 
 
 @gluon_jit
-def _convert(a_ring, count, limit, HALF: gl.constexpr, TRANSPOSED: gl.constexpr, SUMS: gl.constexpr):
+def _convert(a_ring, count, limit, HALF: gl.constexpr, SUMS: gl.constexpr):
     """The next block of `a` in fp16, and the rows' new limits. A limit leaves room, so that it seldom has to grow."""
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
     buffer = a_ring[0].index(2 * receive(a_ring, count) + HALF)
-    block = (buffer.permute((1, 0)) if TRANSPOSED else buffer).load(_block_layout())
+    block = buffer.load(_block_layout())
     block = block.reshape(8, 4, 2, 64).permute(0, 2, 1, 3).reshape(64, 64)
     block = gl.convert_layout(block, OPERAND, assert_trivial=True)
     largest = gl.convert_layout(gl.max(gl.abs(block), 1), gl.SliceLayout(1, SUMS), assert_trivial=True)
@@ -183,7 +176,7 @@ def _rescaled(sums, ratio):
 def _below_floor(sums, limit, floors, blocks):
     """For each row, whether any of its sums is too small to prove that underflow does no harm, or is NaN."""
     WIDTH: gl.constexpr = sums[0].shape[1]
-    terms = 64.0 * (blocks + 2)  # the floors are means over 128 rows, which may reach beyond a split
+    terms = 64.0 * (blocks + 2)  # the floors are means over 128 rows, which may reach beyond R
     weight = limit * _scale(limit) * terms
     columns = gl.arange(0, WIDTH, gl.SliceLayout(0, sums[0].type.layout))
     least = gl.zeros_like(limit)

@@ -38,36 +38,32 @@ def convert(b, copy, floors, inverses, R, Q, r_stride, q_stride, width):
     tl.atomic_max((floors + own).to(tl.pointer_type(tl.int32)), floor.to(tl.int32, bitcast=True), sem="relaxed")
 
 
-@jit(do_not_specialize=["P", "R", "splits", "tile_columns", "tile_width"])
+@jit(do_not_specialize=["P", "R", "tile_columns", "tile_width"])
 def redo(
-    a, b, out, proven, P, R, Q, splits, tile_columns, tile_width,
-    p_stride, a_r_stride, r_stride, q_stride, out_stride,
+    a, b, out, proven, P, R, Q, tile_columns, tile_width,
+    p_stride, r_stride, q_stride, out_stride,
 ):  # fmt: skip
     """Computes what was not proven in real TF32.
 
     It works in squares of 64, so that several programs share a tile. A program reads the flags of 256 squares at once.
     """
-    halves, groups, blocks = 2 * tl.cdiv(P, 128), tl.cdiv(Q, 64), tl.cdiv(R, 64)
-    squares, step = splits * halves * groups, tl.num_programs(0)
+    halves, groups = 2 * tl.cdiv(P, 128), tl.cdiv(Q, 64)
+    squares, step = halves * groups, tl.num_programs(0)
     for first in range(tl.program_id(0), squares, 256 * step):
         own = first + tl.arange(0, 256) * step
         flags = (own // groups // 2 * tile_columns + own % groups * 64 // tile_width) * 2 + own // groups % 2
         left = tl.where(tl.load(proven + flags, own < squares, 1) == 0, own, squares)
         square = tl.min(left)
         while square < squares:
-            split, half = square // groups // halves, square // groups % halves
-            size, rest = blocks // splits, blocks % splits
-            begin = (split * size + tl.minimum(split, rest)) * 64
-            end = tl.minimum(begin + (size + (split < rest)) * 64, R)
-            p = (half * 64 + tl.arange(0, 64)[:, None]).to(tl.int64)
+            p = (square // groups * 64 + tl.arange(0, 64)[:, None]).to(tl.int64)
             q = (square % groups * 64 + tl.arange(0, 64)[None, :]).to(tl.int64)
             total = tl.zeros([64, 64], tl.float32)
-            for term in range(begin, end, 32):
+            for term in range(0, R, 32):
                 r = (term + tl.arange(0, 32)).to(tl.int64)
-                x = tl.load(a + p * p_stride + r[None, :] * a_r_stride, (p < P) & (r[None, :] < end), 0.0)
-                y = tl.load(b + r[:, None] * r_stride + q * q_stride, (r[:, None] < end) & (q < Q), 0.0)
+                x = tl.load(a + p * p_stride + r[None, :], (p < P) & (r[None, :] < R), 0.0)
+                y = tl.load(b + r[:, None] * r_stride + q * q_stride, (r[:, None] < R) & (q < Q), 0.0)
                 total = tl.dot(_to_tf32(x), _to_tf32(y), total, input_precision="tf32")
-            target, is_inside = out + (split * halves * 64 + p) * out_stride + q, (p < P) & (q < Q)
+            target, is_inside = out + p * out_stride + q, (p < P) & (q < Q)
             tl.store(target, total, is_inside)
             square = tl.min(tl.where(left > square, left, squares))
 
