@@ -170,7 +170,7 @@ def test_narrow_gradients_round_to_nearest():
     ],
 )
 def test_a_layer(name, precision, I, H, options, expected, monkeypatch):
-    for threshold in "WORK", "SCALED_WORK", "SCALED_WIDTH", "ROWS":
+    for threshold in "WORK", "SCALED_WORK", "SCALED_WIDTH", "ROWS", "NARROW_BYTES":
         monkeypatch.setattr(choice, f"MIN_{threshold}", 1)
     monkeypatch.setattr(direct, "launch", launch := mock.Mock(wraps=direct.launch))
     module = build(name, I, H, "cuda", precision, **options)
@@ -184,7 +184,7 @@ def test_a_layer(name, precision, I, H, options, expected, monkeypatch):
 def at_any_size(monkeypatch):
     monkeypatch.setattr(choice, "is_available", lambda device: True)
     monkeypatch.setattr(launches, "_multiprocessors", lambda tensor: 3)
-    for threshold in "WORK", "SCALED_WORK", "SCALED_WIDTH", "ROWS":
+    for threshold in "WORK", "SCALED_WORK", "SCALED_WIDTH", "ROWS", "NARROW_BYTES":
         monkeypatch.setattr(choice, f"MIN_{threshold}", 1)
     monkeypatch.setattr(choice, "MIN_NARROW_FILL", 0)
     monkeypatch.setattr(choice, "MAX_NARROW_RESULTS", 39)

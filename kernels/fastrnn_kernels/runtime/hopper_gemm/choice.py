@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ... import gpu
 from ..._compat.triton import INTERPRETED
-from ...sizes import cdiv
+from ...sizes import MB, cdiv
 from ..cublas import MAX_SIZE
 from ..prepared import PassBuilder, Ref
 from . import launches
@@ -18,6 +18,7 @@ from . import launches
 # Work is in multiplications, and times are an H200's.
 MIN_WORK = 1 << 32  # below this, a weight's gradient gains less than the host loses in launching it
 MIN_ROWS = 4096
+MIN_NARROW_BYTES = 96 * MB  # of d. Beside less, the 16 MiB or more of partial sums would raise the peak memory
 
 # A scaled GEMM must first convert one factor. A result or an input's gradient took 15 to 18% less time than cuBLAS's
 # with 32768 rows and a weight of 4096 x 1024, and no less with 8192 rows and 3072 x 768, or with 12000 and 4096 x 512.
@@ -82,7 +83,8 @@ class OwnGemms:
         if not (self.is_narrow and self._narrow_pays(widths)):
             return M
         views = self._results, *(each._rows for each in gemms), *(each._weight for each in gemms)
-        least = max(MIN_ROWS, cdiv(MIN_WORK, self._N * sum(widths)))
+        row_bytes = self._N * self._dtype.itemsize
+        least = max(MIN_ROWS, cdiv(MIN_WORK, self._N * sum(widths)), cdiv(MIN_NARROW_BYTES, row_bytes))
         return self._add(builder, launches.narrow_weight_gradients, views, (d, *factors), outs, M, least)
 
     def _narrow_pays(self, widths: Sequence[int]) -> bool:
