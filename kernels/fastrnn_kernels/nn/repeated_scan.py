@@ -48,6 +48,7 @@ def _key(cell: Callable[..., Any], call: ScanCall) -> Hashable:
         torch.is_grad_enabled(),
         _compat.autograd.may_carry_tangents(),
         _compat.autograd.is_exporting(),
+        len(states),  # the flags below do not show where the sequences end
         *[x.is_contiguous() or x[0].is_contiguous() for x in sequences],
         *map(Tensor.is_contiguous, states),
         *map(_is_leaf, states),

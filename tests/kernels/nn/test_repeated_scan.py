@@ -1,6 +1,7 @@
 """A scan that skips the choices does what it would have done with them."""
 
 from contextlib import ExitStack
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -152,3 +153,17 @@ def test_a_cell_that_is_refused_does_not_take_the_way_of_one_like_it(device):
         for function in [torch.tanh, torch.poisson] * 2:
             fk.scan(cell_with(function), xs, h)
     assert [route.backend == "torch-loop" for route in routes] == [False, True] * 2
+
+
+@slow
+def test_three_sequences_and_a_state_are_not_taken_for_one_and_two(device):
+    def three(x, h):
+        return (h := (x[0] * h + x[1] * x[2]).tanh()), h
+
+    def two(x, state):
+        return (h := (x + state[0] * state[1]).tanh()), (h, state[0])
+
+    x, h = torch.randn(3, 2, 4, device=device), torch.randn(2, 4, device=device)
+    for cell, xs, state in [(three, (x, 2 * x, 3 * x), h), (two, x, (h, 2 * h))]:
+        fused, plain = (fk.scan(partial(cell), xs, state, engine=engine) for engine in ("triton", "torch"))
+        torch.testing.assert_close(fused, plain)
