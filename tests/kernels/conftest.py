@@ -8,7 +8,7 @@ from fastrnn_kernels import gpu
 from fastrnn_kernels._compat.triton import INTERPRETED
 from fastrnn_kernels.engines.gluon.engine import Gluon
 from fastrnn_kernels.nn import route
-from fastrnn_kernels.planning import planner
+from fastrnn_kernels.planning import planner, scans
 from fastrnn_kernels.runtime import prepared
 from tests.kernels.stub_driver import GPUS
 
@@ -91,6 +91,7 @@ def force_engine(monkeypatch):
 
         monkeypatch.setattr(planner, "ENGINES", named)
         monkeypatch.setattr(planner, "contenders", forced)
+        monkeypatch.setattr(scans.Bids, "of_cell", lambda bids, own: 0)  # or the rows engine could outbid it
         route._planned.cache_clear()
 
     return force
