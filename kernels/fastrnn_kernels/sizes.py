@@ -15,6 +15,11 @@ def round_up(n: int, multiple: int) -> int:
     return cdiv(n, multiple) * multiple
 
 
+def coarse(n: int) -> int:
+    """n rounded up to 4 significant bits, so that similar sizes share a choice. It is at most an eighth more."""
+    return round_up(n, 1 << max(0, n.bit_length() - 4))
+
+
 def next_power_of_2(n: int) -> int:
     """The smallest power of two that is at least n."""
     return 1 << (n - 1).bit_length()

@@ -135,6 +135,20 @@ def assert_as_accurate_as_torch(module, precision, *args, loop_dtype=None, **kwa
     assert not faults, "; ".join(faults)
 
 
+def output_and_gradient(module, dtype, *args, dy):
+    """The output and the last argument's gradient: the module's in fp32, or else its twin's."""
+    args = [arg.detach().to(dtype) for arg in args]
+    given = args[-1].requires_grad_()
+    y = (module if dtype == torch.float32 else twin(module, dtype=dtype))(*args)[0]
+    return y.detach(), torch.autograd.grad(y, given, dy.to(dtype))[0]
+
+
+def assert_each_number_has_tf32_precision(module, *args, dy):
+    results = (output_and_gradient(module, dtype, *args, dy=dy) for dtype in (torch.float32, torch.float64))
+    for ours, truth in zip(*results, strict=True):
+        assert (ours / truth - 1).abs().max() < 2**-9
+
+
 def _dropout_for_any_dtype(x, rate):
     """On a GPU, torch's own draws another mask in fp64 from the same seed."""
     return x * (torch.rand(x.shape, device=x.device) >= rate) / (1 - rate)

@@ -20,6 +20,7 @@ from ..compiler.frontend.aten.idling import without_idle_rows
 from ..compiler.program import Chain, Name, Projection, Recurrence
 from ..engines.engine import DirectionArgs, Gradients, Launch, Plan
 from ..planning.chains import ChainPlan
+from ..runtime.padding import aligned
 from ..runtime.prepared import Part, PassBuilder, Ref, Refs
 from . import general, projections
 from .frame import Frame
@@ -42,9 +43,9 @@ def forward(builder: PassBuilder, chain: Chain, plan: ChainPlan, B: int, save: b
                     values[projection.result] = frame.new(projection.result)
             _add_results(frame, stage, launch, save)
         args = [_direction_args(frame, stage, values, stage.first_states, stage.last_states) for stage in members]
-        feeds = [(values[each.x], builder.call(_aligned, values[each.weight]), each.K) for each in fed]
+        feeds = [(values[each.x], builder.call(aligned, values[each.weight]), each.K) for each in fed]
         if launch.spec.projection:
-            feeds = [(builder.call_once(_aligned, x), weight, K) for x, weight, K in feeds]
+            feeds = [(builder.call_once(aligned, x), weight, K) for x, weight, K in feeds]
         launch.spec.engine.build_forward(builder, launch, B, args, save, feeds)
     for projection in chain.projections.values():
         if projection.result in chain.results:
@@ -103,11 +104,6 @@ def _fed(chain: Chain, launch: Launch, members: Sequence[Recurrence]) -> list[Pr
     return [chain.projections[stage.inputs[0]] for stage in stages]
 
 
-def _aligned(tensor: Tensor) -> Tensor:
-    """A kernel copies 16 bytes at a time, and a tensor may start anywhere in a flat buffer."""
-    return tensor.clone() if tensor.data_ptr() % 16 else tensor
-
-
 def _add_results(frame: Frame, stage: Recurrence, launch: Launch, save: bool) -> None:
     """Allocates what the forward loop writes. Without `save`, the operands of two steps may take turns."""
     for name in (*stage.outputs, *stage.last_states):
@@ -139,7 +135,7 @@ def _run_backward(
     gradients = [_new_gradients(frame, stage, in_place) for stage in members]
     upper = gradients[len(members) - len(fed) :]
     feeds = [
-        (own.sequences[0], builder.call(_aligned, frame.values[each.weight]), each.K)
+        (own.sequences[0], builder.call(aligned, frame.values[each.weight]), each.K)
         for own, each in zip(upper, fed, strict=True)
     ]
     order = -1 if fed else 1  # a wavefront starts at the top layer

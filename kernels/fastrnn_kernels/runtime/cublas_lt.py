@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _compat
-from ..sizes import MB, round_up
+from ..sizes import MB, coarse
 
 # From cublasLt.h and library_types.h.
 DATA_TYPES = {torch.float32: 0, torch.float16: 2, torch.bfloat16: 14}
@@ -25,7 +25,6 @@ _REDUCE_IN_FP32 = 2
 _UNSUITABLE = 7, 15  # the statuses for a kernel that does not match the sizes, and for one that is not supported
 
 ALIGNMENT = 16  # bytes, of all three matrices
-SIGNIFICANT_BITS = 4  # of a rounded number of rows. So each doubling of T has 8 choices, each up to an eighth too large
 MAX_WORK = 1 << 35  # multiplications. Larger GEMMs keep the GPU busy while cuBLAS chooses, and gain from an exact fit
 WORKSPACE_BYTES = 32 * MB  # the most that a kernel may ask for
 ZERO, ONE = byref(ctypes.c_float(0)), byref(ctypes.c_float(1))
@@ -112,17 +111,13 @@ def find(operands: Operands, M: int, N: int, K: int) -> Matmul | None:
     """None where cuBLAS should choose for the true size itself. In a weight's gradient, the rows are K."""
     if not 0 < M * N * K < MAX_WORK:
         return None
-    kernel = _kernel(operands, *((M, N, rounded(K)) if operands.a_transposed else (rounded(M), N, K)))
+    kernel = _kernel(operands, *((M, N, coarse(K)) if operands.a_transposed else (coarse(M), N, K)))
     matmul = Matmul(operands, M, N, K)
     return matmul if kernel is not None and matmul.adopt(kernel) else None
 
 
 def new_workspace(size: int, device: int) -> torch.Tensor:
     return _allocator(device, True)((size,), (1,), torch.uint8)
-
-
-def rounded(rows: int) -> int:
-    return round_up(rows, 1 << max(0, rows.bit_length() - SIGNIFICANT_BITS))
 
 
 @functools.lru_cache(maxsize=4096)

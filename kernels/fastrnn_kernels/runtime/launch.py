@@ -97,8 +97,8 @@ class Launcher:
         """Compiles the kernel if need be, launches it, and returns it."""
         pairs = zip(self._refs, tensors, strict=True)
         views = {ref: ref.view(tensor) if isinstance(ref, Part) else tensor for ref, tensor in pairs}
-        warps = self._spec.shape.warps * self._spec.config.programs_per_multiprocessor
         config = self._spec.config
+        warps = self._spec.shape.warps * config.programs_per_multiprocessor
         return compile_and_launch(self._kernel_for(views, args[1:]), warps, config.cluster, config.reserved_bytes)
 
     def _kernel_for(self, tensors: dict[Ref | Part, Any], others: Sequence[Any]) -> Callable[..., Any]:

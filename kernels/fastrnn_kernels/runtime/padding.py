@@ -37,6 +37,11 @@ def trim(wide: Tensor, out: Tensor, add: bool) -> None:
         (out.add_ if add else out.copy_)(wide[: out.shape[0], : out.shape[1]])
 
 
+def aligned(tensor: Tensor) -> Tensor:
+    """A kernel copies 16 bytes at a time, and a caller's tensor may start anywhere in a flat buffer."""
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
 def compile_ahead(K: int, K_aligned: int, dtype: torch.dtype) -> None:
     source, target = (torch.empty(1, width, dtype=dtype, device="meta") for width in (K, K_aligned))
     _copy(source, target, False)

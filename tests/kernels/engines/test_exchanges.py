@@ -4,7 +4,13 @@ import pytest
 import torch
 
 from fastrnn_kernels.engines.gluon.cluster import Cluster
-from tests.kernels.helpers import assert_as_accurate_as_torch, build, inputs_for, run, twin
+from tests.kernels.helpers import (
+    assert_as_accurate_as_torch,
+    assert_each_number_has_tf32_precision,
+    build,
+    inputs_for,
+    run,
+)
 
 pytestmark = pytest.mark.gpu
 SCALING_ENGINES = [("cluster", 20, 400), ("gluon", 70, 650), ("gluon", 70, 200), ("tiled", 70, 200)]
@@ -89,15 +95,7 @@ def test_tf32_keeps_rows_and_units_of_very_different_scales(engine, B, H, force_
     module.weight_ih_l0.data.abs_().mul_(units[:, None])  # so that no pre-activation can round across zero
     module.weight_hh_l0.data.abs_().mul_(units[:, None] / units / H**0.5)
     x, dy = torch.rand(5, B, 24, device="cuda") * rows, torch.rand(5, B, H, device="cuda") * rows / units
-
-    def results(module, dtype):
-        given = x.to(dtype).requires_grad_()
-        y = module(given)[0]
-        return y.detach(), torch.autograd.grad(y, given, dy.to(dtype))[0]
-
-    exact = results(twin(module, dtype=torch.float64), torch.float64)
-    for ours, truth in zip(results(module, torch.float32), exact, strict=True):
-        assert (ours / truth - 1).abs().max() < 2**-9
+    assert_each_number_has_tf32_precision(module, x, dy=dy)
 
 
 @pytest.mark.parametrize(("engine", "B", "H"), SCALING_ENGINES)
@@ -108,12 +106,4 @@ def test_tf32_keeps_the_weights_of_each_output_however_small(engine, B, H, force
     sizes = torch.logspace(0, -15, H, device="cuda")[torch.randperm(H)]
     module.weight_hh_l0.data.abs_().mul_(sizes[:, None] * sizes)
     x, h0 = torch.zeros(2, B, 24, device="cuda"), torch.rand(1, B, H, device="cuda")
-
-    def results(module, dtype):
-        given = h0.to(dtype).requires_grad_()
-        y = module(x.to(dtype), given)[0]
-        return y.detach(), torch.autograd.grad(y.sum(), given)[0]
-
-    exact = results(twin(module, dtype=torch.float64), torch.float64)
-    for ours, truth in zip(results(module, torch.float32), exact, strict=True):
-        assert (ours / truth - 1).abs().max() < 2**-9
+    assert_each_number_has_tf32_precision(module, x, h0, dy=torch.ones(2, B, H, device="cuda"))

@@ -4,7 +4,15 @@ import pytest
 import torch
 
 from fastrnn_kernels.engines.tiled.engine import Tiled, Tiling
-from tests.kernels.helpers import assert_as_accurate_as_torch, build, error, inputs_for, run, twin
+from tests.kernels.helpers import (
+    assert_as_accurate_as_torch,
+    assert_each_number_has_tf32_precision,
+    build,
+    error,
+    inputs_for,
+    output_and_gradient,
+    run,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -53,16 +61,8 @@ def test_each_batch_row_keeps_the_range_of_tf32(force_engine):
     sizes = torch.logspace(-25, 25, 70, device="cuda")[:, None]
     x, dy = (torch.randn(5, 70, width, device="cuda") * sizes for width in (24, 200))
     x[:, 30, 0] = torch.nan
-
-    def results(module, dtype):
-        given = x.to(dtype).requires_grad_()
-        y = module(given)[0]
-        return y.detach(), torch.autograd.grad(y, given, dy.to(dtype))[0]
-
-    (y, dx), (exact_y, exact_dx) = (
-        results(module, torch.float32),
-        results(twin(module, dtype=torch.float64), torch.float64),
-    )
+    y, dx = output_and_gradient(module, torch.float32, x, dy=dy)
+    exact_y, exact_dx = output_and_gradient(module, torch.float64, x, dy=dy)
     assert y[:, 30].isnan().all()
     for row in set(range(70)) - {30}:
         assert error(y[:, row], exact_y[:, row]) < 2**-9
@@ -78,15 +78,7 @@ def test_each_unit_keeps_the_range_of_tf32(force_engine):
     module.weight_ih_l0.data.abs_().mul_(units[:, None])  # so that no pre-activation can round across zero
     module.weight_hh_l0.data.uniform_(0.005, 0.01).mul_(units[:, None] / units)
     x, dy = torch.rand(5, 70, 24, device="cuda"), (1 + torch.rand(5, 70, 200, device="cuda")) / units
-
-    def results(module, dtype):
-        given = x.to(dtype).requires_grad_()
-        y = module(given)[0]
-        return y.detach(), torch.autograd.grad(y, given, dy.to(dtype))[0]
-
-    exact = results(twin(module, dtype=torch.float64), torch.float64)
-    for ours, truth in zip(results(module, torch.float32), exact, strict=True):
-        assert (ours / truth - 1).abs().max() < 2**-9
+    assert_each_number_has_tf32_precision(module, x, dy=dy)
 
 
 @pytest.mark.parametrize("name", ["gru", "ln_gru"])  # only without a norm do the warps drift apart

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from ..._compat.triton import constexpr_function, gl, gluon_jit, mma_v2
 from ...device.matmul import join_gates
+from ...device.scaling import exponent, scales
 from .layouts import (
     across,
     arange_2d,
@@ -24,7 +25,6 @@ from .mailbox import await_mail, broadcast, mailbox_of, open_mailboxes, read, se
 from .matmul import arange, to_gates
 from .mma import accumulators, add_scaled, in_registers, mma, store_operand, unscaled
 from .polling import sum_in_pairs
-from .scaling import exponent, scales
 from .weights import forward_weights
 
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from ..._compat.triton import async_load, commit_loads, constexpr_function, gl, gluon_jit, mma_v2, tl, wait_for_loads
 from ...device.matmul import round_to_tf32
+from ...device.scaling import exponent
 from .layouts import arange_2d, blocked
 from .mma import opaque_zero
-from .scaling import exponent
 
 
 class ChunkRows(NamedTuple):

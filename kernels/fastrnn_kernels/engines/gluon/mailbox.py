@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 from ..._compat.triton import constexpr_function, gl, gluon_jit
 from ...sizes import round_up
+from .polling import vector
 
 HEADER_BYTES = 128
 _STORE = "st.async.shared::cluster.mbarrier::complete_tx::bytes"
@@ -102,13 +103,6 @@ def _constraints(results, operands):
 
 
 @constexpr_function
-def _registers(first, count):
-    """The type and the registers of one access."""
-    registers = ", ".join(f"${first + n}" for n in range(count))
-    return (f"v{count}.b32", f"{{{registers}}}") if count > 1 else ("b32", registers)
-
-
-@constexpr_function
 def _open_ptx():
     return """{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0;
         @p mbarrier.init.shared::cta.b64 [$1], 1; @p mbarrier.init.shared::cta.b64 [$2], 1;
@@ -118,7 +112,7 @@ def _open_ptx():
 @constexpr_function
 def _send_ptx(run, count):
     """The operands are `run` each of unused results, mailboxes, offsets, receivers and masks, and then the words."""
-    kind, words = _registers(5 * run, count)
+    kind, words = vector(range(5 * run, 5 * run + count), 32)
     return f"""{{ .reg .pred p; .reg .b32 barrier, target; setp.ne.u32 p, ${4 * run}, 0;
         mapa.shared::cluster.u32 barrier, ${run}, ${3 * run}; add.u32 target, barrier, ${2 * run};
         @p {_STORE}.{kind} [target], {words}, [barrier]; }}"""
@@ -149,5 +143,5 @@ def _await_ptx(P):
 
 @constexpr_function
 def _read_ptx(words, start):
-    kind, registers = _registers(0, words)
+    kind, registers = vector(range(words), 32)
     return f"ld.shared.{kind} {registers}, [${words}+{start}];"

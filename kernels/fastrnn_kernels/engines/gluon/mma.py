@@ -22,8 +22,8 @@ from ..._compat.triton import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
+from ...device.scaling import exponent, scales
 from .layouts import operand_layout, product_layout, shared_layout
-from .scaling import exponent, scales
 
 
 @gluon_jit

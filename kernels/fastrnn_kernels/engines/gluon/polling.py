@@ -150,7 +150,7 @@ def _store_constraints(run):
 
 
 @constexpr_function
-def _vector(operands, bits):
+def vector(operands, bits):
     """The type and the registers of one access to these operands."""
     registers = ", ".join(f"${index}" for index in operands)
     return (f"v{len(operands)}.b{bits}", f"{{{registers}}}") if len(operands) > 1 else (f"b{bits}", registers)
@@ -159,7 +159,7 @@ def _vector(operands, bits):
 @constexpr_function
 def _store_ptx(run, bits, duplicates):
     """The operands are `run` each of unused results, pointers, values and masks."""
-    kind, values = _vector(range(2 * run, 3 * run), bits)
+    kind, values = vector(range(2 * run, 3 * run), bits)
     return (
         f"{{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; and.b32 t, t, {duplicates}; setp.eq.u32 p, t, 0;\n"
         f"setp.ne.and.u32 p, ${3 * run}, 0, p; @p st.relaxed.gpu.global.{kind} [${run}], {values}; }}"
@@ -187,7 +187,7 @@ def _poll_ptx(pointers, words, stride, run, peeked, check, S):
         else:
             loads = [(range(index, results, pointers), 0)]
         for targets, offset in loads:
-            kind, registers = _vector(targets, 32)
+            kind, registers = vector(targets, 32)
             lines += [f"ld.relaxed.gpu.global.{kind} {registers}, [${results + index}+{offset}];"]
     return "\n".join([*lines, check, "@p bra AGAIN; READY: }"])
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from ..._compat.triton import gl, gluon_jit, tl
 from ...device.matmul import gather_weights
+from ...device.scaling import exponent, reciprocal, scales
 from .layouts import arange_2d, forward_rows, operand_layout, shared_layout, to_product_order, weight_load_layout
 from .mma import new_scales, to_pieces
-from .scaling import exponent, reciprocal, scales
 
 
 @gluon_jit

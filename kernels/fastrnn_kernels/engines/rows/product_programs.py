@@ -17,6 +17,7 @@ then each column, by a power of two. The operand takes the columns' factors, and
 from __future__ import annotations
 
 from ..._compat.triton import jit, tl
+from ...device.scaling import exponent, scales
 from . import exchange
 
 BLOCK_ROWS = 8
@@ -103,9 +104,9 @@ def _load_tile(
         return parts, (1.0,), 1.0
     else:
         of_rows, of_columns = _largest_exponents(weight, k, first_n, K, N, PARTS, WIDTH, BN, TRANSPOSED)
-        row_scale, result_factor = _scales(of_rows)
+        row_scale, result_factor = scales(of_rows)
         for part in tl.static_range(PARTS):
-            column_scale, factor = _scales(of_columns[part])
+            column_scale, factor = scales(of_columns[part])
             scaled = _load(weight, part * WIDTH + k, n, K, N, TRANSPOSED) * row_scale * column_scale[:, None, :]
             parts += (_to_pieces(scaled, PIECES),)
             even, odd = tl.split(tl.permute(tl.reshape(factor, (_WARPS, WIDTH // 8 // _WARPS, 4, 2)), (1, 0, 2, 3)))
@@ -128,12 +129,12 @@ def _largest_exponents(
         loaded, largest = (), tl.zeros((_WARPS, 16), tl.int32)
         for part in tl.static_range(PARTS):
             some = _load(weight, k + part * WIDTH, n, K, N, TRANSPOSED)
-            loaded += (tl.where(_exponent(some) == _EXPONENT, 0.0, some),)
-            largest = tl.maximum(largest, tl.max(_exponent(loaded[part]), 2))
+            loaded += (tl.where(exponent(some) == _EXPONENT, 0.0, some),)
+            largest = tl.maximum(largest, tl.max(exponent(loaded[part]), 2))
         of_rows = tl.where(tl.arange(0, BN // 16)[None, :, None] == group, largest[:, None, :], of_rows)
-        scale, so_far = _scales(largest)[0][:, :, None], ()
+        scale, so_far = scales(largest)[0][:, :, None], ()
         for part in tl.static_range(PARTS):
-            so_far += (tl.maximum(of_columns[part], tl.max(_exponent(loaded[part] * scale), 1)),)
+            so_far += (tl.maximum(of_columns[part], tl.max(exponent(loaded[part] * scale), 1)),)
         of_columns = so_far
     return tl.reshape(of_rows, (_WARPS, BN, 1)), of_columns
 
@@ -157,8 +158,8 @@ def _product(parts, operand_factors, result_factor, words, PIECES: tl.constexpr)
         terms, largest = (), 0
         for n in tl.static_range(len(words)):
             terms += (words[n] * operand_factors[n],)
-            largest = tl.maximum(largest, _exponent(terms[n]))
-        scale, inverse = _scales(tl.max(tl.max(largest, 0), 2))
+            largest = tl.maximum(largest, exponent(terms[n]))
+        scale, inverse = scales(tl.max(tl.max(largest, 0), 2))
         for n in tl.static_range(len(parts)):
             evens = _to_pieces(terms[2 * n] * scale[None, :, :, None], PIECES)
             odds = _to_pieces(terms[2 * n + 1] * scale[None, :, :, None], PIECES)
@@ -188,18 +189,6 @@ def _sum_of_warps(sums):
         even, odd = tl.split(total)
         total = even + odd
     return total
-
-
-@jit
-def _exponent(x):
-    return x.to(tl.int32, bitcast=True) & _EXPONENT
-
-
-@jit
-def _scales(largest):
-    """The power of two that brings a number with these exponent bits to between 2^14 and 2^15, and its inverse."""
-    inverse = tl.maximum(largest - (14 << 23), 1 << 23)
-    return ((254 << 23) - inverse).to(tl.float32, bitcast=True), inverse.to(tl.float32, bitcast=True)
 
 
 @jit

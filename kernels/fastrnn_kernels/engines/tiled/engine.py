@@ -60,7 +60,6 @@ class TiledSlices(Slices):
 @dataclass(frozen=True, kw_only=True)
 class TiledConfig(Config):
     BK: int  # the width of a slice
-    scales: bool  # fp32 factors are scaled into the range of fp16
     uses_wgmma: bool
     takes_turns: bool  # see pipeline.py
     shared_width: int  # the room for a batch row in `Workspace.shared_rows`

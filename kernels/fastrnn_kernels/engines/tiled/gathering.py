@@ -14,10 +14,10 @@ of a scale's inverse. A number that is at least 2^-28 of the largest in its row 
 from __future__ import annotations
 
 from ..._compat.triton import constexpr_function, gl, gluon_jit
+from ...device.scaling import exponent, reciprocal
 from ...device.sync import COUNTER_STRIDE, buffer_index, issue_loads
 from ...device.tile import own_tile
 from ..gluon.layouts import arange_2d, blocked
-from ..gluon.scaling import exponent
 from .layouts import (
     factor_layout,
     fragments_layout,
@@ -112,7 +112,7 @@ def _scaled(blocks, workspace, sync_step, P: gl.constexpr):
     pointers = _roots(block // SHARE, block % SHARE, LAYOUT, workspace, sync_step, P)
     is_read = (own < len(blocks)) & (block < P.shape.team * SHARE)
     gl.store(pointers, gl.convert_layout(root, LAYOUT, assert_trivial=True).to(gl.bfloat16), is_read)
-    scale = _reciprocal(root) * _reciprocal(root)
+    scale = reciprocal(root) * reciprocal(root)
     return [block * scale for block in blocks]
 
 
@@ -136,7 +136,7 @@ def _common_scale(roots, P: gl.constexpr):
     for n in gl.static_range(1, len(roots)):
         largest = gl.maximum(largest, roots[n])
     largest = gl.max(largest, 1)
-    ratios = [(root * _reciprocal(largest)[:, None]).to(gl.float16) for root in roots]
+    ratios = [(root * reciprocal(largest)[:, None]).to(gl.float16) for root in roots]
     return ratios, gl.convert_layout(largest * largest, gl.SliceLayout(1, tile_layout(P)), assert_trivial=True)[:, None]
 
 
@@ -158,11 +158,6 @@ def _rescaled(fragments, ratios, n: gl.constexpr, P: gl.constexpr):
 def _broadcast_ptx(thread):
     """From one of a row's four threads to all four."""
     return f"shfl.sync.idx.b32 $0, $1, {thread}, 0x1c1f, -1;"
-
-
-@gluon_jit
-def _reciprocal(power_of_2):
-    return ((254 << 23) - power_of_2.to(gl.int32, bitcast=True)).to(gl.float32, bitcast=True)
 
 
 @gluon_jit

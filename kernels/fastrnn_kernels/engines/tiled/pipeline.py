@@ -25,9 +25,9 @@ from ..._compat.triton import (
     wait_for_loads,
     warpgroup_mma,
 )
+from ...device.scaling import exponent, scales
 from ..gluon.layouts import arange_2d
 from ..gluon.mma import opaque_zero
-from ..gluon.scaling import exponent, scales
 from .layouts import copy_layout, factor_layout, product_layout, shared_layout, to_product_order
 
 

@@ -12,6 +12,7 @@ from ... import gpu
 from ..._compat.triton import INTERPRETED
 from ...sizes import MB, cdiv
 from ..cublas import MAX_SIZE
+from ..padding import aligned
 from ..prepared import PassBuilder, Ref
 from . import launches
 
@@ -121,9 +122,8 @@ def _run(
     least: int,
 ) -> None:
     if least <= M <= MAX_SIZE:
-        # Only a caller's tensor can start anywhere in a flat buffer, and those are contiguous.
-        aligned = [each.clone() if each.data_ptr() % 16 else each for each in factors]
-        gemm(*[view.of(tensor, M) for view, tensor in zip(views, (*aligned, *outs), strict=True)])
+        # Only a caller's tensor can be misaligned. It is contiguous, so its copy has the same strides.
+        gemm(*[view.of(tensor, M) for view, tensor in zip(views, (*map(aligned, factors), *outs), strict=True)])
 
 
 def _rows_left(M: int, least: int) -> int:

@@ -35,6 +35,7 @@ from ..._compat.triton import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
+from ...device.scaling import exponent, scales
 from .pipeline import claim, new_ring, receive, release
 
 
@@ -137,14 +138,12 @@ def _convert(a_ring, count, limit, HALF: gl.constexpr, SUMS: gl.constexpr):
 
 @gluon_jit
 def _inverse_scale(limit):
-    exponent = limit.to(gl.int32, bitcast=True) & 0x7F800000
-    return gl.maximum(exponent - (14 << 23), 1 << 23).to(gl.float32, bitcast=True)
+    return scales(exponent(limit))[1]
 
 
 @gluon_jit
 def _scale(limit):
-    """The power of two that brings the limit to between 2^14 and 2^15, or as near as fp32 allows."""
-    return ((254 << 23) - _inverse_scale(limit).to(gl.int32, bitcast=True)).to(gl.float32, bitcast=True)
+    return scales(exponent(limit))[0]
 
 
 @gluon_jit
