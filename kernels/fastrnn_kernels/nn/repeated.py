@@ -61,7 +61,7 @@ def remember(
     if len(_checked) >= MAX_REMEMBERED:
         _checked.clear()
     is_packed = isinstance(x, PackedSequence)
-    rows, batch, axis = (x.data, packed_sizes(x)[1], 0) if is_packed else (x, None, int(module.batch_first))
+    rows, batch, axis = (x.data, packed_sizes(x)[1], 0) if is_packed else (x, None, 1 if module.batch_first else 0)
     are_alike = _compat.autograd.guard([rows, *_states(hx), *weights], free_axis=axis)
     _checked[_key(module, setup, batch, hx)] = _Checked(are_alike, program, is_trained)
 

@@ -108,6 +108,12 @@ def test_a_change_between_two_calls_is_seen(change, device):
         assert second == third == outcome(case)
 
 
+def test_batch_first_may_be_any_false_value(device):
+    module, x = build("gru", 3, 16, device), torch.randn(1, 2, 3, device=device)
+    module.batch_first = None
+    torch.testing.assert_close(module(x), module(x))
+
+
 def test_other_packed_lengths_skip_the_checks_and_get_the_same_results(device):
     module = build("gru", 3, 16, device, batch_first=True)
     x, h = torch.randn(3, 3, 3, device=device), torch.randn(1, 3, 16, device=device)
