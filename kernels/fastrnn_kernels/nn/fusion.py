@@ -118,7 +118,7 @@ class Fusion:
     def runner(self, program: Program, call: ScanCall) -> Run:
         """`run` for calls like this one in all but T. Inference usually needs nothing besides the program."""
         first, count, planned_with = call.sequences[0], len(self._graph.outputs), self._made_for[program].planned_with
-        has_mode = torch.is_grad_enabled() or is_traced(first) or torch.is_autocast_enabled(first.device.type)
+        has_mode = torch.is_grad_enabled() or torch.is_autocast_enabled(first.device.type)
         if has_mode or self._engines or self._graph.checks or [state.dtype for state in call.states] != self._dtypes:
             return functools.partial(self.run, program)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import _compat
 from ..compiler.frontend import trees
 from ..compiler.frontend.attributes import kind_of
+from ..executor.operators import is_traced
 from ..planning.scans import conditions
 from .fusion import Run
 from .repeated import MAX_REMEMBERED
@@ -63,7 +64,7 @@ def _find(key: Hashable, call: ScanCall) -> _Checked | None:
 
 
 def remember(cell: Callable[..., Any], fused: Fused) -> None:
-    if fused.unlike_steps or fused.recording.backward_reads or torch.compiler.is_compiling():
+    if fused.unlike_steps or fused.recording.backward_reads or is_traced(fused.call.sequences[0]):
         return
     if len(_checked) >= MAX_REMEMBERED:
         _checked.clear()
@@ -78,7 +79,9 @@ def remember(cell: Callable[..., Any], fused: Fused) -> None:
 
 def run(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Results | None:
     """The call's results, or None if it must take the long way."""
-    if torch.compiler.is_compiling() or (checked := _find(_key(cell, call), call)) is None:
+    if is_traced(call.sequences[0]) or not call.is_dense:  # which have no key
+        return None
+    if (checked := _find(_key(cell, call), call)) is None:
         return None
     if (found := checked.find_capture(cell, nesting)) is None:
         return None

@@ -30,6 +30,11 @@ class ScanCall(NamedTuple):
     def is_masked(self) -> bool:
         return self.lengths is not None or self.resets is not None
 
+    @property
+    def is_dense(self) -> bool:
+        """A sparse or nested tensor may have no strides, nor even a shape."""
+        return not [x for x in self.sequences + self.states if x.layout is not torch.strided or x.is_nested]
+
 
 def read_scan_call(
     xs: Any, state: Any, lengths: Any, resets: Any, reverse: bool, engine: str, batch_first: bool, steps: int | None

@@ -78,6 +78,8 @@ def fuse_cell(cell: Callable[..., Any], nesting: Any, call: ScanCall, retry: boo
     capture = capture_package()
     undo: list[Callable[[], None]] = []
     try:
+        if not call.is_dense:
+            raise Refusal("an input or a state is a sparse or nested tensor")
         found, captured, output_nesting = capture.capture(cell, nesting, *rows_of(call), retry, undo)
         recording = record_step(found.step, captured, None)
         program = recording.fusion_for(call).program(call)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import fastrnn_kernels as fk
@@ -153,6 +154,29 @@ def test_a_cell_that_is_refused_does_not_take_the_way_of_one_like_it(device):
         for function in [torch.tanh, torch.poisson] * 2:
             fk.scan(cell_with(function), xs, h)
     assert [route.backend == "torch-loop" for route in routes] == [False, True] * 2
+
+
+def test_a_tracer_with_symbolic_sizes_gets_the_loop(device):
+    def run(xs, h):
+        return fk.scan(torch.add, xs, h)[0]
+
+    xs, h = torch.randn(2, 3, device=device), torch.randn(3, device=device)
+    torch.testing.assert_close(make_fx(run, tracing_mode="symbolic")(xs, h)(xs, h), h + xs.cumsum(0))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse", "ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("engine", ["auto", "torch"])
+@pytest.mark.parametrize("form", ["input", "coo", "csr", "nested"])
+def test_a_sparse_or_nested_argument_gets_the_loop(form, engine, device):
+    def cell(x, state):
+        return x @ state[1], state
+
+    xs, h = torch.randn(2, 3, 3, device=device), torch.randn(3, 3, device=device)
+    makers = {"coo": torch.Tensor.to_sparse, "csr": torch.Tensor.to_sparse_csr, "nested": torch.nested.as_nested_tensor}
+    arguments = (xs.to_sparse(), (h, h)) if form == "input" else (xs, (makers[form](h), h))
+    with fk.record_routes() as routes:
+        torch.testing.assert_close(fk.scan(cell, *arguments, engine=engine)[0], xs @ h)
+    assert [route.backend for route in routes] == ["torch-loop"]
 
 
 @slow
