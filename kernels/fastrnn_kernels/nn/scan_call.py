@@ -112,7 +112,7 @@ def run_loop(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Results:
         steps.append(trees.leaves(output))
     ys = [torch.stack(leaves[::-1] if reverse else leaves) for leaves in zip(*steps, strict=True)]
     if is_guarded:
-        guard_idle_rows([*ys, *states], first_node, sequences[0].shape[1])
+        guard_idle_rows([*sequences, *call.states], [*ys, *states], first_node, sequences[0].shape[1])
     return trees.with_leaves(output, ys if active is None else [padding.zero(y, active) for y in ys]), states
 
 

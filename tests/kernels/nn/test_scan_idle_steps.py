@@ -1,6 +1,7 @@
 """What no used result depends on adds nothing to a gradient, even where that is only some steps of some rows."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -104,6 +105,38 @@ def test_an_infinite_slope_at_a_short_row_s_end_spoils_no_gradient_of_the_python
     in_order = torch.stack([xs[:, b].flip(0).roll(length, 0) for b, length in enumerate(lengths)], 1) if reverse else xs
     exact = each_row_by_itself(cell, in_order, state, lengths)
     torch.testing.assert_close(*[torch.autograd.grad(ys.square().sum(), leaves) for ys in (ours, exact)])
+
+
+@pytest.mark.parametrize("shape", [(2,), (4,), (1, 2)], ids=str)
+@pytest.mark.parametrize("lengths", [[2, 1], [1, 1]], ids=str)
+def test_the_python_loop_takes_no_part_of_a_parameter_for_an_idle_row(lengths, shape):
+    """A sum over the rows that one of them has spoilt must not pass for zero."""
+
+    def cell(x, state):
+        h, g = state
+        return (h := (h + g).tanh()), (h, (-scale / x).exp())
+
+    scale, xs = torch.ones(shape, requires_grad=True), torch.ones(3, 2, shape[-1])
+    xs[0, 1, -1], state = 0, [torch.zeros_like(xs[0])] * 2
+    ours = fk.scan(cell, xs, state, lengths=lengths, engine="torch")[0]
+    exact = each_row_by_itself(cell, xs, state, lengths) + 0 * scale
+    found, wanted = (torch.autograd.grad(ys.sum(), scale)[0] for ys in (ours, exact))
+    torch.testing.assert_close(found.where(found.isfinite() | (lengths == [1, 1]), wanted), wanted)
+
+
+def test_the_python_loop_hides_no_nan_of_a_row_that_runs():
+    table, tokens = torch.ones(2, 3, requires_grad=True), torch.ones(1, 2, dtype=torch.long)
+    ys, _ = fk.scan(lambda x, h: h + F.embedding(x, table), tokens, torch.ones(2, 3), lengths=[1, 0], engine="torch")
+    assert torch.autograd.grad(ys, table, torch.full_like(ys, math.nan))[0][1].isnan().all()
+
+
+def test_the_python_loop_leaves_another_thread_s_nodes_alone():
+    leaves = [torch.zeros(2, 3, requires_grad=True) for _ in range(2)]
+    for _ in range(100):  # A new thread numbers its nodes from 0.
+        h, captured = (x.sqrt() for x in leaves)
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(fk.scan, lambda x, h: h + captured, torch.ones(1, 2, 3), h, [1, 0], engine="torch")
+    assert all(d[1].isnan().all() for d in torch.autograd.grad(call.result()[0].sum(), leaves))
 
 
 def test_a_second_derivative_sees_through_gradients_that_are_zero(device):
