@@ -73,7 +73,8 @@ class Recurrent(RecurrentBase):
 
     def _route(self, setup: Setup, call: Call, weights: list[Tensor]) -> tuple[Route, RunKernels | None]:
         engine = self.engine
-        if reason := route.asks_for_loop(engine, call.batch, route.MODULE_ENGINES):
+        route.check_engine(engine)
+        if reason := route.asks_for_loop(engine, call.batch):
             return Route(LOOP, reason), None
         if call.steps == 1 and call.packed is None and _compat.modules.is_capturing_a_step():
             return Route(LOOP, "a scan takes this step into its own kernels"), None

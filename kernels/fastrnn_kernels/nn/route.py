@@ -57,9 +57,8 @@ def check_engine(engine: str, options: tuple[str, ...] = MODULE_ENGINES) -> None
         raise ValueError(f"engine must be one of {', '.join(map(repr, options))}, got {engine!r}")
 
 
-def asks_for_loop(engine: str, B: int, options: tuple[str, ...] = SCAN_ENGINES) -> str:
+def asks_for_loop(engine: str, B: int) -> str:
     """Why the call runs as the loop, even where the kernels could run it. It is empty if it does not."""
-    check_engine(engine, options)
     if engine == "torch":
         return 'engine="torch" asks for the loop'
     return "an empty batch leaves nothing to launch" if B == 0 else ""

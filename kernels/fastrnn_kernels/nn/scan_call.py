@@ -40,6 +40,7 @@ def read_scan_call(
     xs: Any, state: Any, lengths: Any, resets: Any, reverse: bool, engine: str, batch_first: bool, steps: int | None
 ) -> tuple[trees.Nesting, ScanCall]:
     """How (input, state) is nested, and the call."""
+    route.check_engine(engine, route.SCAN_ENGINES)
     if isinstance(xs, PackedSequence):
         raise TypeError("scan takes no PackedSequence. Pass the padded tensor and its lengths")
     if state is None and resets is not None:

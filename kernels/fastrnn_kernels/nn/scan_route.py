@@ -102,7 +102,6 @@ def _run_assigning(assigning: AssigningCell, call: ScanCall) -> Results:
 
 
 def _run_no_steps(cell: Callable[..., Any], nesting: Any, call: ScanCall) -> Results:
-    route.check_engine(call.engine, route.SCAN_ENGINES)
     route.record(route.Route(route.LOOP, NO_STEPS))
     try:
         with rehearsed(cell, nesting, call) as (output, _):

@@ -165,6 +165,7 @@ XS, STATE = torch.zeros(3, 2, 4), torch.zeros(2, 4)
         ({"resets": torch.zeros(3, 2)}, TypeError, "resets must be a bool tensor"),
         ({"resets": torch.zeros(2, 3, dtype=torch.bool)}, ValueError, r"resets must have shape \[3, 2\]"),
         ({"engine": "cuda"}, ValueError, "engine"),
+        ({"engine": ["auto"]}, ValueError, "engine"),
         ({"cell": lambda x, h: None, "engine": "torch"}, TypeError, "it returned None"),
     ],
 )
