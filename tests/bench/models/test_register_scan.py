@@ -84,11 +84,12 @@ def test_every_step_of_the_presets_passes_its_check(group, presets):
 
 
 @pytest.mark.parametrize("preset", ["steps", "linear"])
-def test_every_case_of_a_preset_has_our_row_and_a_baseline(preset):
+def test_every_case_of_a_preset_has_our_row_and_each_loop_that_can_run(preset):
     plan = make_plan(Options.of(device="cpu"), load_config(preset))
     for options in plan.cases.values():
         group = registry.models()[options.models[0]].group
-        assert {f"{group}_compile", f"{group}_triton"} <= set(options.models)
+        ways = ["compile", "triton"] + ["py", "scan"] * (max(options.seq_len) <= MAX_LOOP_STEPS)
+        assert {f"{group}_{way}" for way in ways} <= set(options.models)
     assert len(STEPS) == 17
 
 
