@@ -34,10 +34,11 @@ def matrix_gradient(
     total, partners = builder.empty((N, K), dtype), []
     linear = gemm.Linear(builder, N, K, stop - start, dtype, precision, B=frame.B, results_stride=stride)
     if partner and linear.own.is_narrow and (other := linear_of(frame, partner)).own.is_narrow:
-        frame.gradients[partner.weight] = frame.new(partner.weight)
-        partners = [(other, frame.values[partner.x], frame.gradients[partner.weight])]
+        partners = [(other, frame.values[partner.x])]
     # In strict fp32, one sum over all the rows would have 3 times a loop's error.
-    linear.weight_gradient(builder, d_gates, operand, total, rows, precision == "fp32", partners)
+    made = linear.weight_gradient(builder, d_gates, operand, total, rows, precision == "fp32", partners)
+    if partner and made:
+        frame.gradients[partner.weight] = made[0]
     return total if product.heads == 1 else builder.call(_without_zeros, total, product)
 
 

@@ -76,21 +76,30 @@ class Linear:
 
     def weight_gradient(
         self, builder: PassBuilder, d: Ref, rows: Ref, out: Ref, M: Ref | int, in_pieces: bool,
-        partners: Sequence[tuple["Linear", Ref, Ref]] = (),
-    ) -> None:  # fmt: skip
+        partners: Sequence[tuple["Linear", Ref]] = (),
+    ) -> list[Ref]:  # fmt: skip
         """out = d.T @ rows. With `in_pieces`, it is summed over many ranges of rows, for a smaller error.
 
-        A narrow map can have a narrow partner whose results have the same gradient, with its own `rows` and `out`.
+        A narrow map can have a narrow partner whose results have the same gradient, with its own `rows`. This returns
+        the partner's gradient. If cuBLAS makes it, it is allocated only once this map's `rows` can have been freed.
         """
-        maps = [(self, rows, out), *partners]
-        M = self.own.weight_gradients(builder, d, [(linear.own, rows, out) for linear, rows, out in maps], M)
-        for linear, rows, out in maps:
-            rows = linear._padded(builder, rows, M)
-            if in_pieces:
-                builder.call(linear._weight_gradient_in_pieces, self._handle, d, rows, out, M)
-            else:
-                transposed = linear._transposed(builder, rows, M)
-                builder.call(linear._weight_gradient, self._handle, d, rows, transposed, out, M)
+        maps = [(linear.own, own_rows) for linear, own_rows in [(self, rows), *partners]]
+        M, made = self.own.weight_gradients(builder, d, maps, out, M)
+        self._leave_to_cublas(builder, d, rows, out, M, in_pieces)
+        gradients = []
+        for (linear, own_rows), gradient in zip(partners, made, strict=True):
+            gradients.append(builder.call(_or_new, gradient, out, linear._K))
+            linear._leave_to_cublas(builder, d, own_rows, gradients[-1], M, in_pieces)
+        return gradients
+
+    def _leave_to_cublas(
+        self, builder: PassBuilder, d: Ref, rows: Ref, out: Ref, M: Ref | int, in_pieces: bool
+    ) -> None:
+        rows = self._padded(builder, rows, M)
+        if in_pieces:
+            builder.call(self._weight_gradient_in_pieces, self._handle, d, rows, out, M)
+        else:
+            builder.call(self._weight_gradient, self._handle, d, rows, self._transposed(builder, rows, M), out, M)
 
     def _padded(self, builder: PassBuilder, rows: Ref, M: Ref | int) -> Ref:
         """The copy is a call of its own, so that two directions share it, and the original can be freed early."""
@@ -192,6 +201,10 @@ def _rows_worth_padding(N: int, K: int, K_aligned: int, results_width: int) -> f
     if not gains or not K or results_width % GEMM_ALIGN:
         return math.inf
     return max(MIN_PADDED_ROWS, cdiv(MIN_PADDED_WORK, N * K))
+
+
+def _or_new(gradient: Tensor | None, like: Tensor, K: int) -> Tensor:
+    return like.new_empty(len(like), K) if gradient is None else gradient
 
 
 def _padded_if_long(rows: Tensor, M: int, padded_from: int, K_aligned: int) -> Tensor:

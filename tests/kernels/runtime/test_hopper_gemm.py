@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from fastrnn_kernels._compat.triton import INTERPRETED
+from fastrnn_kernels.executor import passes
 from fastrnn_kernels.planning import planner
 from fastrnn_kernels.runtime import direct, gemm, prepared
 from fastrnn_kernels.runtime.hopper_gemm import choice, launches, scaled, scaling
@@ -180,6 +181,23 @@ def test_a_layer(name, precision, I, H, options, expected, monkeypatch):
     assert {call.args[0].__name__ for call in launch.call_args_list} & {"multiply", "weight_gradients"} == expected
 
 
+@on_hopper
+def test_a_pair_of_gradients_that_is_left_to_cublas_takes_no_more_memory(monkeypatch):
+    module = build("lstm", 512, 512, "cuda", "tf32")
+    x = inputs_for(module, 100, 64)[0]
+
+    def peak():
+        prepared.prepare.cache_clear()
+        for _ in range(2):
+            torch.cuda.reset_peak_memory_stats()
+            torch.autograd.grad(module(x)[0].sum(), list(module.parameters()))
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"]
+
+    as_a_pair = peak()
+    monkeypatch.setattr(passes, "partner_of", lambda *args: None)
+    assert as_a_pair <= peak()
+
+
 @pytest.fixture
 def at_any_size(monkeypatch):
     monkeypatch.setattr(choice, "is_available", lambda device: True)
@@ -219,6 +237,15 @@ def test_a_layer_in_which_no_tile_is_proven(name, H, expected, at_any_size, monk
     module = build(name, 12, H, "cpu")
     assert_right(module, *inputs_for(module, 2, 2))
     assert counts == expected
+
+
+def test_a_narrow_pair_with_too_few_rows_is_left_to_cublas(at_any_size, device, monkeypatch):
+    monkeypatch.setattr(choice, "MIN_ROWS", 5)
+    monkeypatch.setattr(choice, "MAX_NARROW_WEIGHT", 1024)
+    monkeypatch.setattr(gemm, "_or_new", late := mock.Mock(wraps=gemm._or_new))
+    module = build("lstm", 16, 8, device, "fp16")
+    assert_as_accurate_as_torch(module, "fp16", *inputs_for(module, 2, 2))
+    assert [call.args[0] for call in late.call_args_list] == [None]
 
 
 @pytest.mark.slow

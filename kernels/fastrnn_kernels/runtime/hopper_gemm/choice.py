@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -76,17 +76,22 @@ class OwnGemms:
         return self._add_product(builder, launches.scaled_input_gradient, views, (d, weight), out, M)
 
     def weight_gradients(
-        self, builder: PassBuilder, d: Ref, maps: Sequence[tuple["OwnGemms", Ref, Ref]], M: Ref | int
-    ) -> Ref | int:
-        """The maps are this one and, if both are narrow, maybe another. Each comes with its `rows` and its `out`."""
-        gemms, factors, outs = zip(*maps, strict=True)
+        self, builder: PassBuilder, d: Ref, maps: Sequence[tuple["OwnGemms", Ref]], out: Ref, M: Ref | int
+    ) -> tuple[Ref | int, list[Ref | None]]:
+        """The maps are this one and, if both are narrow, maybe another. Each comes with its `rows`.
+
+        It also returns the other's gradient, which is None at an M that is left for cuBLAS.
+        """
+        gemms, factors = zip(*maps, strict=True)
         widths = [each._K for each in gemms]
         if not (self.is_narrow and self._narrow_pays(widths)):
-            return M
+            return M, [None for _ in widths[1:]]
         views = self._results, *(each._rows for each in gemms), *(each._weight for each in gemms)
         row_bytes = self._N * self._dtype.itemsize
         least = max(MIN_ROWS, cdiv(MIN_WORK, self._N * sum(widths)), cdiv(MIN_NARROW_BYTES, row_bytes))
-        return self._add(builder, launches.narrow_weight_gradients, views, (d, *factors), outs, M, least)
+        others: list[Any] = [builder.call(_new_if_taken, out, K, M, least) for K in widths[1:]]
+        gemm = launches.narrow_weight_gradients
+        return self._add(builder, gemm, views, (d, *factors), (out, *others), M, least), others
 
     def _narrow_pays(self, widths: Sequence[int]) -> bool:
         """In 16 bits, the only gain is that of reading d once for two weights."""
@@ -124,6 +129,10 @@ def _run(
     if least <= M <= MAX_SIZE:
         # Only a caller's tensor can be misaligned. It is contiguous, so its copy has the same strides.
         gemm(*[view.of(tensor, M) for view, tensor in zip(views, (*map(aligned, factors), *outs), strict=True)])
+
+
+def _new_if_taken(like: Tensor, K: int, M: int, least: int) -> Tensor | None:
+    return like.new_empty(len(like), K) if least <= M <= MAX_SIZE else None
 
 
 def _rows_left(M: int, least: int) -> int:
