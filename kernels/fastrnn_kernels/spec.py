@@ -104,6 +104,7 @@ class Config:
     cluster: int = 1  # this many neighbouring programs form a thread-block cluster
     reserved_bytes: int = 0  # of shared memory that the kernel uses behind what the compiler has allocated
     rounds_to_tf32: bool = False  # the operands of the matmul are rounded in the kernel
+    has_tf32_rounding: bool = False  # in one instruction, where older GPUs take three
     scales: bool = False  # or else, fp32 operands are scaled into the range of fp16
     avoids_tensor_memory: bool = False  # see engines/streamed.py
     keeps_every_operand: bool = False  # each step publishes its operands to memory of its own, even in inference

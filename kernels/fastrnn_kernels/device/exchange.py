@@ -34,10 +34,12 @@ def operand_at(sequences, operand_step, tile, P: tl.constexpr):
 
 @jit
 def publish(operand, is_awaited, tile, at, P: tl.constexpr):
-    """Stores a tile of the operand for the other programs. Returns it as the matmul takes it."""
-    operand = round_to_tf32(tl.where(at.active & (tile.units < P.product.K), operand, 0.0), P)
-    if not P.config.reads_operands:
-        P.engine.share(operand, at.workspace, at.sync_step, is_awaited, P)
+    """Stores a tile of the operand for the other programs. Returns what the matmul takes."""
+    operand = round_to_tf32(tl.where(at.active & _units_below(P.product.K, tile, P), operand, 0.0), P)
+    if P.config.reads_operands:
+        pending = operand
+    else:
+        pending = P.engine.share(at.weights[P.product.index], operand, at.workspace, at.sync_step, is_awaited, P)
     if at.sequences[P.product.sequence] is not None:
         pointers, mask = operand_at(at.sequences, at.operand_step, tile, P)
         mask = tl.where(is_awaited, mask, False)
@@ -45,7 +47,7 @@ def publish(operand, is_awaited, tile, at, P: tl.constexpr):
             P.engine.publish(pointers, operand, mask, at.workspace, at.sync_step, is_awaited, P)
         else:
             tl.store(pointers, operand, mask)
-    return operand
+    return pending
 
 
 @jit
@@ -59,7 +61,7 @@ def matmul(operand, tile, at, P: tl.constexpr):
 def start_matmul_bwd(d_gates, tile, at, P: tl.constexpr):
     """If the operand is a state, an engine may add the result to that state's gradient after the loop has masked it."""
     rows = at.active & at.flows if P.product.state >= 0 else at.active
-    d_gates = masked(rows & (tile.units < P.product.N), d_gates)
+    d_gates = masked(rows & _units_below(P.product.N, tile, P), d_gates)
     return P.engine.start_matmul_bwd(at.weights[P.product.index], d_gates, at.workspace, at.sync_step, tile, P)
 
 
@@ -67,6 +69,15 @@ def start_matmul_bwd(d_gates, tile, at, P: tl.constexpr):
 def finish_matmul_bwd(pending, tile, at, P: tl.constexpr):
     """Returns this tile of the operand's gradient."""
     return P.engine.finish_matmul_bwd(pending, at.workspace, at.sync_step, tile, P)
+
+
+@jit
+def _units_below(WIDTH: tl.constexpr, tile, P: tl.constexpr):
+    """The compiler does not know how many programs there are, and so could not tell if all units are."""
+    if P.shape.tiles * P.shape.BH <= WIDTH:
+        return 0 * tile.units == 0
+    else:
+        return tile.units < WIDTH
 
 
 @jit

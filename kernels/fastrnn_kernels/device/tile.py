@@ -150,7 +150,16 @@ def prefetch_slots(tensors, t, tile, SLOTS: tl.constexpr, S: tl.constexpr):
         if tensors[SLOTS.items[n].tensor] is not None and SLOTS.items[n].width > 0:
             first = tensors[SLOTS.items[n].tensor] + SLOTS.items[n].column
             pointers, mask = locate(first, t, tile, SLOTS.items[n].row_width, SLOTS.items[n].width, S)
-            prefetch_l2(pointers, mask & (tile.units % S.config.run == 0), S)
+            prefetch_l2(pointers, mask & _asks(tile.units, first.dtype.element_ty, S), S)
+
+
+@jit
+def _asks(units, dtype: tl.constexpr, S: tl.constexpr):
+    """One request serves a cache line. But a program cannot leave its part of it to another that may fall behind."""
+    if S.shape.tiles == 1 or S.config.needs_sync:
+        return units % (1024 // max(8, dtype.primitive_bitwidth)) == 0
+    else:
+        return units % S.config.run == 0
 
 
 @jit

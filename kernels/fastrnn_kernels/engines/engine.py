@@ -91,7 +91,7 @@ class Engine:
     Forward:
         weights = load_weights(matrix, workspace, P)                          once for each launch
         publish(pointers, operand, mask, workspace, sync_step, is_awaited, P)   stores this tile of the operand
-        share(operand, workspace, sync_step, is_awaited, P)                   in its place, without `reads_operands`
+        operand = share(weights, operand, workspace, sync_step, is_awaited, P)   or this, without `reads_operands`
         gates = matmul(weights, operand, published, workspace, sync_step, tile, P)   `published` points to all of it
     Forward, if S has a projection, which is then P:
         projector = load_input_weights(workspace, P)                          once for each launch

@@ -1,7 +1,7 @@
 """Decides whether a forward loop takes over its input's GEMM, so that the gates do not travel to memory and back.
 
-That saves the same traffic whatever x's width is, and the work that it adds to a step grows with the width. On an H200,
-inference took a quarter less time at 128 bytes a row, a seventh less at 512, and no less from 768 on.
+That saves the same traffic whatever x's width is, and the work that it adds to a step grows with the width. So each
+engine has a limit on it.
 """
 
 import functools
@@ -10,12 +10,7 @@ from dataclasses import replace
 from ..compiler.backend import Cell
 from ..engines.engine import Plan
 from ..gpu import Gpu
-from ..sizes import KB
 from ..spec import Problem, Spec
-
-MAX_ROW_BYTES = 512
-# A program reads W from shared memory at each step, which a step of more batch rows hides better.
-MAX_WEIGHT_BYTES, MAX_WEIGHT_BYTES_FOR_16_ROWS = 64 * KB, 96 * KB
 
 
 @functools.lru_cache(maxsize=4096)
@@ -30,9 +25,6 @@ def with_projection(plan: Plan, I: int) -> Plan:
 @functools.cache
 def _spec(S: Spec, problem: Problem, I: int, gpu: Gpu) -> Spec | None:
     """Each spec is made once, because compiled kernels are looked up by its identity."""
-    weight_bytes = MAX_WEIGHT_BYTES_FOR_16_ROWS if S.shape.BB == 16 else MAX_WEIGHT_BYTES
-    if I * problem.element_size > min(MAX_ROW_BYTES, weight_bytes // (problem.gates_padded * S.shape.BH)):
-        return None
     found: Spec | None = S.engine.with_projection(S, problem, replace(S.cell.products[0], K=I), gpu)
     return found
 

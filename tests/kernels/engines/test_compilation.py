@@ -71,6 +71,9 @@ def assert_fits(plan, kernels, gpu):
         pytest.param("H100", "ln_lstm", "bf16", 100, 650, "hopper", marks=slow),
         pytest.param("H100", "relu", "fp16", 128, 256, "hopper", marks=slow),
         ("H100", "ln_gru", "tf32", 3, 37, "hopper"),
+        ("H100", "gru", "tf32", 3, 100, "hopper"),  # without an exchange
+        pytest.param("H100", "tanh", "fp16", 2000, 100, "hopper", marks=slow),
+        pytest.param("A100", "lstm", "tf32", 400, 64, "gluon", marks=slow),
         pytest.param("H100", "lstm", "tf32", 48, 1200, "hopper", marks=slow),
         pytest.param("H100", "lstm", "fp32", 64, 512, "hopper", marks=slow),
         pytest.param("H100", "lstm", "bf16", 64, 1024, "hopper", marks=slow),  # in teams

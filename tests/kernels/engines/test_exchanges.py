@@ -1,4 +1,4 @@
-"""The Gluon engines' ways to exchange: within a cluster or a team, and the scales of their TF32 factors."""
+"""The Gluon engines' ways to exchange, in a cluster, in a team or not at all, and the scales of their TF32 factors."""
 
 import pytest
 import torch
@@ -13,7 +13,8 @@ from tests.kernels.helpers import (
 )
 
 pytestmark = pytest.mark.gpu
-SCALING_ENGINES = [("cluster", 20, 400), ("gluon", 70, 650), ("gluon", 70, 200), ("tiled", 70, 200)]
+SCALING_ENGINES = [("cluster", 20, 400), ("gluon", 70, 650), ("tiled", 70, 200)]
+SCALING_ENGINES += [("gluon", 70, 200), ("gluon", 1000, 200), ("gluon", 70, 100)]  # without an exchange
 
 
 @pytest.fixture
@@ -73,7 +74,34 @@ def test_teams(name, precision, B, H, options, force_gluon_tiling, poisoned_memo
     assert_accurate(name, precision, 9, B, H, **options)
 
 
-@pytest.mark.parametrize(("engine", "B", "H"), [("cluster", 21, 200), ("gluon", 64, 1024)])
+@pytest.mark.parametrize(
+    ("name", "precision", "BB", "H", "options"),
+    [
+        ("lstm", "tf32", 1, 128, {}),  # scaled
+        ("gru", "tf32", 4, 77, {"bidirectional": True}),
+        ("lstm", "tf32", 8, 100, {}),
+        ("tanh", "tf32", 2, 200, {}),
+        ("tanh", "fp16", 1, 256, {}),
+        ("tanh", "bf16", 8, 131, {}),
+        ("lstm", "tf32", 8, 50, {}),  # not scaled
+        ("tanh", "tf32", 4, 100, {}),
+        ("tanh", "fp32", 8, 128, {}),
+        ("gru", "fp32", 1, 33, {}),
+        ("lstm", "tf32", 2, 64, {"proj_size": 30}),
+    ],
+)
+def test_one_program_for_all_units(name, precision, BB, H, options, force_gluon_tiling, poisoned_memory):
+    force_gluon_tiling(lambda S: S.shape.tiles == 1 and S.shape.BB == BB)
+    assert_accurate(name, precision, 9, 2 * BB + 1, H, **options)
+
+
+@pytest.mark.parametrize(("name", "precision", "H"), [("lstm", "fp16", 60), ("tanh", "bf16", 100)])
+def test_two_programs_on_a_multiprocessor(name, precision, H, force_gluon_tiling, poisoned_memory):
+    force_gluon_tiling(lambda S: S.config.programs_per_multiprocessor == 2)
+    assert_accurate(name, precision, 9, 2500, H)
+
+
+@pytest.mark.parametrize(("engine", "B", "H"), [("cluster", 21, 200), ("gluon", 64, 1024), ("gluon", 300, 128)])
 def test_repeats_beside_other_work_give_identical_bits(engine, B, H, force_engine, unless_it_fits):
     force_engine(engine, otherwise=unless_it_fits)
     module = build("lstm", 24, H, "cuda", "tf32")

@@ -20,6 +20,7 @@ CASES = [
     ("hopper", "tanh", "tf32", 250, 72, 512, {}),
     ("tiled", "lstm", "fp16", 1604, 196, 392, {"bidirectional": True}),
     ("tiled", "gru", "tf32", 4000, 31, 250, {}),
+    ("tiled", "lstm", "tf32", 4000, 250, 256, {}),  # the widest rows
     ("cluster", "lstm", "fp16", 1200, 180, 190, {"bidirectional": True}),
     ("cluster", "gru", "tf32", 235, 21, 250, {}),
 ]

@@ -24,6 +24,11 @@ def wavefront_of(precision, B, H, layers, gpu="H100", directions=1):
 
 
 @pytest.mark.parametrize("gpu", GPUS)
+def test_the_feed_of_tf32_fits_in_any_card_s_shared_memory(gpu):
+    assert wavefront_of("tf32", 16, 256, 3, gpu)
+
+
+@pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize(("B", "H", "layers"), [(1, 512, 2), (3, 384, 3), (16, 256, 4)])
 def test_all_programs_of_all_layers_are_resident(gpu, B, H, layers):
     plan = wavefront_of("fp16", B, H, layers, gpu).plan

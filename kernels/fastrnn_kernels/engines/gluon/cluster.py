@@ -31,7 +31,7 @@ class Cluster(Hopper):
     name = "cluster"
 
     load_weights = device.load_weights
-    publish = device.publish
+    share = device.share
     matmul = device.matmul
     start_matmul_bwd = device.start_matmul_bwd
     finish_matmul_bwd = device.finish_matmul_bwd
@@ -63,6 +63,7 @@ class Cluster(Hopper):
             cluster=shape.programs,
             reserved_bytes=mailboxes[-1].from_end,
             rounds_to_tf32=shape.precision == "tf32",
+            has_tf32_rounding=True,
             run=shape.BH // 32,
             scales=shape.precision in FP32_PRECISIONS,
             pieces=1,
@@ -71,7 +72,7 @@ class Cluster(Hopper):
             hides_descriptors=False,
             warps_per_tile_row=1,
             warps_per_polled_row=1,
-            chunks=1,
+            reads_operands=False,
             layers=layers,
             feed=feed_of(shape, products[0], backward, choices["feed_buffers"]) if layers > 1 else None,
         )

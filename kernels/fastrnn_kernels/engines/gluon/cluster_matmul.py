@@ -7,7 +7,7 @@ row by itself, and the inverses of those scales follow, as [sender, BB]. Backwar
 
 from __future__ import annotations
 
-from ..._compat.triton import constexpr_function, gl, gluon_jit, mma_v2
+from ..._compat.triton import constexpr_function, gl, gluon_jit
 from ...device.matmul import join_gates
 from ...device.scaling import exponent, scales
 from .layouts import (
@@ -23,7 +23,17 @@ from .layouts import (
 )
 from .mailbox import await_mail, broadcast, mailbox_of, open_mailboxes, read, send, thread_index
 from .matmul import arange, to_gates
-from .mma import accumulators, add_scaled, in_registers, mma, store_operand, unscaled
+from .mma import (
+    accumulators,
+    add_product,
+    add_scaled,
+    in_registers,
+    mma,
+    new_sum,
+    of_batch_rows,
+    store_operand,
+    unscaled,
+)
 from .polling import sum_in_pairs
 from .weights import forward_weights
 
@@ -36,15 +46,15 @@ def load_weights(matrix, workspace, P: gl.constexpr):
 
 
 @gluon_jit
-def publish(pointers, values, mask, workspace, sync_step, is_awaited, P: gl.constexpr):
+def share(loaded, values, workspace, sync_step, is_awaited, P: gl.constexpr):
     mailbox = mailbox_of(sync_step, P)
     if P.config.scales:
         scale, inverse = scales(gl.max(exponent(values), 1))
         _send_operand(mailbox, values * scale[:, None], gl.float16, is_awaited, P)
         _send_scales(mailbox, inverse[:, None], is_awaited, P)
     else:
-        _send_operand(mailbox, values, pointers.dtype.element_ty, is_awaited, P)
-    gl.store(pointers, values, mask)
+        _send_operand(mailbox, values, gl.bfloat16 if P.shape.precision == "bf16" else gl.float16, is_awaited, P)
+    return values
 
 
 @gluon_jit
@@ -52,21 +62,21 @@ def matmul(loaded, own_values, published, workspace, sync_step, tile, P: gl.cons
     weights, weight_inverses = loaded
     mailbox = mailbox_of(sync_step, P)
     await_mail(mailbox, sync_step, P)
-    zero = gl.zeros((P.slices.weight_rows, P.shape.BB), gl.float32, product_layout(P))
+    zero = new_sum(P.slices.weight_rows, P)
     sums = (zero,) * accumulators(P.slices.weight_rows, 1 if P.config.scales else len(weights), P)
     for i in gl.static_range(len(weights)):
         left = in_registers(weights[i][0], i, P)
         right = _read_operand(mailbox, P.slices.starts[i], P.slices.widths[i], left.dtype, P)
         if P.config.scales:
             inverses = _read_scales(mailbox, P.slices.starts[i] // P.shape.BH, P)
-            latest = (add_scaled(sums[0], mma_v2(left, right, zero), inverses),)
+            latest = (add_scaled(sums[0], add_product(zero, left, right), inverses),)
         else:
-            latest = (mma_v2(left, right, sums[0]),)
+            latest = (add_product(sums[0], left, right),)
         sums = sums[1:] + latest
     product = sums[0]
     for i in gl.static_range(1, len(sums)):
         product += sums[i]
-    return to_gates(unscaled(product, weight_inverses, P) if P.config.scales else product, P)
+    return to_gates(of_batch_rows(unscaled(product, weight_inverses, P) if P.config.scales else product, P), P)
 
 
 @gluon_jit

@@ -17,7 +17,7 @@ from ...device.sync import Workspace
 from ...gpu import Gpu
 from ...runtime.prepared import PassBuilder
 from ...sizes import KB, MMA_ALIGN, cdiv, next_power_of_2, power_of_2_slices, round_up, slice_starts
-from ...spec import Config, Problem, ProductSpec, Shape, Slices, Spec
+from ...spec import Config, Problem, ProductSpec, Shape, Slices, Spec, values_moved
 from ..cooperative import Candidates, CooperativeEngine, buffer_sizes, gate_rows, partials_size, stats_size
 from ..engine import DirectionArgs, Feeds, Launch
 from . import feeding, layouts, projecting, times
@@ -29,6 +29,7 @@ WARP_WEIGHTS = 8192  # this many 16-bit weights fill half of a warp's registers
 FP32_PRECISIONS = ("tf32", "fp32")
 WARP_ROWS = 16  # each warp multiplies at least this many rows of the weights
 WGMMA_ROWS = 4 * WARP_ROWS
+MAX_PROJECTED_BYTES = 512  # of a row of x. On an H200, inference took a quarter less time at 128, and no less at 768
 
 
 class Segment(NamedTuple):
@@ -77,13 +78,14 @@ class InputSlices(Slices):
 
 @dataclass(frozen=True, kw_only=True)
 class GluonConfig(Config):
-    pieces: int  # how many 16-bit numbers stand for each (see mma.py)
+    pieces: int  # how many numbers stand for each (see mma.py)
     uses_wgmma: bool
     has_packed_max: bool  # one instruction compares both halves of a word (see polling.py)
     hides_descriptors: bool  # see `opaque_zero` in mma.py; the backward pass has few descriptors, and is faster without
     warps_per_tile_row: int
     warps_per_polled_row: int
-    chunks: int  # how many parts of an operand's row have a scale of their own
+    tile_in_place: bool = False  # each of its values belongs to a thread whose product gives it (see layouts.py)
+    factor_bits: int = 16  # or 32, for TF32 as it is
     feed: Feed | None
 
 
@@ -96,6 +98,7 @@ class Gluon(CooperativeEngine):
 
     load_weights = device.load_weights
     publish = device.publish
+    share = device.share
     matmul = device.matmul
     load_weights_bwd = device.load_weights_bwd
     start_matmul_bwd = device.start_matmul_bwd
@@ -114,16 +117,9 @@ class Gluon(CooperativeEngine):
         if (gpu.capability == 90) != self.is_for_hopper:
             return
         products, gates, width = problem.cell.products, problem.gates_padded, problem.head_width
-        # One program for a whole head needs no exchange. At H 128 it takes 0.7 + 0.6 against 0.8 + 0.7, and with norms
-        # 1.7 + 1.6 against 3.4 + 3.4.
-        pieces, whole = piece_count(problem.precision), max(64, next_power_of_2(width))
-        warps = min(8, whole // WARP_ROWS)
-        if sum(next_power_of_2(product.G) for product in products) * whole * whole * pieces <= WARP_WEIGHTS * warps:
-            for BB in 1, 2, 4, 8:
-                S = self.spec(problem, BB, whole, warps, backward=backward)
-                yield S, times.without_exchange(S)
+        yield from self._without_exchange(problem, backward)
         tiles = [(rows, BB) for rows in (64, 128) for BB in (1, 2, 4, 8)]
-        if self.is_for_hopper and pieces == 1:
+        if self.is_for_hopper and problem.precision != "fp32":
             tiles += [(128, 16), (128, 32)]
         for rows, BB in tiles + [(256, 8)] * (gates > 1):
             polled = BB * max(product.K for product in products)
@@ -134,10 +130,28 @@ class Gluon(CooperativeEngine):
             for S in (self.spec(problem, *sizes, backward=backward, team=team) for team in teams):
                 yield S, times.through_l2(S, backward)
 
+    def _without_exchange(self, problem: Problem, backward: bool) -> Candidates:
+        """One program for a whole head. With norms at H 128, it takes 1.7 + 1.6 where several take 3.4 + 3.4.
+
+        Its step is mostly latency, so two programs on one multiprocessor hide much of each other's.
+        """
+        cell, pieces, units = problem.cell, piece_count(problem.precision), max(64, next_power_of_2(problem.head_width))
+        warps = min(8, units // WARP_ROWS)
+        if not _fit(cell.products, units, warps, pieces):
+            return
+        specs = [self.spec(problem, BB, units, warps, backward=backward) for BB in (1, 2, 4, 8)]
+        is_light = _fit(cell.products, units, warps, 4 * pieces) and values_moved(cell, backward) <= 4
+        if not cell.gathers and (warps == 4 or is_light):  # eight warps have only half of the registers
+            specs.append(self.spec(problem, 8, units, warps, backward=backward, programs_per_multiprocessor=2))
+        yield from ((S, times.without_exchange(S, backward)) for S in specs)
+
     def configure(self, shape: Shape, products: Sequence[Product], **choices: int) -> tuple[Config, list[Slices]]:
         backward, layers = bool(choices["backward"]), choices.get("layers", 1)
-        scales, uses_wgmma = shape.precision in FP32_PRECISIONS, shape.BB > (16 if backward else 8)
-        threads = _spread(shape, backward)
+        sharing = choices.get("programs_per_multiprocessor", 1)
+        factor_bits = 32 if _holds_tf32(shape, products) else 16
+        scales = shape.precision in FP32_PRECISIONS and factor_bits == 16
+        uses_wgmma = shape.BB > (16 if backward else 8)
+        threads = _spread(shape, scales, backward)
         # wgmma's batch rows need registers of their own. A product with more gates makes better use of the others.
         room = WARP_WEIGHTS * shape.warps * ({16: 3, 32: 2}[shape.BB] if uses_wgmma else 4) // 4
         if scales and shape.team > 1:  # a mate's fp32 gradients need the registers
@@ -154,7 +168,10 @@ class Gluon(CooperativeEngine):
             cluster=shape.team,
             reserved_bytes=slices[-1].mailbox.from_end if shape.team > 1 else 0,
             keeps_every_operand=shape.tiles > 1,
+            reads_operands=shape.tiles > 1,
+            factor_bits=factor_bits,
             rounds_to_tf32=shape.precision == "tf32",
+            has_tf32_rounding=self.is_for_hopper,
             scales=scales,
             pieces=piece_count(shape.precision),
             uses_wgmma=uses_wgmma,
@@ -162,6 +179,8 @@ class Gluon(CooperativeEngine):
             hides_descriptors=uses_wgmma and not backward,
             poll_delay=(250 if backward else 130) if self.is_for_hopper and _is_early(shape) else 0,
             layers=layers,
+            programs_per_multiprocessor=sharing,
+            max_registers=128 if sharing * shape.warps > 8 else 0,
             feed=feed_of(shape, products[0], backward, choices["feed_buffers"]) if layers > 1 else None,
             **threads._asdict(),
             **buffer_sizes(shape, slices),
@@ -174,13 +193,18 @@ class Gluon(CooperativeEngine):
         suits_wgmma = self.is_for_hopper and shape.BB >= 8 and rows["weight_rows"] >= WARP_ROWS * shape.warps
         if not suits_wgmma or shape.tiles == 1 or shape.precision == "fp32":
             return None
+        # A program reads W from shared memory at each step, which a step of 16 batch rows hides best.
+        row_bytes, most = product.K * problem.element_size, (96 if shape.BB == 16 else 64) * KB
+        if row_bytes > MAX_PROJECTED_BYTES or row_bytes * rows["weight_rows"] > most:
+            return None
         widths = power_of_2_slices(0, round_up(product.K, MMA_ALIGN), 64)
         slices = InputSlices(**rows, K_padded=sum(widths), widths=widths, starts=slice_starts(widths))
         S = replace(S, projection=ProductSpec(product, slices, shape, self, S.config))
         return S if self.shared_bytes(S, backward=False) <= gpu.shared_bytes else None
 
     def shared_bytes(self, S: Spec, backward: bool) -> int:
-        BB, size, all_slices = S.shape.BB, 2 * S.config.pieces, [P.slices for P in S.products]
+        BB, piece, all_slices = S.shape.BB, S.config.factor_bits // 8, [P.slices for P in S.products]
+        size = piece * S.config.pieces
         weights = sum(each.weight_rows * (each.K_padded - each.in_registers) * size for each in all_slices)
         operands = sum(BB * (each.weight_rows if backward else each.segments[0].width) * size for each in all_slices)
         outputs = sum(max(each.K_padded, S.shape.BH) if backward else each.weight_rows for each in all_slices)
@@ -191,7 +215,7 @@ class Gluon(CooperativeEngine):
         if P := S.projection:
             weights += (P.slices.weight_rows + BB) * P.slices.K_padded * S.cell.signature.dtype.itemsize
         # A slice for the registers passes through shared memory first, beside the weights of the products before it.
-        first, *later = [each.weight_rows * min(each.BK, each.in_registers) * 2 for each in all_slices]
+        first, *later = [each.weight_rows * min(each.BK, each.in_registers) * piece for each in all_slices]
         return int(max(weights + operands + max([result, *later]) + 2 * KB, first + KB) + beside)
 
     def workspace(self, planned: Launch, like: Tensor, backward: bool) -> Workspace:
@@ -226,24 +250,35 @@ class _Spread(NamedTuple):
     """The fields of `GluonConfig` that spread a row over threads."""
 
     run: int
-    chunks: int
+    tile_in_place: bool
     warps_per_tile_row: int
     warps_per_polled_row: int
 
 
-def _spread(shape: Shape, backward: bool) -> _Spread:
+def _spread(shape: Shape, scales: bool, backward: bool) -> _Spread:
     """Spare warps share a row. But an fp32 operand's scale and a row's statistics each reduce over a whole row, which a
-    single warp does without a barrier. Without an exchange, TF32 has a scale for each warp's chunk of the row instead.
+    single warp does without a barrier.
+
+    A tile in place saves a trip through shared memory, but each of its loads and stores touches up to four rows. With
+    a warp for each row, that costs more than it saves, except forward without scales.
     """
-    scales, spare = shape.precision in FP32_PRECISIONS, max(1, shape.warps // shape.BB)
-    run, polling = 1, 1 if scales else spare
-    if shape.tiles == 1 and not shape.gathers:
-        run = max(1, shape.BH // (32 * spare))
-        if shape.precision == "tf32":
-            return _Spread(run, shape.BH // (32 * run), spare, polling)
-    elif backward and _in_pairs(shape.BB, shape.gathers):
-        run = 2
-    return _Spread(run, 1, 1 if (scales or shape.gathers) and shape.BH <= 64 else spare, polling)
+    spare = max(1, shape.warps // shape.BB)
+    run, polling = 2 if backward and _in_pairs(shape.BB, shape.gathers) else 1, 1 if scales else spare
+    if shape.tiles > 1 or shape.gathers:
+        return _Spread(run, False, 1 if (scales or shape.gathers) and shape.BH <= 64 else spare, polling)
+    if shape.BB == shape.warps == 8 and (backward or scales):
+        return _Spread(shape.BH // 32, False, 1, 1)
+    return _Spread(1, True, 1, 1)
+
+
+def _holds_tf32(shape: Shape, products: Sequence[Product]) -> bool:
+    """Whether one program's registers hold all weights in 32 bits. TF32 then needs no scales."""
+    return shape.precision == "tf32" and shape.tiles == 1 and _fit(products, shape.BH, shape.warps, pieces=2)
+
+
+def _fit(products: Sequence[Product], units: int, warps: int, pieces: int) -> bool:
+    """Whether these warps have the registers for a whole head's weights, at 16 bits a piece."""
+    return sum(next_power_of_2(product.G) for product in products) * units * units * pieces <= WARP_WEIGHTS * warps
 
 
 def _is_early(shape: Shape) -> bool:
@@ -284,7 +319,8 @@ def _most_polled(BB: int, precision: str, backward: bool) -> int:
 def feed_of(shape: Shape, recurrent: Product, backward: bool, buffers: int) -> Feed:
     """Above the first layer, the input's weights have the shape of the recurrent ones."""
     G, N, K = (1, recurrent.K, recurrent.G * recurrent.N) if backward else (recurrent.G, recurrent.N, recurrent.K)
-    BK = (256 if backward else 128) // (4 if shape.precision in FP32_PRECISIONS else 2)
+    is_tf32 = shape.precision == "tf32"
+    BK = (256 if backward or (is_tf32 and buffers > 3) else 128) // (4 if is_tf32 else 2)
     rows, columns = 32 if shape.BB == 1 else 64, next_power_of_2(G) * shape.BH
     return Feed(
         is_backward=backward, K=K, G=G, N=N, rows=rows, columns=columns, BK=BK, slices=cdiv(K, BK), buffers=buffers
@@ -301,9 +337,9 @@ def _slices(shape: Shape, product: Product, room: int, threads: _Spread, backwar
     if shape.tiles > 1:
         BK = 32 * shape.warps if backward or shape.BB > 8 else 64  # backward, 32 units a warp give 16-byte stores
     elif backward:  # the slices cut the sum, which runs over the gates' units
-        BK, columns = min(64 // rows["gates_padded"], shape.BH // threads.chunks), product.N
+        BK, columns = min(64 // rows["gates_padded"], shape.BH // 4), product.N
     else:
-        BK = min(64, shape.BH // threads.chunks)
+        BK = 32 if rows["weight_rows"] < 4 * granule else 64  # see `accumulators` in mma.py
     K_padded = round_up(columns, min(BK, granule) if backward else 64)
     fitting = room // column_size(shape, rows["weight_rows"], warps_per_row) // granule * granule
     in_registers = min(fitting if shape.tiles > 1 else shape.BH, K_padded)

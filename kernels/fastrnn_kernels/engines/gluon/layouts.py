@@ -40,8 +40,63 @@ def down(start, end):
 
 @constexpr_function
 def tile_layout(S, gates=1):
+    if S.config.tile_in_place:
+        return _in_place_layout(S)
     run = int(S.config.run)
     return blocked(int(S.shape.BH) // run, int(S.shape.warps), int(S.config.warps_per_tile_row), run * gates)
+
+
+@constexpr_function
+def _in_place_layout(S, divisions=2):
+    """`partials_layout`, in which the lanes that hold the same values have divided them, up to so many times."""
+    whole, bits = partials_layout(int(S.shape.BH), S), _divided_bits(S)[:divisions]
+    spare = iter(bits)
+    lanes = [basis if any(basis) else next(spare, basis) for basis in whole.lane_bases]
+    registers = [basis for basis in whole.reg_bases if basis not in bits]
+    return gl.DistributedLinearLayout(registers, lanes, whole.warp_bases, [], whole.shape)
+
+
+@constexpr_function
+def _divided_bits(S):
+    whole = partials_layout(int(S.shape.BH), S)
+    return whole.reg_bases[::-1][: whole.lane_bases.count([0, 0])]
+
+
+@constexpr_function
+def _division_strides(S):
+    return tuple(row * int(S.shape.BH) + unit for row, unit in _divided_bits(S))
+
+
+@gluon_jit
+def to_tile(values, S: gl.constexpr):
+    """Gives [BB, BH] of a product the tile's layout. In place, each lane only selects its own values."""
+    if S.config.tile_in_place:
+        STRIDES: gl.constexpr = _division_strides(S)
+        for n in gl.static_range(len(STRIDES)):
+            values = _divide(values, STRIDES[n], _in_place_layout(S, n + 1))
+    return gl.convert_layout(values, tile_layout(S), assert_trivial=S.config.tile_in_place)
+
+
+@gluon_jit
+def _divide(values, STRIDE: gl.constexpr, LAYOUT: gl.constexpr):
+    """Of two lanes that hold the same pairs of values, STRIDE apart, one keeps the first and the other the second."""
+    SHAPE: gl.constexpr = [values.numel // (2 * STRIDE), 2, STRIDE]
+    places = arange_2d(values.shape[0], 0, LAYOUT) * values.shape[1] + arange_2d(values.shape[1], 1, LAYOUT)
+    is_first = gl.reshape(places & STRIDE == 0, SHAPE)
+    first, second = [
+        gl.expand_dims(gl.convert_layout(half, gl.SliceLayout(1, is_first.type.layout), assert_trivial=True), 1)
+        for half in gl.split(gl.permute(gl.reshape(values, SHAPE), (0, 2, 1)))
+    ]
+    return gl.reshape(gl.where(is_first, first, second), values.shape)
+
+
+@constexpr_function
+def all_warps_layout(S):
+    """[BB, warps]: a thread has every warp's number for each of its rows of a tile that is in place."""
+    tile, warps = tile_layout(S), int(S.shape.warps)
+    registers = across(1, warps) + [basis for basis in tile.reg_bases if basis[0]]
+    lanes, others = ([[row, 0] for row, _ in bases] for bases in (tile.lane_bases, tile.warp_bases))
+    return gl.DistributedLinearLayout(registers, lanes, others, [], [int(S.shape.BB), warps])
 
 
 @constexpr_function
@@ -62,15 +117,27 @@ def product_layout(P):
 
 @constexpr_function
 def operand_layout(side, P):
-    return gl.DotOperandLayout(side, product_layout(P), 2)
+    return gl.DotOperandLayout(side, product_layout(P), 32 // int(P.config.factor_bits))
 
 
 @constexpr_function
 def shared_layout(shape, dtype, S):
     if S.config.uses_wgmma:
         return gl.NVMMASharedLayout.get_default_for(shape, dtype)
-    rows_per_line = max(1, 64 // int(shape[1]))  # shared memory's banks span 128 bytes
-    return gl.SwizzledSharedLayout(8, rows_per_line, 8 // rows_per_line, [1, 0])
+    run = 128 // dtype.primitive_bitwidth
+    rows_per_line = max(1, 8 * run // int(shape[1]))  # shared memory's banks span 128 bytes
+    return gl.SwizzledSharedLayout(run, rows_per_line, 8 // rows_per_line, [1, 0])
+
+
+@constexpr_function
+def gates_buffer_layout(dtype, P):
+    """The shared memory between a product and its tile, without bank conflicts on either side.
+
+    A warp stores 32 bytes of every second row at once. A thread loads up to 32 bytes, in halves.
+    """
+    half = 128 // dtype.primitive_bitwidth
+    columns = [[0, column + half * (column == 8 * half)] for _, column in across(1, int(P.slices.weight_rows))]
+    return gl.SharedLinearLayout(columns + [[row, half * (row & 6)] for row, _ in down(1, int(P.shape.BB))])
 
 
 @constexpr_function
@@ -81,8 +148,13 @@ def store_width(units, S):
 
 @constexpr_function
 def partials_layout(units, S):
+    return results_layout(units, store_width(units, S), S)
+
+
+@constexpr_function
+def results_layout(units, run, S):
     """The layout of [BB, units] that keeps every value in the register where `product_layout` left it."""
-    BB, run = int(S.shape.BB), store_width(units, S)
+    BB = int(S.shape.BB)
     warp, program = 8 * run, 8 * run * int(S.shape.warps)
     registers = across(1, run) + [[row, 0] for row in (1, 8, 16) if row < BB] + across(program, units)
     lanes = [[row if row < BB else 0, 0] for row in (2, 4)] + across(run, warp)

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from ..._compat.triton import gl, gluon_jit, tl
 from ...device.matmul import join_gates, split_gates
-from ...device.sync import partials_buffer, stats_rows
+from ...device.sync import issue_loads, partials_buffer, stats_rows
 from ...device.tile import own_tile
 from .layouts import (
     arange_2d,
     blocked,
+    gates_buffer_layout,
     partials_duplicates,
     partials_layout,
+    results_layout,
     store_width,
     tile_duplicates,
     tile_layout,
     to_forward_order,
     to_partials_order,
+    to_tile,
 )
 from .mailbox import open_mailboxes
 from .mma import mma, new_operand, store_operand
@@ -37,29 +40,39 @@ def load_weights(matrix, workspace, P: gl.constexpr):
 
 @gluon_jit
 def publish(pointers, values, mask, workspace, sync_step, is_awaited, P: gl.constexpr):
-    if P.shape.tiles > 1:
-        values = avoid_sentinel(values.to(pointers.dtype.element_ty))
-        store_relaxed(pointers, values, mask, 1, tile_duplicates(P.shape.BH, P))
-    else:
-        gl.store(pointers, values, mask)
+    values = avoid_sentinel(values.to(pointers.dtype.element_ty))
+    store_relaxed(pointers, values, mask, 1, tile_duplicates(P.shape.BH, P))
 
 
 @gluon_jit
-def matmul(loaded, own_values, published, workspace, sync_step, tile, P: gl.constexpr):
+def share(loaded, values, workspace, sync_step, is_awaited, P: gl.constexpr):
+    """A program that owns all units multiplies at once, so that the step's stores overlap the tensor cores' work."""
     weights, operand = loaded
+    store_operand(operand, values, P)
+    return to_gates(mma(weights, operand, 0, len(weights), P), P)
+
+
+@gluon_jit
+def matmul(loaded, shared, published, workspace, sync_step, tile, P: gl.constexpr):
     if P.shape.tiles > 1:
-        product = _gather_and_multiply(weights, operand, published, tile, P)
+        weights, operand = loaded
+        return to_gates(_gather_and_multiply(weights, operand, published, tile, P), P)
     else:
-        store_operand(operand, own_values, P)
-        product = mma(weights, operand, 0, len(weights), P)
-    return to_gates(product, P)
+        return shared
 
 
 @gluon_jit
 def to_gates(product, P: gl.constexpr):
     """Makes a tile for each gate of [weight_rows, BB]."""
-    gates = split_gates(gl.convert_layout(to_forward_order(product, P), tile_layout(P, P.slices.gates_padded)), P)
-    return [gl.convert_layout(gate, tile_layout(P)) for gate in gates]
+    gates = to_forward_order(product, P)
+    if P.shape.BB == 16:  # Triton would convert eight rows at a time, with two barriers each
+        buffer = gl.allocate_shared_memory(gates.dtype, gates.shape, gates_buffer_layout(gates.dtype, P), gates)
+        gates = buffer.load(tile_layout(P, P.slices.gates_padded))
+    elif P.config.tile_in_place:  # Triton 3.6 cannot split the product's own layout for one batch row
+        gates = gl.convert_layout(gates, results_layout(gates.shape[1], gates.shape[1] // (8 * P.shape.warps), P))
+    else:
+        gates = gl.convert_layout(gates, tile_layout(P, P.slices.gates_padded))
+    return [to_tile(gate, P) for gate in split_gates(gates, P)]
 
 
 @gluon_jit
@@ -84,6 +97,10 @@ def start_matmul_bwd(loaded, d_gates, workspace, sync_step, tile, P: gl.constexp
             _send_partial_sums(own, P.slices.starts[i], part, sync_step, P)
         return 0.0
     else:
+        # ptxas would move the work on the next step's loads up to here. With four warps, nothing hides their latency.
+        if P.shape.warps == 4:
+            tl.debug_barrier()
+            issue_loads()
         return mma(weights, operand, 0, len(weights), P)
 
 
@@ -96,7 +113,7 @@ def finish_matmul_bwd(pending, workspace, sync_step, tile, P: gl.constexpr):
         first = partials_buffer(workspace, sync_step, P) + (tile.rows * WIDTH + units)
         return await_sum(first, P.shape.tiles // P.shape.team, P.shape.BB * WIDTH, min(4, P.config.run), sync_step, P)
     else:
-        return gl.convert_layout(gl.permute(pending, (1, 0)), tile_layout(P))
+        return to_tile(to_partials_order(pending, P), P)
 
 
 @gluon_jit

@@ -1,8 +1,9 @@
 """Multiplies a program's weights by a few batch rows on the tensor cores.
 
-Both operands have 16 bits. fp16 has TF32's 10-bit mantissa, so TF32 operands become fp16 too, and take half the room.
-To make up for the range that fp16 lacks, they are scaled by a power of two: one for each output's weights, and one for
-each batch row at each step. A number that is at least 2^-28 of the largest in its group is then exact. Sums are fp32.
+fp16 has TF32's 10-bit mantissa. So TF32 factors become fp16, and take half the room, unless the weights are so few that
+one program's registers hold them as they are. To make up for the range that fp16 lacks, they are scaled by a power of
+two: one for each output's weights, and one for each batch row at each step. A number that is at least 2^-28 of the
+largest in its group is then exact. Sums are fp32.
 
 In strict fp32, each scaled number is two fp16 pieces: its rounded value, and 2^11 times what the rounding left out.
 Three products of the pieces then give fp32's accuracy.
@@ -22,15 +23,16 @@ from ..._compat.triton import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
+from ...device.matmul import round_to_tf32
 from ...device.scaling import exponent, scales
-from .layouts import operand_layout, product_layout, shared_layout
+from .layouts import all_warps_layout, operand_layout, product_layout, shared_layout
 
 
 @gluon_jit
 def to_pieces(x, scale, P: gl.constexpr):
-    """The one or two 16-bit tensors that stand for x."""
+    """The one or two tensors that stand for x."""
     if not P.config.scales:
-        return (x,)
+        return (round_to_tf32(x, P),)
     elif P.config.pieces == 1:
         return ((x * scale).to(gl.float16),)
     else:
@@ -53,21 +55,15 @@ def new_operand(WIDTH: gl.constexpr, weights, weight_inverses, P: gl.constexpr):
     LAYOUT: gl.constexpr = shared_layout([P.shape.BB, WIDTH], dtype, P)
     SHAPE: gl.constexpr = [1, P.shape.BB, WIDTH]  # see `opaque_zero`
     buffers = [gl.allocate_shared_memory(dtype, SHAPE, LAYOUT) for _ in weights[0]]
-    return buffers, new_scales(P.config.chunks * P.shape.BB), weight_inverses
+    return buffers, new_scales(P.shape.BB), weight_inverses
 
 
 @gluon_jit
 def store_operand(operand, rows, P: gl.constexpr):
     """Fills the operand's first columns."""
     buffers, row_inverses, _ = operand
-    if P.config.chunks > 1:
-        chunks = gl.reshape(rows, (P.shape.BB * P.config.chunks, rows.shape[1] // P.config.chunks))
-        scale, inverse = scales(gl.max(exponent(chunks), 1))
-        by_chunk = gl.permute(gl.reshape(inverse, (P.shape.BB, P.config.chunks)), (1, 0))
-        row_inverses.store(gl.reshape(by_chunk, inverse.shape))
-        pieces = (gl.reshape((chunks * gl.expand_dims(scale, 1)).to(gl.float16), rows.shape),)
-    elif P.config.scales:
-        scale, inverse = scales(gl.max(exponent(rows), 1))
+    if P.config.scales:
+        scale, inverse = scales(_largest_exponents(rows, P))
         row_inverses.store(inverse)
         pieces = to_pieces(rows, gl.expand_dims(scale, 1), P)
     else:
@@ -79,22 +75,51 @@ def store_operand(operand, rows, P: gl.constexpr):
 
 
 @gluon_jit
+def _largest_exponents(rows, P: gl.constexpr):
+    """Of each row. Triton's own reduction across warps would take more barriers."""
+    if P.config.tile_in_place:
+        WARPS: gl.constexpr = P.shape.warps
+        by_warp = gl.max(gl.reshape(exponent(rows), (P.shape.BB, WARPS, rows.shape[1] // WARPS)), 2)
+        largest = gl.max(gl.convert_layout(by_warp, all_warps_layout(P)), 1)
+        return gl.convert_layout(largest, gl.SliceLayout(1, rows.type.layout), assert_trivial=True)
+    else:
+        return gl.max(exponent(rows), 1)
+
+
+@gluon_jit
 def mma(weights, operand, FIRST: gl.constexpr, LAST: gl.constexpr, P: gl.constexpr):
     """Multiplies slices FIRST to LAST of the weights, side by side, by the operand's first columns."""
     buffers, row_inverses, weight_inverses = operand
-    zero = gl.zeros((gl.constexpr(weights[FIRST][0].shape[0]), P.shape.BB), gl.float32, product_layout(P))
-    if P.config.chunks > 1:
-        return _mma_in_chunks(weights, operand, zero, P)
+    zero = new_sum(gl.constexpr(weights[FIRST][0].shape[-2]), P)
+    if P.config.pieces == 2:
+        product = _mma_two_pieces(weights, [buffer.index(0) for buffer in buffers], zero, FIRST, LAST, P)
     else:
-        if P.config.pieces == 2:
-            product = _mma_two_pieces(weights, [buffer.index(0) for buffer in buffers], zero, FIRST, LAST, P)
-        else:
-            buffer = buffers[0].index(opaque_zero() if P.config.hides_descriptors else 0)
-            product = _mma_one_piece(weights, buffer, zero, FIRST, FIRST, LAST, P)
-        if P.config.scales:
-            own = weight_inverses[FIRST % len(weight_inverses)]  # either each slice has its own, or all share them
-            product = product * _per_output(own, P) * row_inverses.load(gl.SliceLayout(0, product_layout(P)))[None, :]
-        return product
+        product = _mma_one_piece(weights, buffers[0], zero, FIRST, LAST, P)
+    if P.config.scales:
+        own = weight_inverses[FIRST % len(weight_inverses)]  # either each slice has its own, or all share them
+        product = product * _per_output(own, P) * row_inverses.load(gl.SliceLayout(0, product_layout(P)))[None, :]
+    return of_batch_rows(product, P)
+
+
+@gluon_jit
+def new_sum(OUTPUTS: gl.constexpr, P: gl.constexpr):
+    """It has at least two columns. With one, Triton copies each result to the register beside it after every mma."""
+    return gl.zeros((OUTPUTS, max(2, P.shape.BB)), gl.float32, product_layout(P))
+
+
+@gluon_jit
+def add_product(total, left, right):
+    right, _ = gl.broadcast(right, gl.full((right.shape[0], total.shape[1]), 0, right.dtype, right.type.layout))
+    return mma_v2(left, right, total, "tf32")
+
+
+@gluon_jit
+def of_batch_rows(total, P: gl.constexpr):
+    """Drops the column that `new_sum` may have added."""
+    if P.shape.BB == 1:
+        return gl.convert_layout(gl.split(total)[0], gl.SliceLayout(1, product_layout(P)))[:, None]
+    else:
+        return total
 
 
 @gluon_jit
@@ -117,30 +142,16 @@ def _per_output(inverses, P: gl.constexpr):
 
 
 @gluon_jit
-def _mma_in_chunks(weights, operand, zero, P: gl.constexpr):
-    """Each chunk of a row has its own scale, which a warp found without a barrier."""
-    buffers, row_inverses, weight_inverses = operand
-    EACH: gl.constexpr = buffers[0].shape[2] // (P.config.chunks * weights[0][0].shape[1])  # slices
-    total = zero
-    for first in gl.static_range(0, len(weights), EACH):
-        part = _mma_one_piece(weights, buffers[0].index(0), zero, 0, first, min(first + EACH, len(weights)), P)
-        inverses = row_inverses.slice(first // EACH * P.shape.BB, P.shape.BB)
-        total = add_scaled(total, part, inverses.load(gl.SliceLayout(0, product_layout(P))))
-    return unscaled(total, weight_inverses, P)
-
-
-@gluon_jit
-def _mma_one_piece(
-    weights, buffer, zero, ORIGIN: gl.constexpr, FIRST: gl.constexpr, LAST: gl.constexpr, P: gl.constexpr
-):
-    """The buffer starts with the columns for slice ORIGIN."""
-    sums = (zero,) * accumulators(zero.shape[0], (LAST - FIRST) if P.config.chunks == 1 else 1, P)
+def _mma_one_piece(weights, buffer, zero, FIRST: gl.constexpr, LAST: gl.constexpr, P: gl.constexpr):
+    index = opaque_zero() if P.config.hides_descriptors else 0
+    buffer, sums = buffer.index(index), (zero,) * accumulators(zero.shape[0], LAST - FIRST, P)
     for i in gl.static_range(FIRST, LAST):
-        rows = buffer.slice(_columns_before(weights.type, ORIGIN, i), weights[i][0].shape[1], 1).permute((1, 0))
+        rows = buffer.slice(_columns_before(weights.type, FIRST, i), weights[i][0].shape[-1], 1).permute((1, 0))
         if P.config.uses_wgmma:
-            total = warpgroup_mma(weights[i][0], rows, sums[0], use_acc=i > FIRST, is_async=True)
+            left = weights[i][0] if P.slices.starts[i] < P.slices.in_registers else weights[i][0].index(index)
+            total = warpgroup_mma(left, rows, sums[0], use_acc=i > FIRST, is_async=True)
         else:
-            total = mma_v2(in_registers(weights[i][0], i, P), rows.load(operand_layout(1, P)), sums[0])
+            total = add_product(sums[0], in_registers(weights[i][0], i, P), rows.load(operand_layout(1, P)))
         latest = (total,)
         sums = sums[1:] + latest
     product = warpgroup_mma_wait(0, deps=[sums[0]]) if P.config.uses_wgmma else sums[0]
@@ -158,15 +169,15 @@ def _mma_two_pieces(weights, buffers, zero, FIRST: gl.constexpr, LAST: gl.conste
     large, small, other_small = zero, zero, zero
     for i in gl.static_range(FIRST, LAST):
         high, low = [
-            buffer.slice(_columns_before(weights.type, FIRST, i), weights[i][0].shape[1], 1)
+            buffer.slice(_columns_before(weights.type, FIRST, i), weights[i][0].shape[-1], 1)
             .permute((1, 0))
             .load(operand_layout(1, P))
             for buffer in buffers
         ]
         high_weights = in_registers(weights[i][0], i, P)
-        large += mma_v2(high_weights, high, zero)
-        small = mma_v2(high_weights, low, small)
-        other_small = mma_v2(in_registers(weights[i][1], i, P), high, other_small)
+        large += add_product(zero, high_weights, high)
+        small = add_product(small, high_weights, low)
+        other_small = add_product(other_small, in_registers(weights[i][1], i, P), high)
     # The low piece of an infinity is NaN.
     return gl.where(exponent(large) == 0x7F800000, large, large + (small + other_small) * (1 / 2048))
 
@@ -187,7 +198,7 @@ def in_registers(piece, SLICE: gl.constexpr, P: gl.constexpr):
     if P.slices.starts[SLICE] < P.slices.in_registers:
         return piece
     else:
-        return piece.load(operand_layout(0, P))
+        return piece.index(0).load(operand_layout(0, P))
 
 
 @constexpr_function
@@ -199,4 +210,4 @@ def accumulators(rows, slices, P):
 
 @constexpr_function
 def _columns_before(slices_type, first, index):
-    return sum(int(pieces.types[0].shape[1]) for pieces in slices_type.types[first:index])
+    return sum(int(pieces.types[0].shape[-1]) for pieces in slices_type.types[first:index])

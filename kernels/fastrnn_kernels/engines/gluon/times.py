@@ -18,13 +18,19 @@ def column_size(shape: Shape, weight_rows: int, warps_per_row: int) -> int:
     return piece_count(shape.precision) * weight_rows * warps_per_row
 
 
-def without_exchange(S: Spec) -> float:
-    """At H 128, a step took 0.6, 0.65, 0.85 and 1.2 with 1, 2, 4 and 8 batch rows. An Elman cell of H 36 took 0.3."""
+def without_exchange(S: Spec, backward: bool) -> float:
+    """At H 128, one batch row took 0.45 + 0.6, four 0.6 + 0.9, and eight 0.8 + 1.1. An Elman cell of H 72 took 0.3.
+
+    Two programs on one multiprocessor took about 1.2 times as long as one with four warps, and 1.6 with eight.
+    """
     shape, time = S.shape, 0.0
     for P in S.products:
-        weights = P.config.pieces * P.slices.weight_rows * shape.BH / REGISTER_WEIGHTS
+        weights = P.config.pieces * P.config.factor_bits / 16 * P.slices.weight_rows * shape.BH / REGISTER_WEIGHTS
         time += 0.07 + 0.3 * weights + 0.2 * _units_per_thread(P) + 0.01 * shape.BB + 0.1 * P.config.scales
-    return time + shape.gathers * (0.5 if shape.programs == 1 else 1.3)
+    if shape.gathers:
+        return time + shape.gathers * (0.5 if shape.programs == 1 else 1.3)
+    sharing = 0.8 + 0.1 * shape.warps if S.config.programs_per_multiprocessor > 1 else 1.0
+    return time * sharing * (1.0 if backward else 0.8)
 
 
 def through_l2(S: Spec, backward: bool) -> float:
@@ -61,9 +67,10 @@ def in_cluster(S: Spec, backward: bool) -> float:
 
 def _all_gather(P: ProductSpec) -> float:
     K, (weights, shared) = P.product.K, _weights(P)
-    latency = {64: 0.6, 128: 0.52, 256: 0.42}.get(P.slices.weight_rows, 0.49) if P.engine.is_for_hopper else 0.49
+    latency = {64: 0.6, 128: 0.52, 256: 0.3}.get(P.slices.weight_rows, 0.49) if P.engine.is_for_hopper else 0.49
     exchanging = 0.33 * P.shape.BB * K / 4096 + K / 1280 * P.config.scales * max(1, P.shape.BB / 10 - 0.6)
-    return float(latency + 0.38 * weights + 0.48 * shared + exchanging + 0.32 * _units_per_thread(P))
+    multiplying = 0.26 if P.slices.weight_rows == 256 and P.engine.is_for_hopper else 0.38  # for each weight
+    return float(latency + multiplying * weights + 0.48 * shared + exchanging + 0.32 * _units_per_thread(P))
 
 
 def _reduce_scatter(P: ProductSpec) -> float:

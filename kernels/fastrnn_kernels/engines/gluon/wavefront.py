@@ -83,7 +83,7 @@ def _fastest(plan: Plan, B: int, layers: int, gpu: Gpu, backward: bool) -> tuple
         fits = layers * groups * shape.programs <= gpu.room(alone.config.cluster)
         if shape.BB > 8 or shape.tiles == 1 or shape.team > 1 or not fits:
             continue
-        for buffers in 6, 3:
+        for buffers in 6, 4, 3:
             choices = {"backward": backward, "layers": layers, "feed_buffers": buffers}
             S = engine.spec(plan.problem, shape.BB, shape.BH, shape.warps, **choices)
             if S.config.feed.columns <= 128 and engine.shared_bytes(S, backward) <= gpu.shared_bytes:

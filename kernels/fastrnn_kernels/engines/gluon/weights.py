@@ -1,6 +1,6 @@
 """Loads a program's weights, and puts them where they stay: in registers, or else in shared memory.
 
-A *slice* is [outputs, terms], the left operand of an mma, in one or two 16-bit pieces (mma.py). fp32 weights get a
+A *slice* is [outputs, terms], the left operand of an mma, in one or two pieces (mma.py). Scaled weights get a
 scale for each output, so that a gate or a unit keeps its precision however small it is beside the others.
 """
 
@@ -38,7 +38,7 @@ def backward_weights(matrix, P: gl.constexpr):
         else:
             inverses += (_backward_inverses(matrix, P.slices.starts[i], P.slices.widths[i], P),)
             block = _backward_block(matrix, 0, P.slices.weight_rows, P.slices.starts[i], P.slices.widths[i], P)
-        slices += (_keep(_transposed(block, P), inverses[len(inverses) - 1], i, P),)
+        slices += (_keep(to_product_order(block, P), inverses[len(inverses) - 1], i, P),)
     return slices, inverses
 
 
@@ -53,11 +53,6 @@ def _forward_block(matrix, column, COLUMNS: gl.constexpr, P: gl.constexpr):
 def _backward_block(matrix, row, ROWS: gl.constexpr, column, COLUMNS: gl.constexpr, P: gl.constexpr):
     LAYOUT: gl.constexpr = weight_load_layout(COLUMNS, matrix.dtype.element_ty, P)
     return gather_weights(matrix, row + arange_2d(ROWS, 0, LAYOUT), column + arange_2d(COLUMNS, 1, LAYOUT), P)
-
-
-@gluon_jit
-def _transposed(block, P: gl.constexpr):
-    return gl.permute(block, (1, 0)) if P.shape.tiles == 1 else to_product_order(block, P)
 
 
 @gluon_jit
@@ -81,7 +76,7 @@ def _backward_inverses(matrix, column, COLUMNS: gl.constexpr, P: gl.constexpr):
         exponents = exponent(_backward_block(matrix, 0, HEIGHT, column, COLUMNS, P))
         for start in range(HEIGHT, P.slices.weight_rows, HEIGHT):
             exponents = gl.maximum(exponents, exponent(_backward_block(matrix, start, HEIGHT, column, COLUMNS, P)))
-        return _shared_inverses(_transposed(exponents, P))
+        return _shared_inverses(to_product_order(exponents, P))
 
 
 @gluon_jit
@@ -102,9 +97,14 @@ def _keep(block, inverses, SLICE: gl.constexpr, P: gl.constexpr):
 
 @gluon_jit
 def _place(piece, IN_REGISTERS: gl.constexpr, P: gl.constexpr):
-    if IN_REGISTERS:
+    """A conversion of the layout leaves the registers in an order that wgmma must copy them out of at each step."""
+    if IN_REGISTERS and not P.config.hides_descriptors:
         kept = gl.convert_layout(piece, operand_layout(0, P))
     else:
-        kept = gl.allocate_shared_memory(piece.dtype, piece.shape, shared_layout(piece.shape, piece.dtype, P), piece)
+        SHAPE: gl.constexpr = [1, piece.shape[0], piece.shape[1]]  # see `opaque_zero`
+        kept = gl.allocate_shared_memory(piece.dtype, SHAPE, shared_layout(piece.shape, piece.dtype, P))
+        kept.index(0).store(piece)
+        if IN_REGISTERS:
+            kept = kept.index(0).load(operand_layout(0, P))
     tl.debug_barrier()  # without it, the compiler puts barriers for the conversion's scratch memory into the loop
     return kept

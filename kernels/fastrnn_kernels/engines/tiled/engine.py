@@ -118,6 +118,7 @@ class Tiled(CooperativeEngine):
         config = TiledConfig(
             needs_sync=shape.needs_sync,
             rounds_to_tf32=scales,
+            has_tf32_rounding=bool(choices["uses_wgmma"]),
             partials_size=shape.tiles * (shape.team - 1) * shape.BB * shape.BH,
             packed_size=packed_size,
             prefetch_steps=1 + loads_ahead,
@@ -145,6 +146,9 @@ class Tiled(CooperativeEngine):
         shape, size = S.shape, problem.element_size
         # Every program of a group reads all of x. With only 16 units each, that took 3% longer than the GEMM.
         if not S.config.uses_wgmma or product.K * size % 4 or shape.BH < 32:
+            return None
+        # With three gates and 256 features in TF32, inference took 8% less time, and training the same.
+        if product.K > (256 if product.G > 2 else 512 // size):
             return None
         config = replace(S.config, scales=False, takes_turns=False, BK=SLICE_BYTES // size, factor_bits=8 * size)
         slices = _slices(shape, product.K, next_power_of_2(product.G), config.BK, gpu.shared_bytes)

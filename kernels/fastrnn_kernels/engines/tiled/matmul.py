@@ -29,9 +29,10 @@ def load_weights(matrix, workspace, P: gl.constexpr):
 
 
 @gluon_jit
-def share(operand, workspace, sync_step, is_awaited, P: gl.constexpr):
+def share(loaded, operand, workspace, sync_step, is_awaited, P: gl.constexpr):
     if is_awaited:
         send((operand,), workspace, sync_step, P)
+    return operand
 
 
 @gluon_jit
