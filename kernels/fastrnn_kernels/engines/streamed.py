@@ -163,15 +163,14 @@ def _would_exhaust_tensor_memory(problem: Problem, gpu: Gpu) -> bool:
 def _time(S: Spec, element_size: int, backward: bool) -> float:
     """At H 1024 in tf32, 64 weight rows and 32 batch rows took 8.8 + 19.7, and 128 and 16 took 12.7 + 16.0.
 
+    A narrow product is no faster backward than forward, since it waits at the same barrier.
     The terms for strict fp32's three matmuls, for a thread's further units and for all-gathers are not fitted.
     """
     shape, products = S.shape, 0.0
     for P in S.products:
         kilobytes = P.slices.weight_rows * P.product.K * element_size / KB
-        if backward:
-            products += 1 + kilobytes / 55 + shape.BB * P.product.K / 2400
-        else:
-            products += 3 + kilobytes / 45 + shape.BB / 100
+        forward = 3 + kilobytes / 45 + shape.BB / 100
+        products += max(forward, 1 + kilobytes / 55 + shape.BB * P.product.K / 2400) if backward else forward
     units_per_thread = shape.BB * shape.BH / (32 * shape.warps)
     return products * (1.5 if shape.precision == "fp32" else 1) + 0.33 * (units_per_thread - 1) + 2 * shape.gathers
 

@@ -54,6 +54,11 @@ def test_a_group_gets_a_cluster_where_all_fit_at_once(name, precision, B, H, bac
     assert planner.plan_for(problem_of(name, H, precision), 100, B, GPUS["H100"]).backend == backend
 
 
+@pytest.mark.parametrize("H", [72, 136])
+def test_a_narrow_cell_s_backward_pass_is_not_streamed(H):
+    assert planner.plan_for(problem_of("ln_lstm", H, "fp32"), 100, 3200, GPUS["H100"]).backend == "triton-hopper"
+
+
 def test_inference_is_planned_by_the_forward_pass_alone():
     plans = [
         planner.plan_for(problem_of("gru", H, "tf32"), 100, B, GPUS["H100"])
