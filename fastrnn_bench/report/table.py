@@ -81,8 +81,9 @@ def _other_phases(group: pd.DataFrame, phases: list[str], models: list[str]) -> 
 
 
 def _notes(group: pd.DataFrame) -> Iterator[Text]:
-    """One line for each model and status that has a message. results.csv has every row's own message."""
-    for rows in labels.split(group[group["message"] != ""], ["model", "status"]):
+    """One line for each model and status that has a message, and each reason to skip. results.csv has all messages."""
+    noted = group.assign(reason=group["message"].where(group["status"] == "skipped", ""))
+    for rows in labels.split(noted[noted["message"] != ""], ["model", "status", "reason"]):
         row, all_rows = rows.iloc[-1], (group["model"] == rows["model"].iloc[0]).sum()
         share = "" if len(rows) == all_rows else f" in {len(rows)} of {all_rows} rows"
         status = "note" if row["status"] == "ok" else row["status"]

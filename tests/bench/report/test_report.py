@@ -70,6 +70,15 @@ def test_the_table_ranks_only_right_models_that_do_all_the_work_within_80_column
     ]
 
 
+def test_the_table_gives_each_reason_why_a_model_is_skipped():
+    reasons = {"eager": "it does not compile", "graph": "it cannot be captured"}
+    outcomes = [
+        (row("rival", launch=launch), Outcome(status="skipped", message=why)) for launch, why in reasons.items()
+    ]
+    *_, first, second = render(fb.load_results(write_run("run", outcomes)))
+    assert [first.plain, second.plain] == [f"rival (skipped in 1 of 2 rows): {why}" for why in reasons.values()]
+
+
 def test_bars_are_ranked_and_carry_spread_speedup_and_setting(saved):
     save_plots(results(), Path())
     figure = saved["lstm-train.png"]
