@@ -103,9 +103,10 @@ class Config:
     needs_sync: bool = False  # programs wait for each other, so all of them must be resident at once
     cluster: int = 1  # this many neighbouring programs form a thread-block cluster
     reserved_bytes: int = 0  # of shared memory that the kernel uses behind what the compiler has allocated
+    is_for_hopper: bool = False  # which rounds to TF32, and compares both halves of a word, in one instruction
     rounds_to_tf32: bool = False  # the operands of the matmul are rounded in the kernel
-    has_tf32_rounding: bool = False  # in one instruction, where older GPUs take three
     scales: bool = False  # or else, fp32 operands are scaled into the range of fp16
+    factor_bits: int = 16  # in Gluon's products, or 32 for TF32 as it is
     avoids_tensor_memory: bool = False  # see engines/streamed.py
     keeps_every_operand: bool = False  # each step publishes its operands to memory of its own, even in inference
     partials_size: int = 0  # the room for one product's buffer in `Workspace.partials`

@@ -24,7 +24,7 @@ _INTERPRETED = tl and tl.constexpr(INTERPRETED)
 def round_to_tf32(x, P: tl.constexpr):
     """The tensor cores truncate fp32 to TF32, which biases every product towards zero. This rounds to nearest first."""
     if P.config.rounds_to_tf32:
-        PTX: tl.constexpr = "cvt.rn.tf32.f32 $0, $1;" if P.config.has_tf32_rounding else "cvt.rna.tf32.f32 $0, $1;"
+        PTX: tl.constexpr = "cvt.rn.tf32.f32 $0, $1;" if P.config.is_for_hopper else "cvt.rna.tf32.f32 $0, $1;"
         x = tl.inline_asm_elementwise(PTX, "=r,r", [x], tl.float32, is_pure=True, pack=1)
     return x
 

@@ -80,12 +80,10 @@ class InputSlices(Slices):
 class GluonConfig(Config):
     pieces: int  # how many numbers stand for each (see mma.py)
     uses_wgmma: bool
-    has_packed_max: bool  # one instruction compares both halves of a word (see polling.py)
     hides_descriptors: bool  # see `opaque_zero` in mma.py; the backward pass has few descriptors, and is faster without
     warps_per_tile_row: int
     warps_per_polled_row: int
     tile_in_place: bool = False  # each of its values belongs to a thread whose product gives it (see layouts.py)
-    factor_bits: int = 16  # or 32, for TF32 as it is
     feed: Feed | None
 
 
@@ -171,11 +169,10 @@ class Gluon(CooperativeEngine):
             reads_operands=shape.tiles > 1,
             factor_bits=factor_bits,
             rounds_to_tf32=shape.precision == "tf32",
-            has_tf32_rounding=self.is_for_hopper,
+            is_for_hopper=self.is_for_hopper,
             scales=scales,
             pieces=piece_count(shape.precision),
             uses_wgmma=uses_wgmma,
-            has_packed_max=self.is_for_hopper,
             hides_descriptors=uses_wgmma and not backward,
             poll_delay=(250 if backward else 130) if self.is_for_hopper and _is_early(shape) else 0,
             layers=layers,

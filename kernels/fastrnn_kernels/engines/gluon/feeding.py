@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ..._compat.triton import async_load, commit_loads, constexpr_function, gl, gluon_jit, mma_v2, tl, wait_for_loads
 from ...device.matmul import round_to_tf32
 from ...device.scaling import exponent
-from .layouts import arange_2d, blocked
+from .layouts import arange_2d, blocked, shared_layout
 from .mma import opaque_zero
 
 
@@ -83,11 +83,11 @@ def _multiply(chunk, workspace, S: gl.constexpr):
     COLUMNS: gl.constexpr = S.config.feed.columns
     BK: gl.constexpr = S.config.feed.BK
     RING: gl.constexpr = S.config.feed.buffers
-    rows = gl.allocate_shared_memory(dtype, [RING, ROWS, BK], _shared_layout(BK, dtype))
+    rows = gl.allocate_shared_memory(dtype, [RING, ROWS, BK], shared_layout([ROWS, BK], dtype, S))
     if S.config.feed.is_backward:
-        weights = gl.allocate_shared_memory(dtype, [RING, BK, COLUMNS], _shared_layout(COLUMNS, dtype))
+        weights = gl.allocate_shared_memory(dtype, [RING, BK, COLUMNS], shared_layout([BK, COLUMNS], dtype, S))
     else:
-        weights = gl.allocate_shared_memory(dtype, [RING, COLUMNS, BK], _shared_layout(BK, dtype))
+        weights = gl.allocate_shared_memory(dtype, [RING, COLUMNS, BK], shared_layout([COLUMNS, BK], dtype, S))
     for n in gl.static_range(RING - 1):
         _load_slice(n, rows, weights, chunk, workspace, S)
     product = gl.zeros((ROWS, COLUMNS), gl.float32, _product_layout(S))
@@ -162,13 +162,6 @@ def _factor_layout(side, dtype, S):
 def _copy_layout(columns, dtype, S):
     run = 128 // dtype.primitive_bitwidth
     return blocked(columns // run, int(S.shape.warps), 1, run)
-
-
-@constexpr_function
-def _shared_layout(columns, dtype):
-    run = 128 // dtype.primitive_bitwidth
-    runs = min(8, columns // run)  # in a row, or in 128 bytes
-    return gl.SwizzledSharedLayout(run, 8 // runs, runs, [1, 0])
 
 
 @constexpr_function

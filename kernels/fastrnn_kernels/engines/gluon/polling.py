@@ -115,7 +115,7 @@ def _poll(
     loads are in flight together.
     """
     COUNT: gl.constexpr = _per_thread(pointers.type)
-    HAS_PACKED_MAX: gl.constexpr = SENTINEL_BITS == 16 and S.config.has_packed_max
+    HAS_PACKED_MAX: gl.constexpr = SENTINEL_BITS == 16 and S.config.is_for_hopper
     CHECK: gl.constexpr = _check_ptx(COUNT, WORDS, SENTINEL_BITS, HAS_PACKED_MAX)
     PTX: gl.constexpr = _poll_ptx(COUNT, WORDS, STRIDE, RUN, len(peeked), CHECK, S)
     operands = pointers, gl.full(pointers.shape, 0, gl.int32, pointers.type.layout) + phase

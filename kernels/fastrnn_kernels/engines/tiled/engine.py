@@ -64,7 +64,6 @@ class TiledConfig(Config):
     takes_turns: bool  # see pipeline.py
     shared_width: int  # the room for a batch row in `Workspace.shared_rows`
     roots_width: int  # and for each member's share of it in `Workspace.scales`
-    factor_bits: int = 16
 
 
 class Tiled(CooperativeEngine):
@@ -118,7 +117,7 @@ class Tiled(CooperativeEngine):
         config = TiledConfig(
             needs_sync=shape.needs_sync,
             rounds_to_tf32=scales,
-            has_tf32_rounding=bool(choices["uses_wgmma"]),
+            is_for_hopper=bool(choices["uses_wgmma"]),
             partials_size=shape.tiles * (shape.team - 1) * shape.BB * shape.BH,
             packed_size=packed_size,
             prefetch_steps=1 + loads_ahead,

@@ -118,6 +118,10 @@ class OwnGemms:
         return builder.call_once(_rows_left, M, least)  # two directions then share their padded copies
 
 
+def _is_taken(M: int, least: int) -> bool:
+    return least <= M <= MAX_SIZE
+
+
 def _run(
     gemm: Gemm,
     views: Sequence[_View],
@@ -126,17 +130,17 @@ def _run(
     M: int,
     least: int,
 ) -> None:
-    if least <= M <= MAX_SIZE:
+    if _is_taken(M, least):
         # Only a caller's tensor can be misaligned. It is contiguous, so its copy has the same strides.
         gemm(*[view.of(tensor, M) for view, tensor in zip(views, (*map(aligned, factors), *outs), strict=True)])
 
 
 def _new_if_taken(like: Tensor, K: int, M: int, least: int) -> Tensor | None:
-    return like.new_empty(len(like), K) if least <= M <= MAX_SIZE else None
+    return like.new_empty(len(like), K) if _is_taken(M, least) else None
 
 
 def _rows_left(M: int, least: int) -> int:
-    return DONE if least <= M <= MAX_SIZE else M
+    return DONE if _is_taken(M, least) else M
 
 
 def _compile(gemm: Gemm, views: Sequence[_View], M: int, dtype: torch.dtype) -> None:
