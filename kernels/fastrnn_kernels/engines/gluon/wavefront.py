@@ -56,13 +56,14 @@ def plan_wavefront(plan: Plan, B: int, layers: int) -> Wavefront | None:
     )
     stacked = Plan(forward, backward, problem, together(longest) / (longest * layers), reason)
     max_steps = math.inf if longest == LENGTHS[-1] else longest
-    return Wavefront(stacked, shortest, max_steps, MAX_EXTRA_BYTES // ((layers - 1) * B * _inference_bytes(plan)))
+    extra_bytes = (layers - 1) * B * _inference_bytes(forward.spec)
+    return Wavefront(stacked, shortest, max_steps, MAX_EXTRA_BYTES // extra_bytes)
 
 
-def _inference_bytes(plan: Plan) -> int:
-    """What a layer holds for one batch row of one step: wx, y and the operands."""
-    cell = plan.problem.cell
-    operands = sum(product.row_width for product in cell.products)
+def _inference_bytes(S: Spec) -> int:
+    """What a layer holds for one batch row of one step: wx, y, and the operands that it keeps."""
+    cell = S.cell
+    operands = sum(product.row_width for product in cell.products) if S.config.keeps_every_operand else 0
     return (cell.buffers[0].row_width + cell.outputs.items[0].row_width + operands) * cell.signature.dtype.itemsize
 
 
