@@ -9,6 +9,7 @@ from torch import Tensor
 from ..compiler.liveness import Window
 from ..compiler.program import Chain, Name
 from ..planning.chains import ChainPlan
+from ..runtime import gemm, small_gemm
 from ..runtime.prepared import PassBuilder, Ref
 
 
@@ -22,6 +23,15 @@ class Frame:
 
     def precision(self, dtype: torch.dtype) -> str:
         return self.plan.precisions[self.chain.dtypes.index(dtype)]
+
+    def linear(
+        self, N: int, K: int, rows: Name, width: int, stride: int, dtype: torch.dtype
+    ) -> gemm.Linear | small_gemm.SmallLinear:
+        """The GEMMs of a weight [N, K] and the sequence `rows`, whose results have this width and stride."""
+        precision = self.precision(dtype)
+        if self.B <= self.plan.small_batch and small_gemm.takes(N, K, dtype, precision, self.builder.device):
+            return small_gemm.SmallLinear(N, K, self.chain.specs[rows].at(1, 1)[-1], stride, dtype)
+        return gemm.Linear(self.builder, N, K, width, dtype, precision, B=self.B, results_stride=stride)
 
     def values_of(self, names: Iterable[Name]) -> list[Any]:
         return [self.values.get(name) for name in names]

@@ -171,7 +171,7 @@ def _add_weight_gradients(
             d_gates, operand, rows = frame.within(window, stage.reverse, d_gates, operand)
             partner = partner_of(frame.chain, stage, product, used)
             partner = partner if partner and partner.weight in wanted else None
-            frame.add_gradient(name, matrix_gradient(frame, plan.problem, product, d_gates, operand, rows, partner))
+            frame.add_gradient(name, matrix_gradient(frame, stage, product, d_gates, operand, rows, partner))
             if partner and partner.weight in frame.gradients:
                 wanted.remove(partner.weight)
 

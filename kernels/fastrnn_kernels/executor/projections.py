@@ -8,7 +8,7 @@ from torch import Tensor
 from ..compiler.frontend.aten.idling import without_idle_rows
 from ..compiler.liveness import Window
 from ..compiler.program import Name, Projection
-from ..runtime import gemm
+from ..runtime import gemm, small_gemm
 from ..runtime.padding import zero_padded
 from ..runtime.prepared import Ref
 from .frame import Frame
@@ -60,9 +60,9 @@ def backward(frame: Frame, stage: Projection, wanted: Collection[Name], window: 
         linear.input_gradient(builder, d, weight, frame.gradients[stage.x], builder.rows(frame.B), adds)
 
 
-def linear_of(frame: Frame, stage: Projection) -> gemm.Linear:
+def linear_of(frame: Frame, stage: Projection) -> gemm.Linear | small_gemm.SmallLinear:
     row_width = stage.N + frame.chain.specs[stage.result].padding
-    return gemm.Linear(frame.builder, stage.N, stage.K, row_width, stage.dtype, frame.precision(stage.dtype), B=frame.B)
+    return frame.linear(stage.N, stage.K, stage.x, row_width, row_width, stage.dtype)
 
 
 def _without_padding(frame: Frame, stage: Projection, sequence: Ref) -> Ref:

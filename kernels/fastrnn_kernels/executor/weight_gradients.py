@@ -1,7 +1,7 @@
 """The gradients of a cell's matrices and parameters, from what the backward loop has stored."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor
 
@@ -20,26 +20,29 @@ from .projections import linear_of
 
 
 def matrix_gradient(
-    frame: Frame, problem: Problem, product: Product, d_gates: Ref, operand: Ref, rows: Ref, partner: Projection | None
+    frame: Frame, stage: Recurrence, product: Product, d_gates: Ref, operand: Ref, rows: Ref, partner: Projection | None
 ) -> Ref:
     """d_gates.T @ operand. For block-diagonal weights it is one dense GEMM, of which the diagonal blocks are kept.
 
     The partner's weight gets its gradient too, if one GEMM can make both.
     """
-    (sequence, start, stop), dtype, precision = product.gradient, problem.cell.signature.dtype, problem.precision
-    builder, stride = frame.builder, problem.cell.buffers[sequence].row_width
+    (sequence, start, stop), dtype = product.gradient, stage.cell.signature.dtype
+    builder, stride = frame.builder, stage.cell.buffers[sequence].row_width
     if start:
         d_gates = builder.call(Tensor.narrow, d_gates, 2, start, stop - start)
     N, K = product.G * product.heads * product.N, product.K if product.heads == 1 else product.row_width
-    total, partners = builder.empty((N, K), dtype), []
-    linear = gemm.Linear(builder, N, K, stop - start, dtype, precision, B=frame.B, results_stride=stride)
-    if partner and linear.own.is_narrow and (other := linear_of(frame, partner)).own.is_narrow:
-        partners = [(other, frame.values[partner.x])]
-    # In strict fp32, one sum over all the rows would have 3 times a loop's error.
-    made = linear.weight_gradient(builder, d_gates, operand, total, rows, precision == "fp32", partners)
-    if partner and made:
-        frame.gradients[partner.weight] = made[0]
+    total = builder.empty((N, K), dtype)
+    linear = frame.linear(N, K, stage.sequences[product.sequence], stop - start, stride, dtype)
+    if partner and _is_narrow(linear) and _is_narrow(other := linear_of(frame, partner)):
+        pair = [(other, frame.values[partner.x])]
+        (frame.gradients[partner.weight],) = linear.weight_gradient(builder, d_gates, operand, total, rows, False, pair)
+    else:  # in strict fp32, one sum over all the rows would have 3 times a loop's error
+        linear.weight_gradient(builder, d_gates, operand, total, rows, in_pieces=frame.precision(dtype) == "fp32")
     return total if product.heads == 1 else builder.call(_without_zeros, total, product)
+
+
+def _is_narrow(linear: object) -> TypeGuard[gemm.Linear]:
+    return isinstance(linear, gemm.Linear) and linear.own.is_narrow
 
 
 def partner_of(chain: Chain, stage: Recurrence, product: Product, used: Collection[Name]) -> Projection | None:

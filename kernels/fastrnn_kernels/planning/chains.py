@@ -11,6 +11,7 @@ from ..engines.engine import Plan
 from ..engines.gluon.wavefront import LAYER_OVERHEAD, plan_wavefront
 from ..engines.single_step import plan_step
 from ..gpu import Gpu
+from ..runtime import small_gemm
 from ..spec import Problem
 from . import planner
 from .projecting import with_projection
@@ -32,6 +33,7 @@ class ChainPlan:
 
     plans: tuple[Plan, ...]  # for each of the chain's recurrences
     precisions: tuple[str, ...]  # and for each of the program's dtypes
+    small_batch: int  # up to which the GEMMs have few rows (see small_gemm.py). A projection's batch may exceed B
 
 
 class Plans(dict[Chain, ChainPlan]):
@@ -53,17 +55,22 @@ def conditions(owner: Program | Chain, T: int, B: int, like: Tensor, is_trained:
 
 
 def plan_chain(chain: Chain, now: Conditions) -> ChainPlan:
-    T, B, precisions = now.T, chain.batch or now.B, dict(zip(chain.dtypes, now.precisions, strict=True))
+    B = chain.batch or now.B
+    small_batch = B if now.T * B <= small_gemm.MAX_ROWS else 0
+    return _chain_plan(_plan_recurrences(chain, now, B), now.precisions, small_batch)
+
+
+def _plan_recurrences(chain: Chain, now: Conditions, B: int) -> tuple[Plan, ...]:
+    T, precisions = now.T, dict(zip(chain.dtypes, now.precisions, strict=True))
     plans = [planner.plan_for(Problem(cell, precisions[cell.signature.dtype]), T, B, now.gpu) for cell in chain.cells]
     if not now.is_trained:
         plans = [plan.untrained or plan for plan in plans]
     if len(plans) == 1 and (widths := _input_widths(chain)):
         if shared := _for_all_layers(chain, plans[0], widths, T, B, now.is_trained):
-            return _chain_plan((shared,) * len(widths), now.precisions)
+            return (shared,) * len(widths)
         if _owns_projections(chain):
-            plans = [with_projection(plans[0], width) for width in widths]
-            return _chain_plan(tuple(plans), now.precisions)
-    return _chain_plan(tuple([plans[chain.cells.index(stage.cell)] for stage in chain.recurrences]), now.precisions)
+            return tuple([with_projection(plans[0], width) for width in widths])
+    return tuple([plans[chain.cells.index(stage.cell)] for stage in chain.recurrences])
 
 
 def _for_all_layers(chain: Chain, plan: Plan, widths: tuple[int, ...], T: int, B: int, is_trained: bool) -> Plan | None:

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -23,6 +23,18 @@ Grid = tuple[int, int, int]
 _kernels: dict[tuple[Any, ...], Any] = {}  # for all passes. It has an entry for each kernel in Triton's own cache
 
 
+class Options(NamedTuple):
+    """How a kernel is compiled and launched. The last four are as in `Config`."""
+
+    warps: int
+    is_cooperative: bool = False
+    flushes_denormals: bool = False  # whether libdevice takes them for zero
+    max_registers: int = 0
+    programs_per_multiprocessor: int = 1
+    cluster: int = 1
+    reserved_bytes: int = 0
+
+
 def launch(
     builder: PassBuilder,
     function: Any,
@@ -32,16 +44,32 @@ def launch(
     constants: tuple[int, ...],
     S: Spec,
 ) -> None:
-    """Adds a launch of `function(directions, *numbers, *constants, S)` to a pass.
+    """`launch_with` for a cell's kernel, whose last argument is `S`."""
+    config, is_ours = S.config, not S.cell.signature.is_users
+    rest = config.max_registers, config.programs_per_multiprocessor, config.cluster, config.reserved_bytes
+    options = Options(S.shape.warps, config.needs_sync, is_ours, *rest)
+    launch_with(builder, function, grid, directions, numbers, (*constants, S.constants), options)
+
+
+def launch_with(
+    builder: PassBuilder,
+    function: Any,
+    grid: Grid,
+    directions: Sequence[KernelArgs],
+    numbers: tuple[Ref | int, ...],
+    constants: tuple[Any, ...],
+    options: Options,
+) -> None:
+    """Adds a launch of `function(directions, *numbers, *constants)` to a pass.
 
     Which kernel Triton picks depends on the device, on the constants, and on which tensors are absent or not aligned to
-    16 bytes. So the dtypes must follow from `S`, and the function must not be specialised to any of its numbers.
+    16 bytes. So the dtypes must follow from the constants, and the function must not be specialised to its numbers.
     """
     refs = dict.fromkeys(ref for groups in directions for group in groups for ref in group if ref is not None)
     addresses = {ref: builder.address(ref) for ref in refs}
-    args = _replaced(directions, addresses), *numbers, *constants, S.constants
+    args = _replaced(directions, addresses), *numbers, *constants
     wholes = tuple([ref.whole if isinstance(ref, Part) else ref for ref in refs])
-    launcher = Launcher(function, grid, directions, list(refs), constants, S, builder.device)
+    launcher = Launcher(function, grid, directions, list(refs), constants, options, builder.device)
     builder.warm_ups.append(functools.partial(launcher.warm_up, args))
     builder.call(launcher.run, args, tuple(addresses.values()), wholes)
 
@@ -65,13 +93,13 @@ class Launcher:
         grid: Grid,
         directions: Sequence[KernelArgs],
         refs: Sequence[Ref | Part],
-        constants: tuple[int, ...],
-        S: Spec,
+        constants: tuple[Any, ...],
+        options: Options,
         device: int,
     ) -> None:
-        self._function, self._grid, self._refs, self._spec = function, grid, refs, S
+        self._function, self._grid, self._refs, self._options = function, grid, refs, options
         self._directions = _replaced(directions, {ref: ref for ref in refs}, with_names=True)
-        self._key = id(function), device, S, constants, _replaced(directions, dict(zip(refs, itertools.count())))
+        self._key = id(function), device, options, constants, _replaced(directions, dict(zip(refs, itertools.count())))
         self._handles: dict[tuple[bool, ...], Callable[..., None]] = {}
 
     def run(self, args: tuple[Any, ...], addresses: Sequence[int], tensors: Sequence[Tensor]) -> None:
@@ -97,16 +125,16 @@ class Launcher:
         """Compiles the kernel if need be, launches it, and returns it."""
         pairs = zip(self._refs, tensors, strict=True)
         views = {ref: ref.view(tensor) if isinstance(ref, Part) else tensor for ref, tensor in pairs}
-        config = self._spec.config
-        warps = self._spec.shape.warps * config.programs_per_multiprocessor
-        return compile_and_launch(self._kernel_for(views, args[1:]), warps, config.cluster, config.reserved_bytes)
+        own = self._options
+        warps = own.warps * own.programs_per_multiprocessor
+        return compile_and_launch(self._kernel_for(views, args[1:]), warps, own.cluster, own.reserved_bytes)
 
     def _kernel_for(self, tensors: dict[Ref | Part, Any], others: Sequence[Any]) -> Callable[..., Any]:
-        S = self._spec
-        options = {"num_warps": S.shape.warps, "launch_cooperative_grid": S.config.needs_sync, "enable_fp_fusion": True}
-        options["enable_reflect_ftz"] = not S.cell.signature.is_users  # whether libdevice takes denormals for zero
-        if S.config.max_registers:
-            options["maxnreg"] = S.config.max_registers
+        own = self._options
+        options = {"num_warps": own.warps, "launch_cooperative_grid": own.is_cooperative, "enable_fp_fusion": True}
+        options["enable_reflect_ftz"] = own.flushes_denormals
+        if own.max_registers:
+            options["maxnreg"] = own.max_registers
         directions = _replaced(self._directions, tensors, with_names=True)
         return functools.partial(self._function.run, directions, *others, grid=self._grid, **options)
 

@@ -98,6 +98,7 @@ class PassBuilder:
         self._made: dict[Hashable, Ref] = {}
         self._dropped_after: dict[Ref, list[Ref]] = {}  # for each Ref, that list in the last line that uses it
         self._loop_dropped: list[Ref] | None = None
+        self._joined: tuple[Callable[..., None], list[Any]] | None = None
         self.inputs: list[Any] = [self._new_ref() if is_given else None for is_given in present]
         self.T = Ref("T")
         self.warm_ups: list[Callable[[], None]] = []  # each compiles the kernel of a launch
@@ -128,6 +129,17 @@ class PassBuilder:
         self._add_call(f"[{', '.join(ref.name for ref in results)}]", function, args, results)
         return results
 
+    def join(self, add_all: Callable[..., None], item: Any) -> None:
+        """Has `add_all(builder, items)` add this item and the next ones, as long as only allocations come between them.
+
+        It takes an item only if `item.may_join(earlier)` for each earlier one.
+        """
+        if self._joined and self._joined[0] is add_all and all(map(item.may_join, self._joined[1])):
+            self._joined[1].append(item)
+        else:
+            self._add_joined()
+            self._joined = add_all, [item]
+
     @contextmanager
     def each_step(self) -> Iterator[Ref]:
         """The calls that are added within this block run T times. It yields the number of the step, from 0."""
@@ -135,6 +147,7 @@ class PassBuilder:
         self._add(f"for {step.name} in range(T):", [])
         self._loop_dropped = dropped
         yield step
+        self._add_joined()
         self._loop_dropped = None
         self._lines.append(_Line("pass", dropped, is_in_loop=False))
 
@@ -142,8 +155,9 @@ class PassBuilder:
         """Only the first size may be a `Ref`."""
         sizes: Any = shape
         strides = tuple([math.prod(sizes[axis + 1 :]) for axis in range(len(shape))])
+        joined, self._joined = self._joined, None
         tensor = self.call(self._allocate, shape, strides, dtype)
-        tensor.dtype = dtype
+        tensor.dtype, self._joined = dtype, joined
         return tensor
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Ref:
@@ -163,6 +177,7 @@ class PassBuilder:
         return address
 
     def finish(self, results: Sequence[Ref | None]) -> PreparedPass:
+        self._add_joined()
         returned = f"return [{', '.join(self._source(result, []) for result in results)}]"
         for ref, dropped in self._dropped_after.items():
             if ref is not self.T and ref not in results:
@@ -184,7 +199,13 @@ class PassBuilder:
         callee, *arguments = [self._source(each, used) for each in (function, *args)]
         self._add(f"{target} = {callee}({', '.join(arguments)})", used)
 
+    def _add_joined(self) -> None:
+        if self._joined:
+            (add_all, items), self._joined = self._joined, None
+            add_all(self, items)
+
     def _add(self, code: str, used: Sequence[Ref]) -> None:
+        self._add_joined()
         line = _Line(code, [], self._loop_dropped is not None)
         self._lines.append(line)
         # The next step of a loop needs the same values again, so they are dropped after the whole loop.

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from fastrnn_kernels import _compat
-from fastrnn_kernels.runtime import gemm
+from fastrnn_kernels.runtime import gemm, small_gemm
 from tests.kernels.helpers import (
     as_state,
     assert_as_accurate_as_torch,
@@ -50,6 +50,7 @@ def gemms(one_launch, monkeypatch):
         return handle, watched
 
     monkeypatch.setattr(gemm, "_gemm_for", watched_gemm_for)
+    monkeypatch.setattr(small_gemm, "MAX_ROWS", 0)
     return calls
 
 

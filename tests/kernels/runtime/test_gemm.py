@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fastrnn_kernels import _compat
-from fastrnn_kernels.runtime import cublas, cublas_lt, gemm, padding, prepared
+from fastrnn_kernels.runtime import cublas, cublas_lt, gemm, padding, prepared, small_gemm
 from tests.kernels.helpers import assert_as_accurate_as_torch, assert_right, build, inputs_for
 from tests.kernels.stub_cublas import StubCublas, StubCublasLt
 from tests.kernels.stub_driver import STREAM
@@ -190,7 +190,7 @@ def test_a_gemm_past_32_bit_sizes_is_refused(stub_cublas):
 @pytest.mark.gpu
 def test_a_new_thread_and_a_new_stream_get_the_same_results_in_16_bits():
     module = build("lstm", 64, 128, "cuda", "fp16").requires_grad_(False)
-    x, _ = inputs_for(module, 8, 8)
+    x, _ = inputs_for(module, small_gemm.MAX_ROWS // 4, 8)
     expected, stream = module(x)[0].cpu(), torch.cuda.Stream()
     with ThreadPoolExecutor(1) as thread:
         assert torch.equal(thread.submit(module, x).result()[0].cpu(), expected)

@@ -9,7 +9,7 @@ from torch.nn import functional
 from fastrnn_kernels._compat.triton import INTERPRETED
 from fastrnn_kernels.executor import passes
 from fastrnn_kernels.planning import planner
-from fastrnn_kernels.runtime import direct, gemm, prepared
+from fastrnn_kernels.runtime import direct, gemm, prepared, small_gemm
 from fastrnn_kernels.runtime.hopper_gemm import choice, launches, scaled, scaling
 from tests.kernels.helpers import assert_as_accurate_as_torch, assert_right, build, inputs_for
 from tests.kernels.stub_driver import GPUS, pretend
@@ -204,6 +204,7 @@ def at_any_size(monkeypatch):
     monkeypatch.setattr(launches, "_multiprocessors", lambda tensor: 3)
     for threshold in "WORK", "SCALED_WORK", "SCALED_WIDTH", "ROWS", "NARROW_BYTES":
         monkeypatch.setattr(choice, f"MIN_{threshold}", 1)
+    monkeypatch.setattr(small_gemm, "MAX_ROWS", 0)
     monkeypatch.setattr(choice, "MIN_NARROW_FILL", 0)
     monkeypatch.setattr(choice, "MAX_NARROW_RESULTS", 39)
     monkeypatch.setattr(choice, "MAX_NARROW_WEIGHT", 0)
