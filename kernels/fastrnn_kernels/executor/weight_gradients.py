@@ -77,7 +77,7 @@ def param_gradients(builder: PassBuilder, problem: Problem, sums: Any, gradients
             builder.call(Tensor.copy_, block, builder.call(Tensor.narrow, sums, 1, total.source, total.width))
     shared = [None if own else gradient for gradient, own in zip(gradients, cell.row_params, strict=True)]
     if any(gradient is not None for gradient in shared):
-        rows, warps = (128, 4) if B <= 512 else (1024, 16)
-        S = DIAGONAL.spec(problem, rows, 16, warps)  # any engine whose programs are independent would do
+        rows, columns, warps = (128, 16, 4) if B <= 512 else (2048, 8, 16)
+        S = DIAGONAL.spec(problem, rows, columns, warps)  # any engine whose programs are independent would do
         grid = cdiv(cell.width, S.shape.BH), len(cell.totals), 1
         launch(builder, param_grads.sum_over_batch, grid, (((sums,), shared),), (B,), (), S)

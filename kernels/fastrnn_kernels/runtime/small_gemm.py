@@ -17,15 +17,15 @@ from .._compat.triton import INTERPRETED, jit, tl
 from .launch import Options, launch_with
 from .prepared import PassBuilder, Ref
 
-# Up to these sizes, the GPU takes no longer than for cuBLAS's kernels.
+# At these limits, a layer's four GEMMs took an H200 up to 6 µs longer than cuBLAS's. With 128 units they took 3 less.
 MAX_ROWS = 512
 MAX_WIDTH = 1024  # of either side of the weight
 MAX_WEIGHT = 1 << 18  # elements
 
-PROGRAMS = 128  # for each GEMM. They take its tiles in turn
+PROGRAMS = 256  # for each GEMM. They take its tiles in turn
 
 # A tile's rows and columns, and the bytes of the terms that it sums at once.
-_BP, _BQ, _TERM_BYTES, _INTERPRETED = (tl and tl.constexpr(each) for each in (32, 64, 256, INTERPRETED))
+_BP, _BQ, _TERM_BYTES, _INTERPRETED = (tl and tl.constexpr(each) for each in (32, 32, 256, INTERPRETED))
 
 
 def takes(N: int, K: int, dtype: torch.dtype, precision: str, device: int) -> bool:

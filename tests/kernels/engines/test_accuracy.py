@@ -176,6 +176,9 @@ def test_the_gluon_tilings_in_strict_fp32(rows, BB, H, force_gluon_tiling):
         (256, 8, 300, 130, "bf16"),
         (128, 4, 1000, 500, "fp16"),
         (64, 8, 300, 100, "fp32"),
+        (64, 1, 1100, 40, "tf32"),
+        (128, 2, 700, 64, "fp32"),
+        (128, 32, 250, 33, "tf32"),
     ],
 )
 def test_a_projection_with_too_few_rows_for_all_warps(rows, BB, H, proj_size, precision, force_gluon_tiling):

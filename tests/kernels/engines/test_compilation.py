@@ -74,6 +74,7 @@ def assert_fits(plan, kernels, gpu):
         ("H100", "gru", "tf32", 3, 100, "hopper"),  # without an exchange
         pytest.param("H100", "tanh", "fp16", 2000, 100, "hopper", marks=slow),
         pytest.param("A100", "lstm", "tf32", 400, 64, "gluon", marks=slow),
+        ("H100", "lstm", "fp16", 20, 1150, "hopper"),  # split, and in all the shared memory there is
         pytest.param("H100", "lstm", "tf32", 48, 1200, "hopper", marks=slow),
         pytest.param("H100", "lstm", "fp32", 64, 512, "hopper", marks=slow),
         pytest.param("H100", "lstm", "bf16", 64, 1024, "hopper", marks=slow),  # in teams
@@ -124,6 +125,7 @@ def test_the_kernels_for_two_directions_at_once_compile_and_fit(gpu, name, preci
         pytest.param("H100", "heads_with_norms", "fp32", 37, 100, "streamed", marks=slow),
         pytest.param("H100", "projected_lstm", "bf16", 40, 1024, "hopper", marks=slow),
         pytest.param("H100", "projected_lstm", "fp16", 20, 1024, "hopper", marks=slow),
+        pytest.param("RTX 4090", "projected_lstm", "fp32", 5, 300, "gluon", marks=slow),
         pytest.param("H100", "reset_first_gru", "tf32", 9, 200, "cluster", marks=slow),
         pytest.param("H100", "bottleneck", "fp16", 300, 200, "hopper", marks=slow),
         pytest.param("H100", "projected_lstm", "tf32", 300, 200, "tiled", marks=slow),
@@ -190,9 +192,10 @@ def test_only_a_kernel_that_spills_with_few_registers_gets_a_limit(registers, sp
     assert (".maxnreg 255" in kernel.asm["ptx"]) == is_limited
 
 
-def test_polled_words_are_written_by_relaxed_stores(monkeypatch):
+def test_polled_words_are_written_by_relaxed_stores_and_awaited_by_whole_warps(monkeypatch):
     for kernel in compile_for(GPUS["A100"], "lstm", "fp16", 32, 512, monkeypatch)[1]:  # which an earlier test compiles
         ptx = kernel.asm["ptx"]
+        assert "vote.sync.any.pred p, p, -1; @p bra.uni AGAIN" in ptx
         assert "ld.relaxed.gpu" in ptx and "st.relaxed.gpu" in ptx and "st.global.cg" not in ptx
 
 

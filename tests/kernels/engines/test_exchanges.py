@@ -13,7 +13,7 @@ from tests.kernels.helpers import (
 )
 
 pytestmark = pytest.mark.gpu
-SCALING_ENGINES = [("cluster", 20, 400), ("gluon", 70, 650), ("tiled", 70, 200)]
+SCALING_ENGINES = [("cluster", 20, 400), ("gluon", 70, 650), ("tiled", 70, 200), ("split", 11, 700)]
 SCALING_ENGINES += [("gluon", 70, 200), ("gluon", 1000, 200), ("gluon", 70, 100)]  # without an exchange
 
 
@@ -28,6 +28,21 @@ def force_cluster(force_engine, unless_it_fits, monkeypatch):
         force_engine("cluster", otherwise=unless_it_fits)
 
     return force
+
+
+@pytest.fixture
+def force_scaling(force_engine, force_gluon_tiling, unless_it_fits):
+    def force(engine):
+        if engine == "split":
+            force_gluon_tiling(is_split, forward_only=True)
+        else:
+            force_engine(engine, otherwise=unless_it_fits)
+
+    return force
+
+
+def is_split(S):
+    return S.products[0].slices.is_split
 
 
 def assert_accurate(name, precision, T, B, H, **options):
@@ -75,6 +90,20 @@ def test_teams(name, precision, B, H, options, force_gluon_tiling, poisoned_memo
 
 
 @pytest.mark.parametrize(
+    ("name", "precision", "B", "H", "options"),
+    [
+        ("lstm", "fp16", 30, 1150, {}),  # in waves
+        ("gru", "tf32", 3, 901, {"bidirectional": True}),
+        ("ln_lstm", "bf16", 9, 650, {}),
+        ("tanh", "fp32", 1, 333, {}),
+    ],
+)
+def test_a_split_sum(name, precision, B, H, options, force_gluon_tiling, poisoned_memory):
+    force_gluon_tiling(is_split, forward_only=True)
+    assert_accurate(name, precision, 9, B, H, **options)
+
+
+@pytest.mark.parametrize(
     ("name", "precision", "BB", "H", "options"),
     [
         ("lstm", "tf32", 1, 128, {}),  # scaled
@@ -101,10 +130,13 @@ def test_two_programs_on_a_multiprocessor(name, precision, H, force_gluon_tiling
     assert_accurate(name, precision, 9, 2500, H)
 
 
-@pytest.mark.parametrize(("engine", "B", "H"), [("cluster", 21, 200), ("gluon", 64, 1024), ("gluon", 300, 128)])
-def test_repeats_beside_other_work_give_identical_bits(engine, B, H, force_engine, unless_it_fits):
+@pytest.mark.parametrize(
+    ("engine", "B", "H", "proj_size"),
+    [("cluster", 21, 200, 0), ("gluon", 64, 1024, 0), ("gluon", 300, 128, 0), ("gluon", 20, 1024, 100)],
+)
+def test_repeats_beside_other_work_give_identical_bits(engine, B, H, proj_size, force_engine, unless_it_fits):
     force_engine(engine, otherwise=unless_it_fits)
-    module = build("lstm", 24, H, "cuda", "tf32")
+    module = build("lstm", 24, H, "cuda", "tf32", proj_size=proj_size)
     args, traffic = inputs_for(module, 30, B), torch.zeros(1 << 24, device="cuda")
     first, differences = run(module, *args), torch.zeros((), dtype=torch.int64, device="cuda")
     for _ in range(200):
@@ -115,9 +147,9 @@ def test_repeats_beside_other_work_give_identical_bits(engine, B, H, force_engin
 
 
 @pytest.mark.parametrize(("engine", "B", "H"), SCALING_ENGINES)
-def test_tf32_keeps_rows_and_units_of_very_different_scales(engine, B, H, force_engine, unless_it_fits):
+def test_tf32_keeps_rows_and_units_of_very_different_scales(engine, B, H, force_scaling):
     """A ReLU cell without biases scales with its input, and each of its units with that unit's weights."""
-    force_engine(engine, otherwise=unless_it_fits)
+    force_scaling(engine)
     module = build("relu", 24, H, "cuda", "tf32", bias=False)
     units, rows = torch.logspace(0, -6, H, device="cuda"), torch.logspace(-20, 20, B, device="cuda")[:, None]
     module.weight_ih_l0.data.abs_().mul_(units[:, None])  # so that no pre-activation can round across zero
@@ -127,9 +159,9 @@ def test_tf32_keeps_rows_and_units_of_very_different_scales(engine, B, H, force_
 
 
 @pytest.mark.parametrize(("engine", "B", "H"), SCALING_ENGINES)
-def test_tf32_keeps_the_weights_of_each_output_however_small(engine, B, H, force_engine, unless_it_fits):
+def test_tf32_keeps_the_weights_of_each_output_however_small(engine, B, H, force_scaling):
     """A unit's value follows its row of R, and the gradient of its first state follows its column."""
-    force_engine(engine, otherwise=unless_it_fits)
+    force_scaling(engine)
     module = build("relu", 24, H, "cuda", "tf32", bias=False)
     sizes = torch.logspace(0, -15, H, device="cuda")[torch.randperm(H)]
     module.weight_hh_l0.data.abs_().mul_(sizes[:, None] * sizes)

@@ -2,14 +2,17 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
 from fastrnn_kernels import gpu as gpus
+from fastrnn_kernels.engines.gluon.slicing import row_slices
 from fastrnn_kernels.gpu import Gpu
 from fastrnn_kernels.planning import planner
 from fastrnn_kernels.sizes import KB, MB
+from fastrnn_kernels.spec import Shape
 from tests.kernels.helpers import assert_right, build, inputs_for, problem_of, run_python
 from tests.kernels.stub_driver import GPUS
 
@@ -52,6 +55,19 @@ def test_every_gpu_gets_the_gluon_engine_and_only_hopper_gets_wgmma(name, precis
 )
 def test_a_group_gets_a_cluster_where_all_fit_at_once(name, precision, B, H, backend):
     assert planner.plan_for(problem_of(name, H, precision), 100, B, GPUS["H100"]).backend == backend
+
+
+@pytest.mark.parametrize(("H", "is_split"), [(544, False), (1024, True), (1150, True)])
+def test_the_warps_split_the_sum_over_a_wide_operand(H, is_split):
+    plan = planner.plan_for(problem_of("lstm", H, "fp16"), 100, 20, GPUS["H100"])
+    assert plan.forward.spec.products[0].slices.is_split == is_split
+
+
+@pytest.mark.parametrize(("widest", "senders"), [(1000, 10), (300, 32), (0, 32)])
+def test_programs_without_results_send_nothing_only_if_another_product_waits_for_them(widest, senders):
+    problem = problem_of("lstm", 1000, "fp16")
+    shape, product = Shape.of(problem, 8, 32, 8, team=2), replace(problem.cell.products[0], N=280)
+    assert row_slices(shape, product, 0, 1, True, widest).senders == senders
 
 
 @pytest.mark.parametrize("H", [72, 136])

@@ -18,8 +18,9 @@ from ..cooperative import Candidates, gate_rows
 from ..engine import Launch
 from . import cluster_matmul as device
 from . import times
-from .engine import FP32_PRECISIONS, WARP_ROWS, WARP_WEIGHTS, GluonConfig, GluonSlices, Hopper, Segment, feed_of
+from .engine import WARP_WEIGHTS, GluonConfig, Hopper, feed_of
 from .mailbox import Mailbox, place_mailboxes
+from .slicing import FP32_PRECISIONS, WARP_ROWS, GluonSlices, Segment
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +110,8 @@ def _slices(shape: Shape, product: Product, room: int, mailbox: Mailbox, backwar
         K_padded=K_padded,
         BK=BK,
         in_registers=in_registers,
-        warps_per_row=1,
+        is_split=False,
+        senders=shape.tiles,
         widths=widths,
         starts=slice_starts(widths),
         segments=(Segment(0, 0, 0, len(widths)),),

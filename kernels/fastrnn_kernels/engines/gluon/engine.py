@@ -3,7 +3,6 @@
 Times are as in times.py.
 """
 
-import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -22,34 +21,11 @@ from ..cooperative import Candidates, CooperativeEngine, buffer_sizes, gate_rows
 from ..engine import DirectionArgs, Feeds, Launch
 from . import feeding, layouts, projecting, times
 from . import matmul as device
-from .mailbox import Mailbox, place_mailboxes
-from .times import column_size, piece_count
+from .mailbox import place_mailboxes
+from .slicing import FP32_PRECISIONS, WARP_ROWS, piece_count, row_slices, split_slices, staged_weights
 
 WARP_WEIGHTS = 8192  # this many 16-bit weights fill half of a warp's registers
-FP32_PRECISIONS = ("tf32", "fp32")
-WARP_ROWS = 16  # each warp multiplies at least this many rows of the weights
-WGMMA_ROWS = 4 * WARP_ROWS
 MAX_PROJECTED_BYTES = 512  # of a row of x. On an H200, inference took a quarter less time at 128, and no less at 768
-
-
-class Segment(NamedTuple):
-    """Units of an operand that a program polls for at once, and the range of the weights' slices that multiply them."""
-
-    start: int
-    width: int
-    first: int
-    last: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class GluonSlices(Slices):
-    BK: int  # the greatest width of a slice
-    in_registers: int  # how many of the weights' columns stay in registers
-    warps_per_row: int  # how many multiply the same weights, where a product has too few rows to give each warp its own
-    widths: tuple[int, ...]  # the columns are cut into slices whose widths are powers of two
-    starts: tuple[int, ...]
-    segments: tuple[Segment, ...]
-    mailbox: Mailbox | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +49,7 @@ class InputSlices(Slices):
 
     widths: tuple[int, ...]
     starts: tuple[int, ...]
-    warps_per_row: int = 1
+    is_split: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,6 +91,7 @@ class Gluon(CooperativeEngine):
         if (gpu.capability == 90) != self.is_for_hopper:
             return
         products, gates, width = problem.cell.products, problem.gates_padded, problem.head_width
+        widest = max((products[n].N for stage in problem.cell.backward_stages for n in stage), default=0)
         yield from self._without_exchange(problem, backward)
         tiles = [(rows, BB) for rows in (64, 128) for BB in (1, 2, 4, 8)]
         if self.is_for_hopper and problem.precision != "fp32":
@@ -125,7 +102,9 @@ class Gluon(CooperativeEngine):
                 continue
             sizes = BB, rows // gates, min(8, rows // WARP_ROWS)
             teams = (1, 2) if backward and gpu.clusters and rows == 128 and _can_team(problem, BB) else (1,)
-            for S in (self.spec(problem, *sizes, backward=backward, team=team) for team in teams):
+            choices = [{"team": team, "widest": widest} for team in teams]
+            choices += [{"splits": 1}] * (not backward and rows <= 128 and BB <= 8)
+            for S in (self.spec(problem, *sizes, backward=backward, **each) for each in choices):
                 yield S, times.through_l2(S, backward)
 
     def _without_exchange(self, problem: Problem, backward: bool) -> Candidates:
@@ -156,8 +135,13 @@ class Gluon(CooperativeEngine):
             room //= 2
         slices: list[Any] = [None] * len(products)
         for product in sorted(products, key=lambda product: -product.G):
-            own = slices[product.index] = _slices(shape, product, room, threads, backward)
-            room -= own.in_registers * column_size(shape, own.weight_rows, own.warps_per_row)
+            has_few_rows = gate_rows(shape, product)["weight_rows"] < WARP_ROWS * shape.warps
+            if not backward and (has_few_rows or choices.get("splits")):
+                own = split_slices(shape, product, room)
+            else:
+                own = row_slices(shape, product, room, threads.warps_per_polled_row, backward, choices.get("widest", 0))
+            slices[product.index] = own
+            room -= own.in_registers * own.weight_rows * piece_count(shape.precision)
         if shape.team > 1:
             mailboxes = place_mailboxes([shape.BB * each.weight_rows // 2 * (4 if scales else 2) for each in slices])
             slices = [replace(each, mailbox=mailbox) for each, mailbox in zip(slices, mailboxes, strict=True)]
@@ -195,7 +179,7 @@ class Gluon(CooperativeEngine):
         if row_bytes > MAX_PROJECTED_BYTES or row_bytes * rows["weight_rows"] > most:
             return None
         widths = power_of_2_slices(0, round_up(product.K, MMA_ALIGN), 64)
-        slices = InputSlices(**rows, K_padded=sum(widths), widths=widths, starts=slice_starts(widths))
+        slices = InputSlices(**rows, is_split=False, K_padded=sum(widths), widths=widths, starts=slice_starts(widths))
         S = replace(S, projection=ProductSpec(product, slices, shape, self, S.config))
         return S if self.shared_bytes(S, backward=False) <= gpu.shared_bytes else None
 
@@ -203,16 +187,18 @@ class Gluon(CooperativeEngine):
         BB, piece, all_slices = S.shape.BB, S.config.factor_bits // 8, [P.slices for P in S.products]
         size = piece * S.config.pieces
         weights = sum(each.weight_rows * (each.K_padded - each.in_registers) * size for each in all_slices)
-        operands = sum(BB * (each.weight_rows if backward else each.segments[0].width) * size for each in all_slices)
+        staged = [each for each in all_slices if not each.is_split]
+        operands = sum(BB * (each.weight_rows if backward else each.segments[0].width) * size for each in staged)
         outputs = sum(max(each.K_padded, S.shape.BH) if backward else each.weight_rows for each in all_slices)
         beside = 4 * outputs * S.config.scales + S.config.reserved_bytes
-        result = max(BB * each.weight_rows * 4 for each in all_slices)  # on its way between layouts
+        # On its way between layouts.
+        result = max(BB * each.weight_rows * 4 * (S.shape.warps if each.is_split else 1) for each in all_slices)
         if feed := S.config.feed:
             result = max(result, feed.buffers * (feed.rows + feed.columns) * feed.BK * S.cell.signature.dtype.itemsize)
         if P := S.projection:
             weights += (P.slices.weight_rows + BB) * P.slices.K_padded * S.cell.signature.dtype.itemsize
         # A slice for the registers passes through shared memory first, beside the weights of the products before it.
-        first, *later = [each.weight_rows * min(each.BK, each.in_registers) * piece for each in all_slices]
+        first, *later = [staged_weights(each) * piece for each in all_slices]
         return int(max(weights + operands + max([result, *later]) + 2 * KB, first + KB) + beside)
 
     def workspace(self, planned: Launch, like: Tensor, backward: bool) -> Workspace:
@@ -322,49 +308,6 @@ def feed_of(shape: Shape, recurrent: Product, backward: bool, buffers: int) -> F
     return Feed(
         is_backward=backward, K=K, G=G, N=N, rows=rows, columns=columns, BK=BK, slices=cdiv(K, BK), buffers=buffers
     )
-
-
-def _slices(shape: Shape, product: Product, room: int, threads: _Spread, backward: bool) -> GluonSlices:
-    """`room` is the number of 16-bit weights that may stay in registers."""
-    granule = WARP_ROWS * shape.warps  # a slice of the gradient needs 16 units a warp
-    # Backward, the weights' rows are summed over, so any number will do.
-    rows = gate_rows(shape, product, WGMMA_ROWS if shape.BB > 8 and not backward else 1)
-    rows["weight_rows"], columns = shape.team * rows["weight_rows"], cdiv(product.K, shape.team)
-    warps_per_row = 1 if backward else max(1, granule // rows["weight_rows"])
-    if shape.tiles > 1:
-        BK = 32 * shape.warps if backward or shape.BB > 8 else 64  # backward, 32 units a warp give 16-byte stores
-    elif backward:  # the slices cut the sum, which runs over the gates' units
-        BK, columns = min(64 // rows["gates_padded"], shape.BH // 4), product.N
-    else:
-        BK = 32 if rows["weight_rows"] < 4 * granule else 64  # see `accumulators` in mma.py
-    K_padded = round_up(columns, min(BK, granule) if backward else 64)
-    fitting = room // column_size(shape, rows["weight_rows"], warps_per_row) // granule * granule
-    in_registers = min(fitting if shape.tiles > 1 else shape.BH, K_padded)
-    widths = power_of_2_slices(0, in_registers, BK) + power_of_2_slices(in_registers, K_padded, BK)
-    whole = Segment(0, shape.BH, 0, len(widths))
-    segments = _segments(shape, widths, threads.warps_per_polled_row) if shape.tiles > 1 else (whole,)
-    return GluonSlices(
-        **rows,
-        mailbox=None,
-        K_padded=K_padded,
-        BK=BK,
-        in_registers=in_registers,
-        warps_per_row=warps_per_row,
-        widths=widths,
-        starts=slice_starts(widths),
-        segments=segments,
-    )
-
-
-def _segments(shape: Shape, widths: tuple[int, ...], warps_per_row: int) -> tuple[Segment, ...]:
-    """Beside its weights, a thread has registers for 8 loads of 16 bytes. A program is fastest with 8192 values."""
-    loads = 8 * 32 * warps_per_row // cdiv(shape.BB, shape.warps)
-    widest = min(loads * (4 if shape.precision in FP32_PRECISIONS else 8), 8192 // shape.BB)
-    starts, end, segments = slice_starts(widths), sum(widths), []
-    for start in range(0, end, widest):
-        first, last = (bisect.bisect_left(starts, unit) for unit in (start, start + widest))
-        segments.append(Segment(start, min(widest, next_power_of_2(end - start)), first, last))
-    return tuple(segments)
 
 
 GLUON, HOPPER = Gluon(), Hopper()

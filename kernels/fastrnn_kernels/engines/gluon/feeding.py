@@ -169,5 +169,5 @@ def _await_ptx(S):
     return (
         "{ .reg .pred p; .reg .b32 n; mov.b32 n, 0;\n"
         f"AGAIN: add.u32 n, n, 1; setp.gt.u32 p, n, {int(S.config.max_spins)}; @p trap;\n"
-        "ld.acquire.gpu.global.b32 $0, [$1]; setp.lt.s32 p, $0, $2; @p bra AGAIN; }"
+        "ld.acquire.gpu.global.b32 $0, [$1]; setp.lt.s32 p, $0, $2; vote.sync.any.pred p, p, -1; @p bra.uni AGAIN; }"
     )

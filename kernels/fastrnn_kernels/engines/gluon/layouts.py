@@ -109,10 +109,8 @@ def weight_load_layout(columns, dtype, P):
 @constexpr_function
 def product_layout(P):
     """The accumulator: each warp has 16 weight rows, and each thread has 2 batch columns of rows g and g + 8."""
-    sharing = int(P.slices.warps_per_row)
-    version, shape = (3, [16, int(P.shape.BB) // sharing, 16]) if P.config.uses_wgmma else (2, [16, 8])
-    warps = [int(P.shape.warps) // sharing, sharing]
-    return gl.NVMMADistributedLayout(version=[version, 0], warps_per_cta=warps, instr_shape=shape)
+    version, shape = (3, [16, int(P.shape.BB), 16]) if P.config.uses_wgmma else (2, [16, 8])
+    return gl.NVMMADistributedLayout(version=[version, 0], warps_per_cta=[int(P.shape.warps), 1], instr_shape=shape)
 
 
 @constexpr_function
@@ -182,15 +180,18 @@ def partials_duplicates(S):
 @gluon_jit
 def forward_rows(rows, P: gl.constexpr):
     """The row of the weights that each row of a forward product takes. A thread then holds neighbouring ones."""
-    TALL: gl.constexpr = 16 * P.shape.warps // P.slices.warps_per_row  # the rows that all warps multiply at once
-    return (rows % TALL // 16 * 8 + rows % 8) * (2 * P.slices.weight_rows // TALL) + rows // TALL * 2 + rows // 8 % 2
+    TALL: gl.constexpr = 16 * P.shape.warps  # the rows that all warps multiply at once
+    if P.slices.is_split:
+        return rows % 16 * (P.slices.weight_rows // 16) + rows // 16
+    else:
+        within = rows // TALL * 2 + rows // 8 % 2
+        return (rows % TALL // 16 * 8 + rows % 8) * (2 * P.slices.weight_rows // TALL) + within
 
 
 @gluon_jit
 def to_forward_order(product, P: gl.constexpr):
     """Transposes [weight_rows, BB], and undoes the permutation of `forward_rows`. No value moves between threads."""
-    WARPS: gl.constexpr = P.shape.warps // P.slices.warps_per_row
-    product = gl.reshape(product, (P.slices.weight_rows // (16 * WARPS), WARPS, 2, 8, P.shape.BB))
+    product = gl.reshape(product, (P.slices.weight_rows // (16 * P.shape.warps), P.shape.warps, 2, 8, P.shape.BB))
     return gl.reshape(gl.permute(product, (4, 1, 3, 0, 2)), (P.shape.BB, P.slices.weight_rows))
 
 

@@ -22,7 +22,17 @@ from .layouts import (
 )
 from .mailbox import open_mailboxes
 from .mma import mma, new_operand, store_operand
-from .polling import avoid_sentinel, await_pairs, await_sum, await_written, peek, store_relaxed, with_phase
+from .polling import (
+    avoid_sentinel,
+    await_pairs,
+    await_sum,
+    await_written,
+    operand_pointers,
+    peek,
+    store_relaxed,
+    with_phase,
+)
+from .split import load_split_weights, split_matmul
 from .teams import with_mate
 from .weights import backward_weights, forward_weights
 
@@ -34,8 +44,11 @@ def arange(N: gl.constexpr, DIM: gl.constexpr, S: gl.constexpr):
 
 @gluon_jit
 def load_weights(matrix, workspace, P: gl.constexpr):
-    weights, inverses = forward_weights(matrix, P)
-    return weights, new_operand(P.slices.segments[0].width, weights, inverses, P)
+    if P.slices.is_split:
+        return load_split_weights(matrix, P)
+    else:
+        weights, inverses = forward_weights(matrix, P)
+        return weights, new_operand(P.slices.segments[0].width, weights, inverses, P)
 
 
 @gluon_jit
@@ -54,7 +67,9 @@ def share(loaded, values, workspace, sync_step, is_awaited, P: gl.constexpr):
 
 @gluon_jit
 def matmul(loaded, shared, published, workspace, sync_step, tile, P: gl.constexpr):
-    if P.shape.tiles > 1:
+    if P.slices.is_split:
+        return split_matmul(loaded, published, tile, P)
+    elif P.shape.tiles > 1:
         weights, operand = loaded
         return to_gates(_gather_and_multiply(weights, operand, published, tile, P), P)
     else:
@@ -95,6 +110,7 @@ def start_matmul_bwd(loaded, d_gates, workspace, sync_step, tile, P: gl.constexp
         for i in gl.static_range(len(weights)):
             part = to_partials_order(mma(weights, operand, i, i + 1, P), P)
             _send_partial_sums(own, P.slices.starts[i], part, sync_step, P)
+        issue_loads()  # or ptxas would move the work on the next step's loads up, and delay these stores
         return 0.0
     else:
         # ptxas would move the work on the next step's loads up to here. With four warps, nothing hides their latency.
@@ -111,7 +127,9 @@ def finish_matmul_bwd(pending, workspace, sync_step, tile, P: gl.constexpr):
         WIDTH: gl.constexpr = P.shape.team * P.slices.K_padded
         units = gl.minimum(tile.units, WIDTH - P.config.run)
         first = partials_buffer(workspace, sync_step, P) + (tile.rows * WIDTH + units)
-        return await_sum(first, P.shape.tiles // P.shape.team, P.shape.BB * WIDTH, min(4, P.config.run), sync_step, P)
+        return await_sum(
+            first, P.slices.senders // P.shape.team, P.shape.BB * WIDTH, min(4, P.config.run), sync_step, P
+        )
     else:
         return to_tile(to_partials_order(pending, P), P)
 
@@ -149,14 +167,10 @@ def _gather_and_multiply(weights, operand, published, tile, P: gl.constexpr):
 
 @gluon_jit
 def _segment_pointers(published, SEGMENT: gl.constexpr, tile, P: gl.constexpr):
-    """Rows and units past the end repeat the last real ones. Such rows are dropped, and such units have weight 0."""
-    START: gl.constexpr = P.slices.segments[SEGMENT].start
     WIDTH: gl.constexpr = P.slices.segments[SEGMENT].width
-    STEP: gl.constexpr = 128 // published.dtype.element_ty.primitive_bitwidth
-    LAYOUT: gl.constexpr = blocked(WIDTH // STEP, P.shape.warps, P.config.warps_per_polled_row)
-    rows = gl.minimum(arange_2d(P.shape.BB, 0, LAYOUT), (tile.B - 1 - tile.first_row).to(gl.int32))
-    units = gl.minimum(START + arange_2d(WIDTH // STEP, 1, LAYOUT) * STEP, P.product.K_aligned - STEP)
-    return published + (rows * P.product.row_width + units)
+    RUN: gl.constexpr = 128 // published.dtype.element_ty.primitive_bitwidth
+    LAYOUT: gl.constexpr = blocked(WIDTH // RUN, P.shape.warps, P.config.warps_per_polled_row)
+    return operand_pointers(published, P.slices.segments[SEGMENT].start, WIDTH, LAYOUT, tile, P)
 
 
 @gluon_jit
@@ -167,4 +181,6 @@ def _send_partial_sums(own, START: gl.constexpr, part, sync_step, P: gl.constexp
     offsets = arange_2d(P.shape.BB, 0, LAYOUT).to(gl.int64) * (P.shape.team * P.slices.K_padded) + units
     OWNED: gl.constexpr = P.shape.tiles * P.shape.BH - START
     mask = units < OWNED if part.shape[1] > OWNED else 1
+    if P.slices.senders < P.shape.tiles:
+        mask &= own_tile(P) < P.slices.senders
     store_relaxed(own + START + offsets, values, mask, store_width(part.shape[1], P), partials_duplicates(P))

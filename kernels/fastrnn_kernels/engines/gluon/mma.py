@@ -178,8 +178,13 @@ def _mma_two_pieces(weights, buffers, zero, FIRST: gl.constexpr, LAST: gl.conste
         large += add_product(zero, high_weights, high)
         small = add_product(small, high_weights, low)
         other_small = add_product(other_small, in_registers(weights[i][1], i, P), high)
-    # The low piece of an infinity is NaN.
-    return gl.where(exponent(large) == 0x7F800000, large, large + (small + other_small) * (1 / 2048))
+    return join_pieces(large, small + other_small)
+
+
+@gluon_jit
+def join_pieces(large, small):
+    """Adds the products with a low piece to that of the high ones. The low piece of an infinity is NaN."""
+    return gl.where(exponent(large) == 0x7F800000, large, large + small * (1 / 2048))
 
 
 @gluon_jit
@@ -204,7 +209,7 @@ def in_registers(piece, SLICE: gl.constexpr, P: gl.constexpr):
 @constexpr_function
 def accumulators(rows, slices, P):
     """How many take turns. An mma waits for the one before on the same registers, so a warp needs four in flight."""
-    tiles = rows * int(P.slices.warps_per_row) // (16 * int(P.shape.warps)) * max(1, int(P.shape.BB) // 8)
+    tiles = rows // (16 * int(P.shape.warps)) * max(1, int(P.shape.BB) // 8)
     return 1 if P.config.uses_wgmma else min(slices, max(1, 4 // max(1, tiles)))
 
 

@@ -10,6 +10,9 @@ That takes one trip to the L2 cache, where a counter takes three. A word shows t
 Each value carries its own ready flag, so no memory fence is needed. Both the stores and the polls are relaxed
 atomics, because with plain accesses this would be a data race in PTX. A wait traps after `max_spins` polls.
 
+A warp polls until all of its threads are ready. If each left the loop by itself, they would run what follows in turns,
+and every shuffle would take a slow path.
+
 A 16-bit operand is stored in halves and polled in words, each half with its own sentinel. PTX's memory model says
 nothing about a race between accesses of two sizes. We rely on the hardware: the L2 cache serves both, and a load sees
 an aligned 16-bit store whole or not at all. Nothing is assumed about the order of a word's two halves.
@@ -18,6 +21,7 @@ an aligned 16-bit store whole or not at all. Nothing is assumed about the order 
 from __future__ import annotations
 
 from ..._compat.triton import constexpr_function, gl, gluon_jit
+from .layouts import arange_2d
 
 
 @gluon_jit
@@ -45,6 +49,18 @@ def store_relaxed(pointers, values, mask, RUN: gl.constexpr, DUPLICATES: gl.cons
 
 
 @gluon_jit
+def operand_pointers(published, START: gl.constexpr, WIDTH: gl.constexpr, LAYOUT: gl.constexpr, tile, P: gl.constexpr):
+    """One to each 16 bytes of WIDTH units of the group's operand.
+
+    Rows and units past the end repeat the last real ones. Such rows are dropped, and such units have weight 0.
+    """
+    RUN: gl.constexpr = 128 // published.dtype.element_ty.primitive_bitwidth
+    rows = gl.minimum(arange_2d(P.shape.BB, 0, LAYOUT), (tile.B - 1 - tile.first_row).to(gl.int32))
+    units = gl.minimum(START + arange_2d(WIDTH // RUN, 1, LAYOUT) * RUN, P.product.K_aligned - RUN)
+    return published + (rows * P.product.row_width + units)
+
+
+@gluon_jit
 def peek(pointers):
     """Starts loading 16 bytes at each pointer, as four words for `await_written`. They may not be ready yet."""
     PTX: gl.constexpr = "ld.relaxed.gpu.global.v4.b32 {$0, $1, $2, $3}, [$4];"
@@ -55,7 +71,7 @@ def peek(pointers):
 def await_written(pointers, peeked, S: gl.constexpr):
     """Takes [R, C] pointers to 16 bytes each, and returns the elements there once none is the sentinel.
 
-    `peeked` is what `peek` returned for these pointers, or empty. A thread whose words are all ready loads no more.
+    `peeked` is what `peek` returned for these pointers, or empty. A warp whose words are all ready loads no more.
     """
     dtype: gl.constexpr = pointers.dtype.element_ty
     a, b, c, d = _poll(pointers, 0, peeked, 4, 0, 1, dtype.primitive_bitwidth, S)
@@ -176,7 +192,7 @@ def _poll_ptx(pointers, words, stride, run, peeked, check, S):
     lines = ["{ .reg .pred p; .reg .b32 m, n, t; .reg .b16 low, high; mov.b32 n, 0;"]
     if peeked:
         lines += [f"mov.b32 ${word}, ${results + 2 * pointers + word};" for word in range(results)]
-        lines += [check, "@!p bra READY;"]
+        lines += [check, "vote.sync.any.pred p, p, -1; @!p bra.uni READY;"]
     elif delay := int(S.config.poll_delay):
         lines += ["mov.u32 t, %clock; EARLY: mov.u32 m, %clock; sub.u32 m, m, t;"]
         lines += [f"setp.lt.u32 p, m, {delay}; @p bra EARLY;"]
@@ -189,7 +205,7 @@ def _poll_ptx(pointers, words, stride, run, peeked, check, S):
         for targets, offset in loads:
             kind, registers = vector(targets, 32)
             lines += [f"ld.relaxed.gpu.global.{kind} {registers}, [${results + index}+{offset}];"]
-    return "\n".join([*lines, check, "@p bra AGAIN; READY: }"])
+    return "\n".join([*lines, check, "vote.sync.any.pred p, p, -1; @p bra.uni AGAIN; READY: }"])
 
 
 @constexpr_function

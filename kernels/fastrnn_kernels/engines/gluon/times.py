@@ -3,19 +3,9 @@
 A pair such as 0.7 + 0.6 is forward + backward, for an LSTM in fp16.
 """
 
-from ...spec import ProductSpec, Shape, Spec
+from ...spec import ProductSpec, Spec
 
 REGISTER_WEIGHTS = 65536  # this many 16-bit weights fill half of a multiprocessor's registers
-
-
-def piece_count(precision: str) -> int:
-    """How many 16-bit numbers stand for each (see mma.py)."""
-    return 2 if precision == "fp32" else 1
-
-
-def column_size(shape: Shape, weight_rows: int, warps_per_row: int) -> int:
-    """How many 16-bit numbers the warps hold, or load, for one column of the weights."""
-    return piece_count(shape.precision) * weight_rows * warps_per_row
 
 
 def without_exchange(S: Spec, backward: bool) -> float:
@@ -70,12 +60,17 @@ def _all_gather(P: ProductSpec) -> float:
     latency = {64: 0.6, 128: 0.52, 256: 0.3}.get(P.slices.weight_rows, 0.49) if P.engine.is_for_hopper else 0.49
     exchanging = 0.33 * P.shape.BB * K / 4096 + K / 1280 * P.config.scales * max(1, P.shape.BB / 10 - 0.6)
     multiplying = 0.26 if P.slices.weight_rows == 256 and P.engine.is_for_hopper else 0.38  # for each weight
+    if P.slices.is_split:  # with eight warps, that gained nothing at K 768, and 0.5 at 1024
+        reads = P.shape.warps * K / 8192  # of the operand, if each warp read it all
+        exchanging += 0.05 - 0.5 * reads * (reads > 0.875)
     return float(latency + multiplying * weights + 0.48 * shared + exchanging + 0.32 * _units_per_thread(P))
 
 
 def _reduce_scatter(P: ProductSpec) -> float:
     shape, (weights, shared) = P.shape, _weights(P)
-    exchanging = (0.62 * shape.BB * P.product.K / 4096 + shape.tiles / 70) / shape.team
+    exchanging = (
+        0.62 * shape.BB * P.product.K / 4096 * P.slices.senders / shape.tiles + P.slices.senders / 70
+    ) / shape.team
     if shape.team > 1:
         exchanging += 0.3 + 0.5 * P.slices.mailbox.mail_bytes / 4096 * (0.5 if P.config.scales else 1)
     time = 0.58 + 0.41 * weights + 0.31 * shared + exchanging + 0.23 * P.config.scales + 0.25 * (shape.BB == 16)
@@ -85,7 +80,7 @@ def _reduce_scatter(P: ProductSpec) -> float:
 def _weights(P: ProductSpec) -> tuple[float, float]:
     """All of a program's weights, and those in shared memory, as multiples of REGISTER_WEIGHTS."""
     K = P.slices.K_padded if P.engine.is_for_hopper else P.product.K
-    size = column_size(P.shape, P.slices.weight_rows, P.slices.warps_per_row)
+    size = P.config.pieces * P.slices.weight_rows
     return size * K / REGISTER_WEIGHTS, size * max(0, K - P.slices.in_registers) / REGISTER_WEIGHTS
 
 

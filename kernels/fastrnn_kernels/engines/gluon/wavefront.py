@@ -82,7 +82,8 @@ def _fastest(plan: Plan, B: int, layers: int, gpu: Gpu, backward: bool) -> tuple
     for alone, step_time in (each for engine in engines for each in engine.candidates(plan.problem, gpu, backward)):
         engine, shape, groups = alone.engine, alone.shape, cdiv(B, alone.shape.BB)
         fits = layers * groups * shape.programs <= gpu.room(alone.config.cluster)
-        if shape.BB > 8 or shape.tiles == 1 or shape.team > 1 or not fits:
+        splits = all(P.slices.is_split for P in alone.products)  # which takes the shared memory that the feed needs
+        if shape.BB > 8 or shape.tiles == 1 or shape.team > 1 or splits or not fits:
             continue
         for buffers in 6, 4, 3:
             choices = {"backward": backward, "layers": layers, "feed_buffers": buffers}

@@ -16,7 +16,7 @@ from .mma import new_scales, to_pieces
 @gluon_jit
 def forward_weights(matrix, P: gl.constexpr):
     """The slices, which are ranges of the operand's units, and the inverses of their scales."""
-    inverses, slices = _forward_inverses(matrix, P), ()
+    inverses, slices = forward_inverses(matrix, P), ()
     for i in gl.static_range(len(P.slices.widths)):
         slices += (_keep(_forward_block(matrix, P.slices.starts[i], P.slices.widths[i], P), inverses, i, P),)
     return slices, (inverses,)
@@ -56,7 +56,7 @@ def _backward_block(matrix, row, ROWS: gl.constexpr, column, COLUMNS: gl.constex
 
 
 @gluon_jit
-def _forward_inverses(matrix, P: gl.constexpr):
+def forward_inverses(matrix, P: gl.constexpr):
     WIDTH: gl.constexpr = 2048 * P.shape.warps // P.slices.weight_rows  # 64 registers
     if not P.config.scales:
         return 1.0
@@ -88,10 +88,13 @@ def _shared_inverses(exponents):
 
 
 @gluon_jit
+def scale_of(block, inverses):
+    return gl.expand_dims(reciprocal(inverses.load(gl.max(block, 1).type.layout)), 1)
+
+
+@gluon_jit
 def _keep(block, inverses, SLICE: gl.constexpr, P: gl.constexpr):
-    scale = 1.0
-    if P.config.scales:
-        scale = gl.expand_dims(reciprocal(inverses.load(gl.max(block, 1).type.layout)), 1)
+    scale = scale_of(block, inverses) if P.config.scales else 1.0
     return [_place(piece, P.slices.starts[SLICE] < P.slices.in_registers, P) for piece in to_pieces(block, scale, P)]
 
 
