@@ -119,6 +119,24 @@ def test_a_last_step_that_no_output_sees_adds_nothing_to_a_weight_s_gradient(rev
     both(run)
 
 
+@pytest.mark.parametrize("cut", [torch.detach, lambda h: (h > 0).float()], ids=["detach", "threshold"])
+@pytest.mark.parametrize("frozen", ["", "WR", "V"])
+def test_a_layer_above_one_without_a_gradient_trains(cut, frozen, device):
+    def step(p, x, state):
+        h = cut((F.linear(x, p.W) + F.linear(state[0], p.R)).tanh())
+        g = (F.linear(h, p.V) + F.linear(state[1], p.Q)).tanh()
+        return g, (h, g)
+
+    def gradients(engine):
+        cell, (xs, h) = Written(step).to(device), arguments(device)
+        for name in frozen:
+            getattr(cell, name).requires_grad_(False)
+        fk.scan(cell, xs, (h, h), engine=engine)[0].sum().backward()
+        return {name: parameter.grad for name, parameter in cell.named_parameters()}
+
+    both(gradients)
+
+
 def test_the_caller_may_refill_whatever_the_loop_does_not_save(device):
     def run(engine):
         linear, context = nn.Linear(2 * H, H, device=device), torch.randn(B, H, device=device)

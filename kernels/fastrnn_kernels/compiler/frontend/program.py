@@ -111,7 +111,8 @@ class _Builder:
             if matrix := packed.projected.get(index):
                 x = value.args[0]
                 operand = stages.projected(x, is_read=not trained.isdisjoint(matrix.pieces))
-                weight = self.matrix(matrix, value.dtype, is_read=x in trained)
+                # A chain hands a gradient to each of its recurrences, even to one whose output is detached.
+                weight = self.matrix(matrix, value.dtype, is_read=x in trained or stages.follows_a_recurrence(operand))
                 sizes = value.shape[1], x.shape[1]
                 projections.append(Projection(value, operand, weight, *sizes, value.dtype, idles=idles))
             inputs.append(value if matrix else stages.operand(value, is_read=index in cell.saved_sequences))

@@ -110,6 +110,9 @@ class Stages:
             return sequence
         return self.operand(x, is_read)
 
+    def follows_a_recurrence(self, name: Name) -> bool:
+        return name in self._late_values
+
     def in_order(self) -> list[Any]:
         """A recurrence continues the chain before it only if it alone reads that chain's sequences."""
         stages = list(self._early)
