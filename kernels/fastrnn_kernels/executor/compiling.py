@@ -1,7 +1,7 @@
 """Compiles all kernels of a program side by side, before its first call would compile one after another.
 
 The backward pass is not known yet, so this takes the usual one, for a loss on the outputs. Any other pass compiles its
-own kernels when it runs.
+own kernels when it runs, and so do the gradients' small GEMMs, which all layers share.
 """
 
 from collections.abc import Collection

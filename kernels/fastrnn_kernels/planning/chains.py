@@ -33,7 +33,7 @@ class ChainPlan:
 
     plans: tuple[Plan, ...]  # for each of the chain's recurrences
     precisions: tuple[str, ...]  # and for each of the program's dtypes
-    small_batch: int  # up to which the GEMMs have few rows (see small_gemm.py). A projection's batch may exceed B
+    small_batch: int  # the greatest batch whose GEMMs count as small (see small_gemm.py), or 0 if T * B is too great
 
 
 class Plans(dict[Chain, ChainPlan]):

@@ -20,7 +20,7 @@ from .prepared import Part, PassBuilder, Ref
 KernelArgs = Sequence[Sequence[Any]]
 Grid = tuple[int, int, int]
 
-_kernels: dict[tuple[Any, ...], Any] = {}  # for all passes. It has an entry for each kernel in Triton's own cache
+_kernels: dict[tuple[Any, ...], Any] = {}  # for all passes, by all that Triton's choice may depend on
 
 
 class Options(NamedTuple):

@@ -50,6 +50,7 @@ class SmallLinear(NamedTuple):
         builder.join(_launch, _Gemm(self, "input_gradient", (d, weight, out), M, add))
 
     def weight_gradient(self, builder: PassBuilder, d: Ref, rows: Ref, out: Ref, M: Ref, in_pieces: bool) -> None:
+        """Only strict fp32 asks for pieces, and that is left to cuBLAS."""
         builder.join(_launch, _Gemm(self, "weight_gradient", (d, rows, out), M, False))
 
 

@@ -63,11 +63,11 @@ def test_the_warps_split_the_sum_over_a_wide_operand(H, is_split):
     assert plan.forward.spec.products[0].slices.is_split == is_split
 
 
-@pytest.mark.parametrize(("widest", "senders"), [(1000, 10), (300, 32), (0, 32)])
-def test_programs_without_results_send_nothing_only_if_another_product_waits_for_them(widest, senders):
+@pytest.mark.parametrize(("most_results", "senders"), [(1000, 10), (300, 32), (0, 32)])
+def test_programs_without_results_send_nothing_only_if_another_product_waits_for_them(most_results, senders):
     problem = problem_of("lstm", 1000, "fp16")
     shape, product = Shape.of(problem, 8, 32, 8, team=2), replace(problem.cell.products[0], N=280)
-    assert row_slices(shape, product, 0, 1, True, widest).senders == senders
+    assert row_slices(shape, product, 0, 1, True, most_results).senders == senders
 
 
 @pytest.mark.parametrize("H", [72, 136])

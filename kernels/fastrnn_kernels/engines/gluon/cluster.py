@@ -111,7 +111,6 @@ def _slices(shape: Shape, product: Product, room: int, mailbox: Mailbox, backwar
         BK=BK,
         in_registers=in_registers,
         is_split=False,
-        senders=shape.tiles,
         widths=widths,
         starts=slice_starts(widths),
         segments=(Segment(0, 0, 0, len(widths)),),

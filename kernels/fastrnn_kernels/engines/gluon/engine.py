@@ -3,6 +3,7 @@
 Times are as in times.py.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -91,7 +92,6 @@ class Gluon(CooperativeEngine):
         if (gpu.capability == 90) != self.is_for_hopper:
             return
         products, gates, width = problem.cell.products, problem.gates_padded, problem.head_width
-        widest = max((products[n].N for stage in problem.cell.backward_stages for n in stage), default=0)
         yield from self._without_exchange(problem, backward)
         tiles = [(rows, BB) for rows in (64, 128) for BB in (1, 2, 4, 8)]
         if self.is_for_hopper and problem.precision != "fp32":
@@ -102,8 +102,8 @@ class Gluon(CooperativeEngine):
                 continue
             sizes = BB, rows // gates, min(8, rows // WARP_ROWS)
             teams = (1, 2) if backward and gpu.clusters and rows == 128 and _can_team(problem, BB) else (1,)
-            choices = [{"team": team, "widest": widest} for team in teams]
-            choices += [{"splits": 1}] * (not backward and rows <= 128 and BB <= 8)
+            choices = [{"team": team} for team in teams]
+            choices += [{"splits_all": True}] * (not backward and rows <= 128 and BB <= 8)
             for S in (self.spec(problem, *sizes, backward=backward, **each) for each in choices):
                 yield S, times.through_l2(S, backward)
 
@@ -122,6 +122,11 @@ class Gluon(CooperativeEngine):
             specs.append(self.spec(problem, 8, units, warps, backward=backward, programs_per_multiprocessor=2))
         yield from ((S, times.without_exchange(S, backward)) for S in specs)
 
+    @functools.cache  # noqa: B019 (engines live as long as the process)
+    def spec(self, problem: Problem, BB: int, BH: int, warps: int, head_span: int = 0, **choices: int) -> Spec:
+        most = max((problem.cell.products[n].N for stage in problem.cell.backward_stages for n in stage), default=0)
+        return super().spec(problem, BB, BH, warps, head_span, **choices, most_results=most)
+
     def configure(self, shape: Shape, products: Sequence[Product], **choices: int) -> tuple[Config, list[Slices]]:
         backward, layers = bool(choices["backward"]), choices.get("layers", 1)
         sharing = choices.get("programs_per_multiprocessor", 1)
@@ -136,10 +141,10 @@ class Gluon(CooperativeEngine):
         slices: list[Any] = [None] * len(products)
         for product in sorted(products, key=lambda product: -product.G):
             has_few_rows = gate_rows(shape, product)["weight_rows"] < WARP_ROWS * shape.warps
-            if not backward and (has_few_rows or choices.get("splits")):
+            if not backward and (has_few_rows or choices.get("splits_all")):
                 own = split_slices(shape, product, room)
             else:
-                own = row_slices(shape, product, room, threads.warps_per_polled_row, backward, choices.get("widest", 0))
+                own = row_slices(shape, product, room, threads.warps_per_polled_row, backward, choices["most_results"])
             slices[product.index] = own
             room -= own.in_registers * own.weight_rows * piece_count(shape.precision)
         if shape.team > 1:

@@ -27,6 +27,8 @@ from ...device.matmul import round_to_tf32
 from ...device.scaling import exponent, scales
 from .layouts import all_warps_layout, operand_layout, product_layout, shared_layout
 
+TYPICAL_INVERSE = gl and gl.constexpr(2.0**-18)  # of a weight's scale (see `add_scaled`)
+
 
 @gluon_jit
 def to_pieces(x, scale, P: gl.constexpr):
@@ -128,12 +130,12 @@ def add_scaled(total, part, row_inverses):
 
     Only the rows' inverses could make a sum overflow, so a typical weight's inverse stands in for the true ones.
     """
-    return total + part * (row_inverses * 2.0**-18)[None, :]
+    return total + part * (row_inverses * TYPICAL_INVERSE)[None, :]
 
 
 @gluon_jit
 def unscaled(total, weight_inverses, P: gl.constexpr):
-    return total * (_per_output(weight_inverses[0], P) * 2.0**18)
+    return total * (_per_output(weight_inverses[0], P) * (1 / TYPICAL_INVERSE))
 
 
 @gluon_jit

@@ -29,7 +29,7 @@ class GluonSlices(Slices):
     BK: int  # the greatest width of a slice
     in_registers: int  # how many of the weights' columns stay in registers
     is_split: bool  # among the warps (see split.py)
-    senders: int  # backward, how many of the first tiles send partial sums
+    senders: int = 0  # in a backward exchange through the L2 cache, how many of the first tiles send partial sums
     widths: tuple[int, ...]  # the columns are cut into slices whose widths are powers of two
     starts: tuple[int, ...]
     segments: tuple[Segment, ...]
@@ -48,15 +48,18 @@ def staged_weights(slices: GluonSlices) -> int:
     return slices.weight_rows * min(slices.BK, slices.in_registers)
 
 
-def _senders(shape: Shape, product: Product, widest: int) -> int:
-    """A team that owns none of a product's results has only zeros to send. But the others must wait for it in some
-    product, or they could get two steps ahead. `widest` is the greatest N of those that have a gradient."""
-    needed, most = (round_up(cdiv(N, shape.BH), shape.team) for N in (product.N, widest))
+def _senders(shape: Shape, product: Product, most_results: int) -> int:
+    """A team that owns none of a product's results has only zeros to send, and may leave that out.
+
+    But all teams must send in some other product, or the others could get two steps ahead of them. `most_results` is
+    the greatest N of the products that have a gradient.
+    """
+    needed, most = (round_up(cdiv(N, shape.BH), shape.team) for N in (product.N, most_results))
     return needed if most == shape.tiles else shape.tiles
 
 
 def row_slices(
-    shape: Shape, product: Product, room: int, polling_warps: int, backward: bool, widest: int
+    shape: Shape, product: Product, room: int, polling_warps: int, backward: bool, most_results: int
 ) -> GluonSlices:
     """`room` is the number of 16-bit weights that may stay in registers. `polling_warps` share a row of the operand."""
     granule = WARP_ROWS * shape.warps  # a slice of the gradient needs 16 units a warp
@@ -81,7 +84,7 @@ def row_slices(
         BK=BK,
         in_registers=in_registers,
         is_split=False,
-        senders=_senders(shape, product, widest),
+        senders=_senders(shape, product, most_results),
         widths=widths,
         starts=slice_starts(widths),
         segments=segments,
@@ -107,7 +110,6 @@ def split_slices(shape: Shape, product: Product, room: int) -> GluonSlices:
         K_padded=sum(widths),
         BK=BK,
         in_registers=max(end for end in ends if end <= fitting),
-        senders=shape.tiles,
         widths=widths,
         starts=slice_starts(widths),
         segments=(),

@@ -14,7 +14,7 @@ from ...device.matmul import gather_weights, split_gates
 from ...device.scaling import exponent, scales
 from ...device.sync import issue_loads
 from .layouts import across, arange_2d, down, forward_rows, tile_layout, to_tile, weight_load_layout
-from .mma import join_pieces, to_pieces
+from .mma import TYPICAL_INVERSE, join_pieces, to_pieces
 from .polling import await_written, operand_pointers, peek
 from .weights import forward_inverses, scale_of
 
@@ -54,7 +54,7 @@ def split_matmul(loaded, published, tile, P: gl.constexpr):
     gates = gl.sum(gl.convert_layout(_interleave(sums, P), _all_warps_layout(P)), 0)
     gates = gl.convert_layout(gates, tile_layout(P, P.slices.gates_padded), assert_trivial=True)
     if P.config.scales:
-        gates *= (inverses[0] * 2.0**18)[None, :]
+        gates *= (inverses[0] * (1 / TYPICAL_INVERSE))[None, :]
     return [to_tile(gate, P) for gate in split_gates(gates, P)]
 
 
@@ -102,7 +102,7 @@ def _to_operand(rows, P: gl.constexpr):
     rows = gl.convert_layout(rows, gl.DotOperandLayout(1, SUMS, 2), assert_trivial=True)
     if P.config.scales:
         scale, inverse = scales(gl.max(exponent(rows), 1))
-        inverse = gl.convert_layout(inverse * 2.0**-18, gl.SliceLayout(1, SUMS))
+        inverse = gl.convert_layout(inverse * TYPICAL_INVERSE, gl.SliceLayout(1, SUMS))
         return to_pieces(rows, gl.expand_dims(scale, 1), P), gl.expand_dims(inverse, 1)
     else:
         return (rows,), 1.0
