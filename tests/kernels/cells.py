@@ -267,8 +267,9 @@ class ProjectedLSTM(nn.Module):
 
 
 class NAS(nn.Module):
-    def __init__(self, I, H):
+    def __init__(self, I, H, rectify=F.relu):
         super().__init__()
+        self.rectify = rectify
         self.ih, self.hh = nn.Linear(I, 8 * H), nn.Linear(H, 8 * H, bias=False)
 
     def forward(self, x, state):
@@ -276,9 +277,9 @@ class NAS(nn.Module):
         p, q = self.ih(x).chunk(8, 1), self.hh(h).chunk(8, 1)
         activations = [
             torch.sigmoid,
-            F.relu,
+            self.rectify,
             torch.sigmoid,
-            F.relu,
+            self.rectify,
             torch.tanh,
             torch.sigmoid,
             torch.tanh,

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from tests.kernels.cells import CELLS, Case
+from tests.kernels.cells import CELLS, NAS, Case, pair
 
 
 class HeadsWithNorms(nn.Module):
@@ -33,8 +33,10 @@ class Bottleneck(nn.Module):
         return (self.up(code) + self.input(x)).sigmoid()
 
 
-NAMES = ("slstm", "predictor", "ctrnn", "cfc_backbone", "reset_first_gru", "cornn", "projected_lstm", "nas", "ealstm")
+NAMES = ("slstm", "predictor", "ctrnn", "cfc_backbone", "reset_first_gru", "cornn", "projected_lstm", "ealstm")
 AWKWARD = {name: CELLS[name] for name in NAMES}
 AWKWARD["heads_with_norms"] = Case(HeadsWithNorms, lambda normal, I, H: normal(3 * H))
+# With a ReLU, one rounding across zero can triple a gradient's error in bf16, so a ratio of errors would be luck.
+AWKWARD["nas"] = Case(lambda I, H: NAS(I, H, functional.softplus), pair)
 AWKWARD["bottleneck"] = Case(Bottleneck)
 WITHOUT_RESETS = ("bottleneck",)  # whose loop is NaN for a state of zeros
