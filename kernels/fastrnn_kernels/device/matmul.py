@@ -13,7 +13,7 @@ order, which is deterministic.
 
 from __future__ import annotations
 
-from .._compat.triton import INTERPRETED, jit, tl
+from .._compat.triton import INTERPRETED, constexpr_function, jit, tl
 from .sync import partials_buffer, wait
 from .tile import own_head, own_tile
 
@@ -22,9 +22,14 @@ _INTERPRETED = tl and tl.constexpr(INTERPRETED)
 
 @jit
 def round_to_tf32(x, P: tl.constexpr):
+    return to_tf32(x, P.config.is_for_hopper) if P.config.rounds_to_tf32 else x
+
+
+@jit
+def to_tf32(x, IS_FOR_HOPPER: tl.constexpr):
     """The tensor cores truncate fp32 to TF32, which biases every product towards zero. This rounds to nearest first."""
-    if P.config.rounds_to_tf32:
-        PTX: tl.constexpr = "cvt.rn.tf32.f32 $0, $1;" if P.config.is_for_hopper else "cvt.rna.tf32.f32 $0, $1;"
+    if x.dtype == tl.float32 and not _INTERPRETED:
+        PTX: tl.constexpr = "cvt.rn.tf32.f32 $0, $1;" if IS_FOR_HOPPER else "cvt.rna.tf32.f32 $0, $1;"
         x = tl.inline_asm_elementwise(PTX, "=r,r", [x], tl.float32, is_pure=True, pack=1)
     return x
 
@@ -118,15 +123,26 @@ def join_gates(d_gates, dtype: tl.constexpr, tile, P: tl.constexpr):
     parts = [(block if P.config.scales else round_to_tf32(block, P)).to(dtype) for block in d_gates]
     for _ in tl.static_range(P.product.G, P.slices.gates_padded):
         parts += (tile.zero.to(dtype),)
-    for _ in tl.static_range(P.slices.gate_bits):
+    if P.slices.gate_bits == 0:
+        return parts[0]
+    else:
+        return tl.reshape(join_all(parts), (P.shape.BB, P.slices.gates_padded * P.shape.BH))
+
+
+@jit
+def join_all(parts):
+    """Joins a power of two of tensors along new last axes. Once those are flattened, part n has index n."""
+    for _ in tl.static_range(_log2(len(parts))):
         pairs = ()
         for n in tl.static_range(len(parts) // 2):
             pairs += (tl.join(parts[n], parts[n + len(parts) // 2]),)
         parts = pairs
-    if P.slices.gate_bits == 0:
-        return parts[0]
-    else:
-        return tl.reshape(parts[0], (P.shape.BB, P.slices.gates_padded * P.shape.BH))
+    return parts[0]
+
+
+@constexpr_function
+def _log2(n):
+    return n.bit_length() - 1
 
 
 @jit

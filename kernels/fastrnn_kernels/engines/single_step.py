@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from .._compat.triton import INTERPRETED, jit, tl
+from .._compat.triton import jit, tl
 from ..compiler.backend import Product
 from ..device.matmul import dot, round_to_tf32
 from ..device.tile import first_row_at, load_column, load_slots, make_tile, masked, store_slots, to_fp32
@@ -65,7 +65,7 @@ class SingleStep(Engine):
     name = "single"
 
     def configure(self, shape: Shape, products: Sequence[Product], **choices: int) -> tuple[Config, list[None]]:
-        return Config(rounds_to_tf32=shape.precision == "tf32" and not INTERPRETED, projects_input=True), [None]
+        return Config(rounds_to_tf32=shape.precision == "tf32", projects_input=True), [None]
 
     def build_forward(
         self,

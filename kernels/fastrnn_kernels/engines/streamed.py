@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._compat.triton import INTERPRETED, jit, tl
+from .._compat.triton import jit, tl
 from ..compiler.backend import Product
 from ..device.matmul import (
     dot,
@@ -126,7 +126,7 @@ class Streamed(CooperativeEngine):
         ]
         config = Config(
             needs_sync=shape.needs_sync,
-            rounds_to_tf32=shape.precision == "tf32" and not INTERPRETED,
+            rounds_to_tf32=shape.precision == "tf32",
             avoids_tensor_memory=bool(choices.get("avoids_tensor_memory")),
             **buffer_sizes(shape, slices),
         )

@@ -125,6 +125,10 @@ def _multiply(
     return status
 
 
+def uses_tensor_cores(dtype: torch.dtype, precision: str) -> bool:
+    return dtype in (torch.float16, torch.bfloat16) or (dtype, precision) == (torch.float32, "tf32")
+
+
 def prefers_transposed(device: int) -> bool:
     """Whether the GPU's TF32 GEMMs are faster with factors that are contiguous along the sum."""
     return torch.cuda.get_device_capability(device) == (9, 0)

@@ -45,9 +45,15 @@ def launch(
     S: Spec,
 ) -> None:
     """`launch_with` for a cell's kernel, whose last argument is `S`."""
-    config, is_ours = S.config, not S.cell.signature.is_users
-    rest = config.max_registers, config.programs_per_multiprocessor, config.cluster, config.reserved_bytes
-    options = Options(S.shape.warps, config.needs_sync, is_ours, *rest)
+    options = Options(
+        warps=S.shape.warps,
+        is_cooperative=S.config.needs_sync,
+        flushes_denormals=not S.cell.signature.is_users,
+        max_registers=S.config.max_registers,
+        programs_per_multiprocessor=S.config.programs_per_multiprocessor,
+        cluster=S.config.cluster,
+        reserved_bytes=S.config.reserved_bytes,
+    )
     launch_with(builder, function, grid, directions, numbers, (*constants, S.constants), options)
 
 

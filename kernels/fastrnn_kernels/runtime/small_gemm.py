@@ -13,7 +13,9 @@ from typing import NamedTuple
 
 import torch
 
-from .._compat.triton import INTERPRETED, jit, tl
+from .._compat.triton import jit, tl
+from ..device.matmul import to_tf32
+from .cublas import uses_tensor_cores
 from .launch import Options, launch_with
 from .prepared import PassBuilder, Ref
 
@@ -25,13 +27,12 @@ MAX_WEIGHT = 1 << 18  # elements
 PROGRAMS = 256  # for each GEMM. They take its tiles in turn
 
 # A tile's rows and columns, and the bytes of the terms that it sums at once.
-_BP, _BQ, _TERM_BYTES, _INTERPRETED = (tl and tl.constexpr(each) for each in (32, 32, 256, INTERPRETED))
+_BP, _BQ, _TERM_BYTES = (tl and tl.constexpr(each) for each in (32, 32, 256))
 
 
 def takes(N: int, K: int, dtype: torch.dtype, precision: str, device: int) -> bool:
     """Whether it serves a weight [N, K] at up to MAX_ROWS rows."""
-    uses_tensor_cores = dtype in (torch.float16, torch.bfloat16) or (dtype, precision) == (torch.float32, "tf32")
-    return device >= 0 and uses_tensor_cores and max(N, K) <= MAX_WIDTH and 0 < N * K <= MAX_WEIGHT
+    return device >= 0 and uses_tensor_cores(dtype, precision) and max(N, K) <= MAX_WIDTH and 0 < N * K <= MAX_WEIGHT
 
 
 class SmallLinear(NamedTuple):
@@ -109,16 +110,8 @@ def _multiply(matrices, P, Q, R, a_down, a_across, b_down, b_across, out_down, A
             across, down = first + tl.arange(0, BR)[None, :], first + tl.arange(0, BR)[:, None]
             left = tl.load(a + rows * a_down + across * a_across, (rows < P) & (across < R), 0.0)
             right = tl.load(b + down * b_down + columns * b_across, (down < R) & (columns < Q), 0.0)
-            total = tl.dot(_rounded(left), _rounded(right), total, input_precision="tf32")
+            total = tl.dot(to_tf32(left, False), to_tf32(right, False), total, input_precision="tf32")
         pointers, mask = out + rows * out_down + columns, (rows < P) & (columns < Q)
         if ADD:
             total += tl.load(pointers, mask)
         tl.store(pointers, total, mask)
-
-
-@jit
-def _rounded(x):
-    """The tensor cores would truncate fp32 to TF32, where cuBLAS rounds it."""
-    if x.dtype == tl.float32 and not _INTERPRETED:
-        x = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
-    return x

@@ -122,9 +122,14 @@ def operand_layout(side, P):
 def shared_layout(shape, dtype, S):
     if S.config.uses_wgmma:
         return gl.NVMMASharedLayout.get_default_for(shape, dtype)
+    return swizzled(shape, dtype)
+
+
+@constexpr_function
+def swizzled(shape, dtype):
     run = 128 // dtype.primitive_bitwidth
-    rows_per_line = max(1, 8 * run // int(shape[1]))  # shared memory's banks span 128 bytes
-    return gl.SwizzledSharedLayout(run, rows_per_line, 8 // rows_per_line, [1, 0])
+    rows_per_line = max(1, 8 * run // int(shape[-1]))  # shared memory's banks span 128 bytes
+    return gl.SwizzledSharedLayout(run, rows_per_line, 8 // rows_per_line, list(reversed(range(len(shape)))))
 
 
 @constexpr_function

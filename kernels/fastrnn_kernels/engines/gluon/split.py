@@ -10,13 +10,13 @@ A slice is polled at once. Its weights are *bands* of 16 rows, each [warps, 16, 
 from __future__ import annotations
 
 from ..._compat.triton import constexpr_function, gl, gluon_jit, mma_v2, tl
-from ...device.matmul import gather_weights, split_gates
+from ...device.matmul import join_all, split_gates
 from ...device.scaling import exponent, scales
 from ...device.sync import issue_loads
-from .layouts import across, arange_2d, down, forward_rows, tile_layout, to_tile, weight_load_layout
+from .layouts import across, down, swizzled, tile_layout, to_tile
 from .mma import TYPICAL_INVERSE, join_pieces, to_pieces
 from .polling import await_written, operand_pointers, peek
-from .weights import forward_inverses, scale_of
+from .weights import forward_block, forward_inverses, scale_of
 
 
 @gluon_jit
@@ -51,7 +51,9 @@ def split_matmul(loaded, published, tile, P: gl.constexpr):
         for band in gl.static_range(len(sums)):
             latest = (_add_product(sums[0], slices[i][band], pieces, row_inverses, P),)
             sums = sums[1:] + latest
-    gates = gl.sum(gl.convert_layout(_interleave(sums, P), _all_warps_layout(P)), 0)
+    joined = join_all([gl.permute(each, (0, 2, 1)) for each in sums])  # which undoes the permutation of `forward_rows`
+    joined = gl.reshape(joined, (P.shape.warps, P.shape.BB, P.slices.weight_rows))
+    gates = gl.sum(gl.convert_layout(joined, _all_warps_layout(P)), 0)
     gates = gl.convert_layout(gates, tile_layout(P, P.slices.gates_padded), assert_trivial=True)
     if P.config.scales:
         gates *= (inverses[0] * (1 / TYPICAL_INVERSE))[None, :]
@@ -60,9 +62,7 @@ def split_matmul(loaded, published, tile, P: gl.constexpr):
 
 @gluon_jit
 def _load_band(matrix, inverses, ROW: gl.constexpr, START: gl.constexpr, WIDTH: gl.constexpr, P: gl.constexpr):
-    LAYOUT: gl.constexpr = weight_load_layout(WIDTH, matrix.dtype.element_ty, P)
-    rows, columns = forward_rows(ROW + arange_2d(16, 0, LAYOUT), P), START + arange_2d(WIDTH, 1, LAYOUT)
-    block = gather_weights(matrix, rows, columns, P)
+    block = forward_block(matrix, ROW, 16, START, WIDTH, P)
     pieces = to_pieces(block, scale_of(block, inverses.slice(ROW, 16)) if P.config.scales else 1.0, P)
     IN_REGISTERS: gl.constexpr = START + WIDTH * (ROW + 16) // P.slices.weight_rows <= P.slices.in_registers
     return [_place(_by_warp(piece, P), IN_REGISTERS, P) for piece in pieces]
@@ -70,7 +70,7 @@ def _load_band(matrix, inverses, ROW: gl.constexpr, START: gl.constexpr, WIDTH: 
 
 @gluon_jit
 def _place(piece, IN_REGISTERS: gl.constexpr, P: gl.constexpr):
-    kept = gl.allocate_shared_memory(piece.dtype, piece.shape, _band_layout(piece.shape[2]), piece)
+    kept = gl.allocate_shared_memory(piece.dtype, piece.shape, swizzled(piece.shape, piece.dtype), piece)
     if IN_REGISTERS:
         kept = kept.load(gl.DotOperandLayout(0, _sums_layout(P), 2))
     tl.debug_barrier()  # as in weights.py
@@ -129,23 +129,6 @@ def _in_registers(piece, P: gl.constexpr):
         return piece
 
 
-@gluon_jit
-def _interleave(sums, P: gl.constexpr):
-    """[warps, BB, weight_rows] of the bands' sums, which undoes the permutation of `forward_rows`."""
-    sums = [gl.permute(each, (0, 2, 1)) for each in sums]
-    for _ in gl.static_range(_log2(len(sums))):
-        pairs = ()
-        for n in gl.static_range(len(sums) // 2):
-            pairs += (gl.join(sums[n], sums[n + len(sums) // 2]),)
-        sums = pairs
-    return gl.reshape(sums[0], (P.shape.warps, P.shape.BB, P.slices.weight_rows))
-
-
-@constexpr_function
-def _log2(n):
-    return n.bit_length() - 1
-
-
 @constexpr_function
 def _is_shared(value_type):
     return isinstance(value_type, gl.shared_memory_descriptor_type)
@@ -162,12 +145,6 @@ def _polled_layout(pointers, P):
     BB, own = int(P.shape.BB), pointers // int(P.shape.warps)
     lanes = across(1, 4) + [[row if row < BB else 0, 0] for row in (1, 2, 4)]
     return gl.DistributedLinearLayout(across(4, own) + down(8, BB), lanes, across(own, pointers), [], [BB, pointers])
-
-
-@constexpr_function
-def _band_layout(terms):
-    rows_per_line = max(1, 64 // terms)  # shared memory's banks span 128 bytes
-    return gl.SwizzledSharedLayout(8, rows_per_line, 8 // rows_per_line, [2, 1, 0])
 
 
 @constexpr_function

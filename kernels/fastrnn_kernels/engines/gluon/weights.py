@@ -18,7 +18,8 @@ def forward_weights(matrix, P: gl.constexpr):
     """The slices, which are ranges of the operand's units, and the inverses of their scales."""
     inverses, slices = forward_inverses(matrix, P), ()
     for i in gl.static_range(len(P.slices.widths)):
-        slices += (_keep(_forward_block(matrix, P.slices.starts[i], P.slices.widths[i], P), inverses, i, P),)
+        block = forward_block(matrix, 0, P.slices.weight_rows, P.slices.starts[i], P.slices.widths[i], P)
+        slices += (_keep(block, inverses, i, P),)
     return slices, (inverses,)
 
 
@@ -43,9 +44,9 @@ def backward_weights(matrix, P: gl.constexpr):
 
 
 @gluon_jit
-def _forward_block(matrix, column, COLUMNS: gl.constexpr, P: gl.constexpr):
+def forward_block(matrix, row, ROWS: gl.constexpr, column, COLUMNS: gl.constexpr, P: gl.constexpr):
     LAYOUT: gl.constexpr = weight_load_layout(COLUMNS, matrix.dtype.element_ty, P)
-    rows = forward_rows(arange_2d(P.slices.weight_rows, 0, LAYOUT), P)
+    rows = forward_rows(row + arange_2d(ROWS, 0, LAYOUT), P)
     return gather_weights(matrix, rows, column + arange_2d(COLUMNS, 1, LAYOUT), P)
 
 
@@ -61,9 +62,9 @@ def forward_inverses(matrix, P: gl.constexpr):
     if not P.config.scales:
         return 1.0
     else:
-        exponents = exponent(_forward_block(matrix, 0, WIDTH, P))
+        exponents = exponent(forward_block(matrix, 0, P.slices.weight_rows, 0, WIDTH, P))
         for start in range(WIDTH, P.product.K, WIDTH):
-            exponents = gl.maximum(exponents, exponent(_forward_block(matrix, start, WIDTH, P)))
+            exponents = gl.maximum(exponents, exponent(forward_block(matrix, 0, P.slices.weight_rows, start, WIDTH, P)))
         return _shared_inverses(exponents)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ... import gpu
 from ..._compat.triton import INTERPRETED
 from ...sizes import MB, cdiv
-from ..cublas import MAX_SIZE
+from ..cublas import MAX_SIZE, uses_tensor_cores
 from ..padding import aligned
 from ..prepared import PassBuilder, Ref
 from . import launches
@@ -60,7 +60,7 @@ class OwnGemms:
         self._N, self._K, self._dtype, self.usual_rows = N, K, dtype, USUAL_STEPS * B
         self._results, self._rows, self._weight = _View(N, results_stride), _View(K), _View(K, K, N)
         vector = 16 // dtype.itemsize
-        is_served = dtype in (torch.float16, torch.bfloat16) or (dtype, precision) == (torch.float32, "tf32")
+        is_served = uses_tensor_cores(dtype, precision)
         is_served = is_served and B * N * K > 0 and not results_stride % vector and is_available(device)
         can_scale = is_served and dtype == torch.float32
         self._scales_products = can_scale and min(N, K) >= MIN_SCALED_WIDTH and not (N % vector or K % vector)

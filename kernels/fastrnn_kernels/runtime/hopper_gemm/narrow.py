@@ -14,8 +14,8 @@ from __future__ import annotations
 
 from ..._compat.hopper import mbarrier, tma_load
 from ..._compat.triton import constexpr_function, fence_async_shared, gl, gluon_jit, warpgroup_mma, warpgroup_mma_wait
+from ...device.matmul import to_tf32
 from .pipeline import claim, new_ring, receive, release, share
-from .scaling import to_tf32
 
 
 @gluon_jit(do_not_specialize=["M", "N", "x_boxes", "tile_columns"])
@@ -89,7 +89,7 @@ def _transpose(ring, transposed, blocks):
     for count in range(blocks):
         block = ring[0].index(receive(ring, count)).load(gl.BlockedLayout([4, 1], [1, 32], [1, 4], [0, 1]))
         slot, full = claim(transposed, count)
-        transposed[0].index(slot).store(to_tf32(block).permute(1, 0))
+        transposed[0].index(slot).store(to_tf32(block, True).permute(1, 0))
         fence_async_shared()
         mbarrier.arrive(full)
         release(ring, count)
@@ -109,7 +109,7 @@ def _multiply_in_tf32(halves, ring, transposed, target, blocks, HALF: gl.constex
     for count in range(blocks):
         block = halves.index(2 * receive(ring, count) + HALF).load(_block_layout())
         block = block.reshape(32, 4, 2, 4, 2, 2).permute(4, 1, 5, 3, 2, 0).reshape(128, 32)
-        block = to_tf32(gl.convert_layout(block, gl.DotOperandLayout(0, SUMS, 1), assert_trivial=True))
+        block = to_tf32(gl.convert_layout(block, gl.DotOperandLayout(0, SUMS, 1), assert_trivial=True), True)
         factor = transposed[0].index(receive(transposed, count)).permute((1, 0))
         pending = warpgroup_mma(block, factor, sums, is_async=True)
         release(ring, count)

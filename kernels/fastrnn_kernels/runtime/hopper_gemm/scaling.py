@@ -3,9 +3,8 @@
 # mypy: allow-untyped-defs
 from __future__ import annotations
 
-from ..._compat.triton import INTERPRETED, jit, tl
-
-_ROUNDS = tl and tl.constexpr(not INTERPRETED)
+from ..._compat.triton import jit, tl
+from ...device.matmul import to_tf32
 
 
 @jit(do_not_specialize=["R"])
@@ -62,15 +61,7 @@ def redo(
                 r = (term + tl.arange(0, 32)).to(tl.int64)
                 x = tl.load(a + p * p_stride + r[None, :], (p < P) & (r[None, :] < R), 0.0)
                 y = tl.load(b + r[:, None] * r_stride + q * q_stride, (r[:, None] < R) & (q < Q), 0.0)
-                total = tl.dot(to_tf32(x), to_tf32(y), total, input_precision="tf32")
+                total = tl.dot(to_tf32(x, True), to_tf32(y, True), total, input_precision="tf32")
             target, is_inside = out + p * out_stride + q, (p < P) & (q < Q)
             tl.store(target, total, is_inside)
             square = tl.min(tl.where(left > square, left, squares))
-
-
-@jit
-def to_tf32(x):
-    """The tensor cores would truncate."""
-    if _ROUNDS:
-        x = tl.inline_asm_elementwise("cvt.rn.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
-    return x
